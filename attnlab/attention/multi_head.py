@@ -1,0 +1,209 @@
+"""Multi-head attention (Vaswani et al., 2017) with any score and a decode cache."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from attnlab.attention.cache import KeyValueCache
+from attnlab.attention.dropout import DropoutKey, checked_rate, dropout
+from attnlab.attention.masks import checked_mask, distances
+from attnlab.attention.normalisers import NORMALISERS, Normaliser, normalise
+from attnlab.attention.rotary import rotate
+from attnlab.attention.scores import SCORES, Score, StatefulScore
+
+Positions = Int[Array, "#batch length"]
+
+
+class MultiHeadOutput(NamedTuple):
+    output: Float[Array, "batch query features"]
+    cache: KeyValueCache | None  # if one was given
+    weights: Float[Array, "batch heads query key"] | None  # if asked for; before dropout
+
+
+class MultiHeadAttention(nnx.Module):
+    """output = W_o [head_1; ...; head_h], where head_i = attention(W_q^i q, W_k^i k, W_v^i v).
+
+    Args:
+        features: the size of the queries and of the output.
+        heads: the number of query heads.
+        key_features: the size of the keys and values; `features` by default.
+        key_value_heads: fewer than `heads` gives grouped-query attention. Each has its own copy of
+            the score's parameters.
+        head_features: `features / heads` by default.
+        score, normaliser: registered names, or constructors.
+        dropout: the rate on the weights. It applies in calls that pass a `dropout_key`.
+        rotary: whether to rotate queries and keys by their positions.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        heads: int,
+        *,
+        key_features: int | None = None,
+        key_value_heads: int | None = None,
+        head_features: int | None = None,
+        score: str | Callable[..., Score] = "scaled_dot",
+        normaliser: str | Callable[..., Normaliser] = "softmax",
+        dropout: float = 0.0,
+        use_bias: bool = True,
+        rotary: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if heads < 1 or (head_features is None and features % heads):
+            raise ValueError(
+                f"{heads} heads do not divide {features} features. Change the heads or the features."
+            )
+        self.heads = heads
+        self.key_value_heads = key_value_heads or heads
+        self.head_features = size = head_features or features // heads
+        self.dropout = checked_rate(dropout)
+        self.rotary = rotary
+        if heads % self.key_value_heads:
+            raise ValueError(f"key_value_heads ({key_value_heads}) must divide heads ({heads}).")
+        if rotary and size % 2:
+            raise ValueError(f"Rotary positions need an even head size, not {size}.")
+
+        linear = partial(nnx.Linear, use_bias=use_bias, rngs=rngs)
+        self.query = linear(features, heads * size)
+        self.key = linear(key_features or features, self.key_value_heads * size)
+        self.value = linear(key_features or features, self.key_value_heads * size)
+        self.output = linear(heads * size, features)
+        self.normaliser = NORMALISERS.factory(normaliser)(rngs=rngs)
+
+        make_score = SCORES.factory(score)
+        scores = [make_score(size, size, rngs=rngs) for _ in range(self.key_value_heads)]
+        if isinstance(scores[0], StatefulScore):
+            raise ValueError(
+                f"{type(scores[0]).__name__} carries state from step to step, which multi-head "
+                f"attention cannot do. Use it for a recurrent decoder's attention to the source."
+            )
+        self.score = jax.tree.map(lambda *copies: jnp.stack(copies), *scores)
+
+    def __call__(
+        self,
+        queries: Float[Array, "batch query features"],
+        keys: Float[Array, "batch new key_features"] | None = None,
+        values: Float[Array, "batch new key_features"] | None = None,
+        *,
+        mask: Bool[Array, "#batch #query key"] | None = None,
+        causal: bool = False,
+        bias: Float[Array, "#batch #heads query key"] | None = None,
+        cache: KeyValueCache | None = None,
+        positions: Positions | None = None,
+        key_positions: Positions | None = None,
+        dropout_key: DropoutKey = None,
+        return_weights: bool = False,
+    ) -> MultiHeadOutput:
+        """Attends. The keys default to the queries, and the values to the keys.
+
+        With a `cache`, the new keys and values are written after the earlier ones, positions go on
+        from there, and the key axis of `mask`, `bias` and the weights is the cache's capacity.
+        `causal` hides later positions. `bias` is added to the scores. `positions` and
+        `key_positions` are for packed rows, where each sentence counts from 0.
+        """
+        start = jnp.zeros((1, 1), jnp.int32) if cache is None else cache.length[:, None]
+        if positions is None:
+            positions = start + jnp.arange(queries.shape[1])
+        if key_positions is None:
+            key_positions = positions if keys is None else start + jnp.arange(keys.shape[1])
+        memory = self.project(queries if keys is None else keys, values, key_positions)
+        if cache is not None:
+            memory = cache = cache.append(memory.keys, memory.values)
+            key_positions = jnp.arange(cache.capacity)[None]
+        output, weights = self.attend(
+            queries,
+            memory,
+            mask=mask,
+            causal=causal,
+            bias=bias,
+            positions=positions,
+            key_positions=key_positions,
+            dropout_key=dropout_key,
+        )
+        if cache is not None:
+            # JAX clamps a write past the end, which would give plausible, wrong numbers.
+            output = jnp.where(cache.overflowed()[:, None, None], jnp.nan, output)
+        return MultiHeadOutput(output, cache, weights if return_weights else None)
+
+    def empty_cache(
+        self, batch: int, capacity: int, dtype: DTypeLike = jnp.float32
+    ) -> KeyValueCache:
+        inputs = jax.ShapeDtypeStruct((batch, capacity, self.key.in_features), dtype)
+        full = jax.eval_shape(MultiHeadAttention.project, self, inputs)
+        return KeyValueCache(
+            jnp.zeros(full.keys.shape, dtype),
+            jnp.zeros(full.values.shape, dtype),
+            jnp.zeros(batch, jnp.int32),
+        )
+
+    def project(
+        self,
+        keys: Float[Array, "batch key key_features"],
+        values: Float[Array, "batch key key_features"] | None = None,
+        positions: Positions | None = None,
+    ) -> KeyValueCache:
+        """All the key-side work, as a full cache. For a fixed source it is done once."""
+        batch, length, _ = keys.shape
+        values = self._split_heads(self.value(keys if values is None else values))
+        keys = self._split_heads(self.key(keys))
+        if self.rotary:
+            keys = rotate(keys, jnp.arange(length)[None] if positions is None else positions)
+        keys = self._per_head(type(self.score).prepare, keys)
+        return KeyValueCache(keys, values, jnp.full(batch, length, jnp.int32))
+
+    def attend(
+        self,
+        queries: Float[Array, "batch query features"],
+        memory: KeyValueCache,
+        *,
+        mask: Bool[Array, "#batch #query key"] | None = None,
+        causal: bool = False,
+        bias: Float[Array, "#batch #heads query key"] | None = None,
+        positions: Positions | None = None,
+        key_positions: Positions | None = None,
+        dropout_key: DropoutKey = None,
+    ) -> tuple[Float[Array, "batch query features"], Float[Array, "batch heads query key"]]:
+        """Attends to keys and values from `project`, and returns the output and the weights."""
+        batch, count, _ = queries.shape
+        positions = jnp.arange(count)[None] if positions is None else positions
+        if key_positions is None:
+            key_positions = jnp.arange(memory.capacity)[None]
+        distance = distances(positions, key_positions)
+        mask = checked_mask(mask, batch, count, memory.capacity) & memory.filled()[:, None]
+        if causal:
+            mask &= distance <= 0
+
+        queries = self._split_heads(self.query(queries))
+        if self.rotary:
+            queries = rotate(queries, positions)
+        # Query heads that share a key head are laid end to end, so its keys are never copied.
+        by_group, by_head = (batch, self.key_value_heads, -1), (batch, self.heads, count)
+        queries = queries.reshape(*by_group, self.head_features)
+        scores = self._per_head(type(self.score).__call__, queries, memory.keys)
+        scores = scores.reshape(*by_head, memory.capacity)
+        if bias is not None:
+            scores += bias
+        weights = normalise(self.normaliser, scores, mask[:, None], distance[:, None])
+
+        kept = dropout(weights, self.dropout, dropout_key).astype(memory.values.dtype)
+        heads = kept.reshape(*by_group, memory.capacity) @ memory.values
+        joined = heads.reshape(*by_head, -1).swapaxes(1, 2).reshape(batch, count, -1)
+        return self.output(joined), weights
+
+    def _split_heads(
+        self, inputs: Float[Array, "batch length heads*features"]
+    ) -> Float[Array, "batch heads length features"]:
+        return inputs.reshape(*inputs.shape[:2], -1, self.head_features).swapaxes(1, 2)
+
+    def _per_head(self, method: Callable[..., Array], *arrays: Array) -> Array:
+        """Calls a method of the score with each head's own parameters."""
+        if not jax.tree.leaves(self.score):
+            return method(self.score, *arrays)
+        return jax.vmap(method, (0, *[1] * len(arrays)), 1)(self.score, *arrays)

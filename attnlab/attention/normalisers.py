@@ -1,0 +1,54 @@
+"""Normalisers: scores to weights."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from attnlab.attention.registry import Registry
+from attnlab.attention.scores import Scores
+
+Mask = Bool[Array, "*#batch #query key"]
+Distance = Int[Array, "*#batch query key"]
+
+# Far below any real score, yet a normaliser can sum thousands of them in float32.
+HIDDEN_SCORE = -1e30
+
+
+class Normaliser(nnx.Module):
+    """Turns each query's scores into weights over the keys."""
+
+    def __init__(self, *, rngs: nnx.Rngs) -> None:
+        """A subclass's further keyword-only arguments are its settings."""
+
+    def __call__(self, scores: Scores, mask: Mask, distance: Distance) -> Scores:
+        """Returns finite weights, also for a row whose keys are all hidden.
+
+        Args:
+            scores: float32. Hidden keys already hold a very low score, and their weights are set
+                to 0 afterwards.
+            mask: True where a key may be attended to.
+            distance: the key's position in its sentence minus the query's.
+        """
+        raise NotImplementedError
+
+
+NORMALISERS = Registry(Normaliser)
+register_normaliser = NORMALISERS.register
+
+
+@register_normaliser("softmax")
+class Softmax(Normaliser):
+    """alpha = exp(a) / sum(exp(a))"""
+
+    def __call__(self, scores: Scores, mask: Mask, distance: Distance) -> Scores:
+        return jax.nn.softmax(scores, axis=-1)
+
+
+def normalise(
+    normaliser: Normaliser, scores: Scores, mask: Mask, distance: Distance
+) -> Float[Array, "*batch query key"]:
+    """Weights in float32. A hidden key has weight exactly 0, whatever the normaliser does."""
+    scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
+    weights = normaliser(jnp.where(mask, scores, HIDDEN_SCORE), mask, distance)
+    return jnp.where(mask, weights, 0)

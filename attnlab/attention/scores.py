@@ -1,0 +1,128 @@
+"""Score functions: how well each key answers each query."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from attnlab.attention.registry import Registry
+
+Queries = Float[Array, "*batch query features"]
+Keys = Float[Array, "*batch key features"]
+Scores = Float[Array, "*batch query key"]
+
+
+class Score(nnx.Module):
+    """A score function for one head. Any number of batch axes may lead its arguments."""
+
+    def __init__(self, query_features: int, key_features: int, *, rngs: nnx.Rngs) -> None:
+        """A subclass's further keyword-only arguments are its settings."""
+
+    def prepare(self, keys: Keys) -> Keys:
+        """The work that needs no query. It is done once per key, and the result is cached."""
+        return keys
+
+    def __call__(self, queries: Queries, keys: Keys) -> Scores:
+        """Scores every query against every key that `prepare` returned."""
+        raise NotImplementedError
+
+
+class StatefulScore(Score):
+    """A score that remembers earlier output steps, as coverage does. For recurrent decoders.
+
+    The state is any pytree whose arrays keep their shapes and lead with the batch axis.
+    """
+
+    def start(self, keys: Keys) -> Any:
+        """The state before the first step."""
+        raise NotImplementedError
+
+    def step(self, queries: Queries, keys: Keys, state: Any) -> Scores:
+        """Takes the place of `__call__`. The query axis has length 1."""
+        raise NotImplementedError
+
+    def update(self, state: Any, weights: Scores) -> Any:
+        """The state after a step that attended with `weights`."""
+        raise NotImplementedError
+
+
+SCORES = Registry(Score)
+register_score = SCORES.register
+
+
+def _dot(queries: Queries, keys: Keys) -> Scores:
+    # Sums of 16-bit products overflow or lose their small differences, so they land in float32.
+    return jnp.einsum(
+        "...qf,...kf->...qk",
+        queries,
+        keys,
+        preferred_element_type=jnp.promote_types(queries.dtype, jnp.float32),
+    )
+
+
+@register_score("dot")
+class DotScore(Score):
+    """a = h . s"""
+
+    def __init__(self, query_features: int, key_features: int, *, rngs: nnx.Rngs) -> None:
+        if query_features != key_features:
+            raise ValueError(
+                f"The dot and scaled_dot scores need queries and keys of one size, but the queries "
+                f"(decoder) have {query_features} features and the keys (encoder) {key_features}. "
+                f"Make them equal, or use the bilinear or mlp score."
+            )
+
+    def __call__(self, queries: Queries, keys: Keys) -> Scores:
+        return _dot(queries, keys)
+
+
+@register_score("scaled_dot")
+class ScaledDotScore(DotScore):
+    """a = h . s / sqrt(d)"""
+
+    def __call__(self, queries: Queries, keys: Keys) -> Scores:
+        return _dot(queries * queries.shape[-1] ** -0.5, keys)
+
+
+@register_score("bilinear")
+class BilinearScore(Score):
+    """a = h^T W_a s"""
+
+    def __init__(self, query_features: int, key_features: int, *, rngs: nnx.Rngs) -> None:
+        # Scores start with the variance of scaled_dot's, so the softmax is not saturated.
+        init = nnx.initializers.normal((query_features * key_features) ** -0.5)
+        self.key_layer = nnx.Linear(
+            key_features, query_features, use_bias=False, kernel_init=init, rngs=rngs
+        )
+
+    def prepare(self, keys: Keys) -> Keys:
+        return self.key_layer(keys)
+
+    def __call__(self, queries: Queries, keys: Keys) -> Scores:
+        return _dot(queries, keys)
+
+
+@register_score("mlp")
+class MLPScore(Score):
+    """a = w_a2^T tanh(W_a1 [s; h]), with W_a1 split into a query half and a key half."""
+
+    def __init__(
+        self,
+        query_features: int,
+        key_features: int,
+        *,
+        mlp_features: int | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        hidden = mlp_features or query_features
+        self.query_layer = nnx.Linear(query_features, hidden, use_bias=False, rngs=rngs)
+        self.key_layer = nnx.Linear(key_features, hidden, use_bias=False, rngs=rngs)
+        self.vector = nnx.Param(nnx.initializers.normal(hidden**-0.5)(rngs.params(), (hidden,)))
+
+    def prepare(self, keys: Keys) -> Keys:
+        return self.key_layer(keys)
+
+    def __call__(self, queries: Queries, keys: Keys) -> Scores:
+        hidden = jnp.tanh(self.query_layer(queries)[..., :, None, :] + keys[..., None, :, :])
+        return hidden @ self.vector[...]
