@@ -1,0 +1,1 @@
+"""Settings, presets and their checks. Imports no JAX."""

@@ -1,0 +1,57 @@
+"""Finds and runs config files."""
+
+import os
+import runpy
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from attnlab.config.resolve import override, with_defaults
+from attnlab.errors import UserError, did_you_mean
+
+
+def _preset_folder() -> Path:
+    """Inside the installed package; beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _preset_folder().glob("*.py"))
+
+
+def load_config(
+    name: str | os.PathLike[str] = "default", overrides: Mapping[str, Any] | None = None
+) -> ConfigDict:
+    """A preset by name, or the result of `get_config()` in a Python file.
+
+    `overrides` maps dotted keys to values, as in `{"train.steps": 500}`.
+    """
+    name, names = os.fspath(name), preset_names()
+    path = _preset_folder() / f"{name}.py" if name in names else Path(name).expanduser()
+    if path.suffix != ".py" or not path.is_file():
+        raise UserError(
+            f"The config {name!r} is neither a Python file nor a preset."
+            f"{did_you_mean(path.stem, names)} The presets are {', '.join(names)}."
+        )
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        config = get_config() if get_config else None
+    except UserError:
+        raise
+    except Exception as error:
+        raise failure_in(path, error) from error
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"{path} must define get_config(), which returns the config.")
+    return override(with_defaults(config), overrides or {})
+
+
+def failure_in(path: Path, error: Exception) -> UserError:
+    """One message for an exception in a user's Python file, with the line it came from."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+    place = f"{path}, line {lines[-1]}" if lines else str(path)
+    return UserError(f"{place}: {type(error).__name__}: {error}")

@@ -1,0 +1,129 @@
+"""Overrides, checks, and the settings that follow others."""
+
+import ast
+import codecs
+import math
+import numbers
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from attnlab.config.settings import SETTINGS, Setting, base_config, flatten, nest
+from attnlab.errors import UserError, did_you_mean
+
+_NOUNS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    tuple: "a list",
+}
+
+
+def with_defaults(config: ConfigDict | dict[str, Any]) -> ConfigDict:
+    """A copy in which missing keys have their defaults, as those of an older workdir need."""
+    return override(base_config(), flatten(config))
+
+
+def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
+    """A copy with dotted keys set. Unknown keys pass: a plugin may declare them."""
+    flat = flatten(config)
+    for key in values:
+        inside = [other for other in flat if other.startswith(f"{key}.")]
+        if inside:
+            raise UserError(f"{key} is a group of settings. Set one of them, such as {inside[0]}.")
+        if "" in key.split(".") or any(key.startswith(f"{other}.") for other in flat):
+            raise _unknown(key, SETTINGS)
+    return nest({**flat, **values})
+
+
+def parse_value(key: str, text: str) -> Any:
+    """A command-line value as the type of its setting. What does not fit is left to `resolve`."""
+    kind = SETTINGS[key].kind if key in SETTINGS else None
+    if kind is str:
+        return text
+    if kind is tuple and not text.startswith(("(", "[")):
+        return tuple(part for part in text.split(",") if part)
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def resolve(config: ConfigDict, plugin_defaults: Mapping[str, Any] | None = None) -> ConfigDict:
+    """A checked, locked copy in which the settings that follow others are filled in."""
+    known = SETTINGS | {
+        key: Setting(tuple(default) if isinstance(default, list) else default, "")
+        for key, default in (plugin_defaults or {}).items()
+    }
+    given = flatten(config)
+    for key in given:
+        if key not in known:
+            raise _unknown(key, known)
+    resolved = nest({key: checked(key, given.get(key, s.default), s) for key, s in known.items()})
+    for key, setting in SETTINGS.items():
+        if setting.follows and resolved[key] is None:
+            resolved.update_from_flattened_dict({key: setting.follows(resolved)})
+    _check_together(resolved)
+    return resolved.lock()
+
+
+def checked(name: str, value: Any, setting: Setting) -> Any:
+    """The value as the setting's type, if it is allowed."""
+    kind = setting.kind
+    if (value is None and setting.default is None) or kind not in _NOUNS:
+        return value
+    value = _converted(value, kind)
+    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+        raise UserError(f"{name} must be {_NOUNS[kind]}, not {value!r}.")
+    if setting.choices and value not in setting.choices:
+        raise UserError(f"{name} must be one of {', '.join(setting.choices)}, not {value!r}.")
+    if setting.at_least is not None and value < setting.at_least:
+        raise UserError(f"{name} must be at least {setting.at_least}, not {value}.")
+    if setting.at_most is not None and value > setting.at_most:
+        raise UserError(f"{name} must be at most {setting.at_most}, not {value}.")
+    if setting.below is not None and value >= setting.below:
+        raise UserError(f"{name} must be below {setting.below}, not {value}.")
+    return value
+
+
+def _converted(value: Any, kind: type) -> Any:
+    """Makes the conversions that lose nothing, such as 1e4 to 10000 and a Path to text."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if is_number and (kind is float or (kind is int and value % 1 == 0)):
+        return kind(value)
+    if kind is str and (isinstance(value, os.PathLike) or type(value) is int):
+        return str(value)
+    if kind is tuple and isinstance(value, list | tuple):
+        return tuple(str(item) if isinstance(item, os.PathLike) else item for item in value)
+    return value
+
+
+def _unknown(key: str, known: Mapping[str, Setting]) -> UserError:
+    same_name = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
+    hint = f" Did you mean {' or '.join(same_name)}?" if same_name else did_you_mean(key, known)
+    return UserError(f"There is no setting {key}.{hint} `attnlab train --help` lists them all.")
+
+
+def _check_together(config: ConfigDict) -> None:
+    data, train = config.data, config.train
+    if data.shared_vocab and data.source_tokenizer != data.target_tokenizer:
+        raise UserError(
+            f"data.shared_vocab needs one tokenizer for both sides, but they are "
+            f"{data.source_tokenizer} and {data.target_tokenizer}."
+        )
+    if train.warmup_steps > train.steps:
+        raise UserError(
+            f"train.warmup_steps ({train.warmup_steps}) is more than train.steps ({train.steps}). "
+            f"Lower it, or set it to None so that it follows."
+        )
+    try:
+        "".encode(codecs.lookup(data.encoding).name)
+    except LookupError:
+        raise UserError(
+            f"data.encoding: {data.encoding!r} is no known encoding. Try utf-8 or cp1252."
+        ) from None
