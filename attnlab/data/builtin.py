@@ -1,0 +1,51 @@
+"""Corpora that need no files: CMUdict, and generated tasks."""
+
+import importlib.metadata
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from attnlab.data.pairs import Pair, split_of
+from attnlab.data.text import read_lines
+
+SPLITS = ("train", "dev", "test")
+_SYMBOLS = list("abcdefghijklmnopqrst")
+_TASK_PAIRS = 25_000
+_TASK_LENGTHS = 3, 12
+
+
+def cmudict(split: str) -> list[Pair]:
+    """Words and their phonemes without stress marks; a word has a row for each pronunciation.
+
+    The dictionary is under a BSD licence and the package's code under the GPL, so the file is
+    read without importing the package.
+    """
+    path = importlib.metadata.distribution("cmudict").locate_file("cmudict/data/cmudict.dict")
+    pairs = []
+    for line in read_lines(Path(str(path))):
+        entry, _, phonemes = line.partition("#")[0].strip().partition(" ")
+        word = re.sub(r"\(\d+\)$", "", entry)
+        if word and split_of(word) == split:
+            pairs.append(Pair(word, re.sub(r"\d", "", phonemes)))
+    return list(dict.fromkeys(pairs))  # variants that differed only in stress
+
+
+def _task(transform: Callable[[list[str]], list[str]], split: str) -> list[Pair]:
+    random = np.random.RandomState(0)  # unlike default_rng, fixed across NumPy releases
+    shortest, longest = _TASK_LENGTHS
+    lengths = random.randint(shortest, longest + 1, _TASK_PAIRS)
+    rows = random.choice(_SYMBOLS, (_TASK_PAIRS, longest)).tolist()
+    sequences = (row[:length] for row, length in zip(rows, lengths, strict=True))
+    pairs = (Pair(" ".join(symbols), " ".join(transform(symbols))) for symbols in sequences)
+    return [pair for pair in dict.fromkeys(pairs) if split_of(pair.source) == split]
+
+
+BUILT_IN: dict[str, Callable[[str], list[Pair]]] = {
+    "cmudict": cmudict,
+    "copy": partial(_task, list),
+    "reverse": partial(_task, lambda symbols: symbols[::-1]),
+    "sort": partial(_task, sorted),
+}
