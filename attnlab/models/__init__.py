@@ -1,0 +1,29 @@
+"""Encoders, decoders and the model that joins them. Nothing outside asks which family it has."""
+
+from attnlab.models import recurrent as recurrent  # importing a family registers it
+from attnlab.models import transformer as transformer
+from attnlab.models.interfaces import (
+    AttentionSpec,
+    Decoded,
+    Decoder,
+    DecoderState,
+    Encoder,
+    Inputs,
+    Memory,
+    MemorySpec,
+    register_decoder,
+    register_encoder,
+)
+
+__all__ = [
+    "AttentionSpec",
+    "Decoded",
+    "Decoder",
+    "DecoderState",
+    "Encoder",
+    "Inputs",
+    "Memory",
+    "MemorySpec",
+    "register_decoder",
+    "register_encoder",
+]

@@ -1,0 +1,61 @@
+"""A model split into its structure and its parameters, for use under plain JAX transforms."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from attnlab.models.seq2seq import Seq2Seq
+
+# Flat, with names such as "encoder.stack.layers.0.self_attention.query.kernel". Checkpoints store
+# them under these names, so renaming a module's attribute changes the workdir format.
+Params = dict[str, jax.Array]
+
+
+def _name(path: tuple[str | int, ...]) -> str:
+    return ".".join(map(str, path))
+
+
+class Blueprint:
+    """The structure of a model. Making one checks the settings, and computes nothing."""
+
+    def __init__(self, make: Callable[[nnx.Rngs], Seq2Seq]) -> None:
+        self._make = make
+        abstract = nnx.eval_shape(lambda: make(nnx.Rngs(0)))
+        self.takes_packed_rows: bool = abstract.takes_packed_rows
+        self._graph, state = nnx.split(abstract)
+        variables = dict(nnx.to_flat_state(state))
+        for path, variable in variables.items():
+            if not isinstance(variable, nnx.Param):
+                raise ValueError(
+                    f"{_name(path)} is not an nnx.Param. A part may hold only parameters: it gets "
+                    f"randomness as a dropout_key, and makes constants where it uses them."
+                )
+        self._variables = variables
+        self.shapes = {
+            _name(path): jax.ShapeDtypeStruct(variable.shape, variable.dtype)
+            for path, variable in variables.items()
+        }
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(shape.size for shape in self.shapes.values())
+
+    def initialise(self, seed: int) -> Params:
+        state = nnx.state(self._make(nnx.Rngs(seed)))
+        return {_name(path): variable[...] for path, variable in nnx.to_flat_state(state)}
+
+    def bind(self, params: Params, dtype: DTypeLike = jnp.float32) -> Seq2Seq:
+        """The model with these parameters, computing in `dtype`."""
+
+        def fill(path: tuple[str | int, ...], variable: nnx.Variable) -> nnx.Variable:
+            value = params[_name(path)]
+            # The tables stay in float32: a frequent token's gradient is a sum of many small terms.
+            return variable.replace(value if len(path) == 1 else value.astype(dtype))
+
+        filled = {path: fill(path, variable) for path, variable in self._variables.items()}
+        model = nnx.merge(self._graph, nnx.from_flat_state(filled))
+        model.dtype = dtype
+        return model

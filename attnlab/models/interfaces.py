@@ -1,0 +1,170 @@
+"""What every encoder and decoder takes and returns.
+
+A part's settings are its constructor's keyword-only arguments. It checks them there, and raises
+ValueError for those that cannot work. Parts always return their attention weights: under `jit`,
+weights that nobody reads are not kept.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from attnlab.attention import Attention, MultiHeadAttention, Normaliser, Score
+from attnlab.attention.dropout import DropoutKey
+from attnlab.attention.registry import Registry
+
+# One array for each layer that attends.
+Weights = tuple[Float[Array, "batch heads query key"], ...]
+
+
+class Inputs(NamedTuple):
+    """Embedded tokens. Rows are padded at the end; a packed row holds several sentences."""
+
+    vectors: Float[Array, "batch length features"]
+    segments: Int[Array, "batch length"]  # 0 for padding, then 1, 2, ... for the row's sentences
+    positions: Int[Array, "batch length"]  # from 0 in each sentence
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """All that a decoder may know of the source."""
+
+    states: Float[Array, "batch source features"]
+    segments: Int[Array, "batch source"]
+    positions: Int[Array, "batch source"]
+    summary: Float[Array, "batch features"]  # the sentence embedding; meaningless if packed
+    extras: dict[str, Any] = dataclasses.field(default_factory=dict)
+    weights: Weights = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class MemorySpec:
+    """What an encoder promises of its memory, so that a decoder can check its needs."""
+
+    features: int
+    extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # name -> description
+
+
+class Decoded(NamedTuple):
+    states: Float[Array, "batch target features"]
+    carry: Any = None  # given to the next pass, it continues the same rows
+    self_weights: Weights = ()
+    cross_weights: Weights = ()
+
+
+class DecoderState(NamedTuple):
+    """Two pytrees of fixed shape, all of whose arrays lead with the batch axis."""
+
+    fixed: Any  # depends on the source alone: the beams of a search share it
+    moving: Any  # changes with each step: each beam has its own
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionSpec:
+    """Builds the attention layers that `model.attention` describes."""
+
+    score: Callable[..., Score] | None  # None: the decoder sees only the summary
+    normaliser: Callable[..., Normaliser]
+    self_score: Callable[..., Score]
+    self_normaliser: Callable[..., Normaliser]
+    heads: int
+    key_value_heads: int | None
+    head_features: int | None
+    dropout: float
+    use_bias: bool = True
+
+    def single_head(self, features: int, memory: MemorySpec, rngs: nnx.Rngs) -> Attention | None:
+        if self.score is None:
+            return None
+        return Attention(
+            features,
+            memory.features,
+            score=self.score,
+            normaliser=self.normaliser,
+            dropout=self.dropout,
+            rngs=rngs,
+        )
+
+    def cross_attention(
+        self, features: int, memory: MemorySpec, rngs: nnx.Rngs
+    ) -> MultiHeadAttention | None:
+        if self.score is None:
+            return None
+        return self._multi_head(features, memory.features, self.score, self.normaliser, False, rngs)
+
+    def self_attention(
+        self, features: int, rngs: nnx.Rngs, rotary: bool = False
+    ) -> MultiHeadAttention:
+        return self._multi_head(
+            features, features, self.self_score, self.self_normaliser, rotary, rngs
+        )
+
+    def _multi_head(
+        self,
+        features: int,
+        key_features: int,
+        score: Callable[..., Score],
+        normaliser: Callable[..., Normaliser],
+        rotary: bool,
+        rngs: nnx.Rngs,
+    ) -> MultiHeadAttention:
+        return MultiHeadAttention(
+            features,
+            self.heads,
+            key_features=key_features,
+            key_value_heads=self.key_value_heads,
+            head_features=self.head_features,
+            score=score,
+            normaliser=normaliser,
+            dropout=self.dropout,
+            use_bias=self.use_bias,
+            rotary=rotary,
+            rngs=rngs,
+        )
+
+
+class Encoder(nnx.Module):
+    """Built as `cls(input_features, attention, **settings, rngs=rngs)`."""
+
+    features: int  # the size of its states
+    takes_packed_rows: bool = False
+
+    def memory_spec(self) -> MemorySpec:
+        return MemorySpec(self.features)
+
+    def __call__(self, inputs: Inputs, dropout_key: DropoutKey = None) -> Memory:
+        raise NotImplementedError
+
+
+class Decoder(nnx.Module):
+    """Built as `cls(input_features, memory_spec, attention, **settings, rngs=rngs)`."""
+
+    output_features: int
+    takes_packed_rows: bool = False
+
+    def __call__(
+        self, inputs: Inputs, memory: Memory, dropout_key: DropoutKey = None, carry: Any = None
+    ) -> Decoded:
+        """The teacher-forced pass: `inputs` holds each position's previous token."""
+        raise NotImplementedError
+
+    def start(self, memory: Memory, capacity: int) -> DecoderState:
+        """The state before the first of at most `capacity` steps. Rows are not packed."""
+        raise NotImplementedError
+
+    def step(
+        self, state: DecoderState, vectors: Float[Array, "batch input_features"]
+    ) -> tuple[Float[Array, "batch output_features"], DecoderState]:
+        """One position of the teacher-forced pass, to within 1e-5."""
+        raise NotImplementedError
+
+
+ENCODERS = Registry(Encoder)
+DECODERS = Registry(Decoder)
+register_encoder = ENCODERS.register
+register_decoder = DECODERS.register

@@ -1,0 +1,51 @@
+"""Small layers that several families use."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,  # the tanh approximation
+    "silu": jax.nn.silu,
+}
+
+
+class Resize(nnx.Module):
+    """A linear map between two sizes, or nothing if they are equal."""
+
+    def __init__(self, in_features: int, out_features: int, *, rngs: nnx.Rngs) -> None:
+        differ = in_features != out_features
+        self.linear = nnx.Linear(in_features, out_features, rngs=rngs) if differ else None
+
+    def __call__(self, inputs: Array) -> Array:
+        return inputs if self.linear is None else self.linear(inputs)
+
+
+class FeedForward(nnx.Module):
+    """y = W_2 f(W_1 x), or, gated, y = W_2 (f(W_1 x) * W_g x)"""
+
+    def __init__(
+        self, features: int, hidden: int, activation: str, gated: bool, bias: bool, rngs: nnx.Rngs
+    ) -> None:
+        self.activation = activation
+        self.expand = nnx.Linear(features, hidden, use_bias=bias, rngs=rngs)
+        self.gate = nnx.Linear(features, hidden, use_bias=bias, rngs=rngs) if gated else None
+        self.contract = nnx.Linear(hidden, features, use_bias=bias, rngs=rngs)
+
+    def __call__(self, inputs: Array) -> Array:
+        hidden = ACTIVATIONS[self.activation](self.expand(inputs))
+        return self.contract(hidden if self.gate is None else hidden * self.gate(inputs))
+
+
+def mean_of_real(
+    states: Float[Array, "batch length features"], segments: Int[Array, "batch length"]
+) -> Float[Array, "batch features"]:
+    """The mean over each row's real positions; zeros for an empty row."""
+    real = (segments != 0)[..., None]
+    total = jnp.sum(states, axis=1, where=real, dtype=jnp.float32)
+    return (total / jnp.maximum(real.sum(axis=1), 1)).astype(states.dtype)

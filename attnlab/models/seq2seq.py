@@ -1,0 +1,92 @@
+"""The whole model: embeddings, any encoder, any decoder and the output layer."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from attnlab.attention.dropout import DropoutKey, split_key
+from attnlab.data.batches import Batch, Rows
+from attnlab.models.interfaces import Decoded, Decoder, DecoderState, Encoder, Inputs, Memory
+from attnlab.models.layers import Resize
+
+
+class Seq2Seq(nnx.Module):
+    """p(y_t | y_<t, x) = softmax(W decoder(y_<t, encoder(x))_t + b)
+
+    Without a `source_vocab_size` both sides share one embedding. With `tie_output`, W is the
+    target embedding.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        decoder: Decoder,
+        *,
+        features: int,
+        source_vocab_size: int | None,
+        target_vocab_size: int,
+        tie_output: bool,
+        rngs: nnx.Rngs,
+    ) -> None:
+        def table(size: int) -> nnx.Param:
+            return nnx.Param(jax.random.normal(rngs.params(), (size, features)) * features**-0.5)
+
+        self.encoder = encoder
+        self.decoder = decoder
+        self.resize = Resize(decoder.output_features, features, rngs=rngs)
+        self.source_table = table(source_vocab_size) if source_vocab_size else None
+        self.target_table = table(target_vocab_size)
+        self.output_table = None if tie_output else table(target_vocab_size)
+        self.output_bias = nnx.Param(jnp.zeros(target_vocab_size))
+        self.dtype: Any = jnp.float32  # of the activations
+
+    @property
+    def takes_packed_rows(self) -> bool:
+        return self.encoder.takes_packed_rows and self.decoder.takes_packed_rows
+
+    def __call__(
+        self, batch: Batch, dropout_key: DropoutKey = None
+    ) -> Float[Array, "batch target vocab"]:
+        """The teacher-forced logits for `batch.target.tokens`."""
+        encoder_key, decoder_key = split_key(dropout_key, 2)
+        memory = self.encode(batch.source, encoder_key)
+        return self.logits(self.decode(batch.target, memory, decoder_key).states)
+
+    def encode(self, source: Rows, dropout_key: DropoutKey = None) -> Memory:
+        table = self.target_table if self.source_table is None else self.source_table
+        vectors = self._embed(table, source.tokens)
+        return self.encoder(Inputs(vectors, source.segments, source.positions), dropout_key)
+
+    def decode(self, target: Rows, memory: Memory, dropout_key: DropoutKey = None) -> Decoded:
+        # Each position reads the token before it, and a sentence's first reads START, which is 0.
+        previous = jnp.where(target.positions > 0, jnp.roll(target.tokens, 1, axis=1), 0)
+        inputs = Inputs(self._embed(self.target_table, previous), target.segments, target.positions)
+        return self.decoder(inputs, memory, dropout_key)
+
+    def start(self, source: Rows, capacity: int) -> DecoderState:
+        return self.decoder.start(self.encode(source), capacity)
+
+    def step(
+        self, state: DecoderState, previous: Int[Array, "batch"]
+    ) -> tuple[Float[Array, "batch vocab"], DecoderState]:
+        """The logits of the next token."""
+        output, state = self.decoder.step(state, self._embed(self.target_table, previous))
+        return self.logits(output), state
+
+    def logits(self, states: Float[Array, "*shape features"]) -> Float[Array, "*shape vocab"]:
+        table = self.target_table if self.output_table is None else self.output_table
+        states = self.resize(states)
+        products = jnp.einsum(
+            "...f,vf->...v",
+            states,
+            table[...].astype(states.dtype),
+            preferred_element_type=jnp.float32,
+        )
+        return products + self.output_bias[...]
+
+    def _embed(self, table: nnx.Param, tokens: Int[Array, "*shape"]) -> Array:
+        # Scaled to unit variance, while the table itself stays small enough to serve as W.
+        return (jnp.asarray(table[...])[tokens] * table.shape[1] ** 0.5).astype(self.dtype)
