@@ -1,0 +1,1 @@
+"""Greedy search, sampling and beam search over a step function. It knows no model."""

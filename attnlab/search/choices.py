@@ -1,0 +1,45 @@
+"""How the next token is chosen: by sampling, or by keeping the best of a beam."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from attnlab.search.options import SearchOptions
+
+
+def sample(
+    log_probs: Float[Array, "batch samples vocab"], keys: PRNGKeyArray, options: SearchOptions
+) -> Int[Array, "batch samples"]:
+    """Temperature, then top-k, then top-p. Each row has its own key, so batching changes nothing."""
+    logits = log_probs / options.temperature
+    if options.top_k or options.top_p < 1:
+        vocab = logits.shape[-1]
+        logits, tokens = jax.lax.top_k(logits, min(options.top_k or vocab, vocab))
+        probabilities = jax.nn.softmax(logits)
+        mass_before = jnp.cumsum(probabilities, axis=-1) - probabilities
+        kept = (mass_before < options.top_p).at[..., 0].set(True)
+        ranks = jax.vmap(jax.random.categorical)(keys, jnp.where(kept, logits, -jnp.inf))
+        return jnp.take_along_axis(tokens, ranks[..., None], axis=-1)[..., 0]
+    return jax.vmap(jax.random.categorical)(keys, logits)
+
+
+def extend_beam(
+    log_probs: Float[Array, "batch beam vocab"],
+    totals: Float[Array, "batch beam"],
+    growing: Bool[Array, "batch beam"],
+) -> tuple[Int[Array, "batch beam"], Int[Array, "batch beam"], Bool[Array, "batch beam"]]:
+    """For each slot of the next beam: its parent slot, its token, and whether it is in use.
+
+    A hypothesis that has ended keeps a slot, and the growing ones compete for the rest. So a beam
+    of 1 is greedy search, and the beam ends up as the n-best list.
+    """
+    batch, beam, vocab = log_probs.shape
+    each = min(beam, vocab)
+    # XLA's fast top-k on a CPU needs two axes.
+    best, tokens = jax.lax.top_k(log_probs.reshape(-1, vocab), each)
+    ended = ~growing & jnp.isfinite(totals)
+    stays = jnp.where(ended[..., None] & (jnp.arange(each) == 0), jnp.inf, -jnp.inf)
+    candidates = jnp.where(growing[..., None], totals[..., None] + best.reshape(stays.shape), stays)
+    priorities, chosen = jax.lax.top_k(candidates.reshape(batch, -1), beam)
+    tokens = jnp.take_along_axis(tokens.reshape(batch, -1), chosen, axis=1)
+    return chosen // each, tokens, priorities > -jnp.inf

@@ -1,0 +1,79 @@
+"""What a search is asked to do. Imports no JAX."""
+
+import dataclasses
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from attnlab.config.resolve import checked
+from attnlab.config.settings import MAX_BEAM, MAX_TOKENS, SETTINGS, Setting
+from attnlab.errors import UserError, did_you_mean
+
+# The flags of the commands, and the keyword arguments of the Python API.
+OPTIONS: dict[str, Setting] = {
+    "beam_size": SETTINGS["search.beam_size"],
+    "n_best": Setting(1, "Hypotheses, or samples, for each line.", at_least=1, at_most=MAX_BEAM),
+    "alpha": SETTINGS["search.alpha"],
+    "length_penalty": SETTINGS["search.length_penalty"],
+    "min_length": Setting(0, "Tokens before the end token.", at_least=0, below=MAX_TOKENS),
+    "max_length": Setting(
+        0, "Tokens, with the end token. 0: by the source's length.", at_least=0, at_most=MAX_TOKENS
+    ),
+    "no_repeat_ngram": Setting(0, "No n-gram of this many tokens repeats. 0: off.", at_least=0),
+    "sample": Setting(False, "Sample. Implied by temperature, top_k and top_p."),
+    "temperature": Setting(1.0, "Divides the logits before sampling.", at_least=1e-4),
+    "top_k": Setting(0, "Sample from this many likeliest tokens. 0: all.", at_least=0),
+    "top_p": Setting(
+        1.0, "Sample from the likeliest tokens with this mass.", at_least=0, at_most=1
+    ),
+    "seed": Setting(0, "Seeds sampling.", at_least=0, below=2**32),
+}
+_SAMPLING = {"temperature", "top_k", "top_p"}
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchOptions:
+    """`OPTIONS` explains each."""
+
+    beam_size: int
+    n_best: int
+    alpha: float
+    length_penalty: str
+    min_length: int
+    max_length: int
+    no_repeat_ngram: int
+    sample: bool
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int
+
+    @property
+    def width(self) -> int:
+        """The hypotheses that are held for each input."""
+        return self.n_best if self.sample else self.beam_size
+
+    def describe(self) -> str:
+        kind = f"beam {self.beam_size}" if self.beam_size > 1 else "greedy"
+        return "sampling" if self.sample else kind
+
+
+def search_options(defaults: ConfigDict | None = None, **given: Any) -> SearchOptions:
+    """Checked options: those given and not None, then a config's `search`, then the defaults."""
+    for name in given:
+        if name not in OPTIONS:
+            raise UserError(f"There is no search option {name}.{did_you_mean(name, OPTIONS)}")
+    given = {n: checked(n, value, OPTIONS[n]) for n, value in given.items() if value is not None}
+    values = {n: (defaults or {}).get(n, setting.default) for n, setting in OPTIONS.items()}
+    values |= {"sample": bool(_SAMPLING & set(given))} | given
+    if values["sample"]:
+        if given.get("beam_size", 1) > 1:
+            raise UserError("Sampling has no beam. Drop beam_size; n_best gives several samples.")
+        values["beam_size"] = 1
+    elif values["n_best"] > values["beam_size"]:
+        if "beam_size" in given:
+            raise UserError(f"n_best={values['n_best']} needs a beam_size of at least that.")
+        values["beam_size"] = values["n_best"]
+    if 0 < values["max_length"] < values["min_length"]:
+        raise UserError("min_length is more than max_length. Lower the one or raise the other.")
+    return SearchOptions(**values)
