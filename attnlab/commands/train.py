@@ -1,0 +1,35 @@
+"""Prepares the data, trains or resumes, scores the test set and writes the report."""
+
+from pathlib import Path
+
+from absl import flags
+
+from attnlab.config.presets import load_config, preset_names
+from attnlab.config.resolve import parse_value
+from attnlab.config.settings import SETTINGS
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    presets = ", ".join(preset_names())
+    flags.DEFINE_string("config", "default", f"A Python file or a preset: {presets}.", values)
+    flags.DEFINE_string("workdir", None, "The run's folder. By default runs/CONFIG_NAME.", values)
+
+
+def settings_help() -> str:
+    lines = ["Settings, as --config.KEY=VALUE, with the defaults that presets start from:"]
+    for key, setting in SETTINGS.items():
+        choices = f" One of {', '.join(setting.choices)}." if setting.choices else ""
+        lines += [f"  {key} = {setting.default!r}", f"      {setting.meaning}{choices}"]
+    return "\n".join(lines)
+
+
+def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
+    config = load_config(values.config, {k: parse_value(k, text) for k, text in overrides.items()})
+    workdir = f"runs/{Path(values.config).stem}" if values.workdir is None else values.workdir
+
+    from attnlab.api import train
+    from attnlab.evaluation.metrics import format_metrics
+
+    results = train(config, workdir)
+    print(f"{results['split']} set, {results['items']:,} items, step {results['best_step']}")
+    print(format_metrics(results))

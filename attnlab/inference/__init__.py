@@ -1,0 +1,1 @@
+"""Using trained parameters: on token ids in `engine`, on text in `translator`."""

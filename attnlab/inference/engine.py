@@ -1,0 +1,166 @@
+"""Runs models on token ids: any number of sequences in, results out in the same order."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from attnlab.config.settings import MAX_TOKENS
+from attnlab.data.batches import Batch
+from attnlab.devices import make_mesh, replicate
+from attnlab.inference import programs
+from attnlab.inference.grouping import Group, group_by_length
+from attnlab.models.blueprint import Blueprint, Params
+from attnlab.search.loop import Requests, SearchResult
+from attnlab.search.options import SearchOptions
+
+Ids = Sequence[Sequence[int]]
+ROWS_PER_DEVICE = 64
+
+
+class Found(NamedTuple):
+    ids: list[int]
+    token_log_probs: list[float]
+    log_prob: float
+    score: float
+    finished: bool
+
+
+class Engine:
+    """One model or an ensemble, on all local devices.
+
+    An output ends after `length_ratio` x source tokens + `length_margin` tokens at the latest.
+    """
+
+    def __init__(
+        self,
+        blueprints: Sequence[Blueprint],
+        params: Sequence[Params],
+        *,
+        length_ratio: float,
+        length_margin: int,
+        batch_size: int | None = None,
+    ) -> None:
+        self.blueprints = blueprints
+        self._mesh = make_mesh()
+        self._length_ratio, self._length_margin = length_ratio, length_margin
+        self._batch_size = batch_size or ROWS_PER_DEVICE * self._mesh.size
+        self._compiled: dict[Any, Callable[..., Any]] = {}
+        self.use(params)
+
+    def use(self, params: Sequence[Params]) -> None:
+        """Takes other parameters, and keeps what is compiled."""
+        self._params = replicate(list(params), self._mesh)
+
+    def search(
+        self,
+        sources: Ids,
+        options: SearchOptions,
+        prefixes: Ids | None = None,
+        numbers: Sequence[int] | None = None,
+        on_progress: Callable[[int], Any] | None = None,
+    ) -> list[list[Found]]:
+        """The n best for each source. With its number, the seed fixes a source's samples."""
+        prefixes = prefixes or [[] for _ in sources]
+        numbers = numbers or range(len(sources))
+        limits = [
+            self._limit(len(source), len(prefix), options)
+            for source, prefix in zip(sources, prefixes, strict=True)
+        ]
+        found: list[list[Found]] = [[] for _ in sources]
+        # A step costs in proportion to the cache's capacity, and few outputs come near their
+        # limit. So rows are searched in a small cache, and those that outgrow it in a larger one.
+        waiting, room = {index: len(source) for index, source in enumerate(sources)}, 1.5
+        while waiting:
+            for group in self._groups(waiting):
+                forced = max(len(prefixes[index]) for index in group.indices)
+                capacity = self._capacity(group.width, forced, room, options)
+                requests = (
+                    group.column(limits),
+                    group.rows(prefixes, capacity).tokens,
+                    group.column(numbers),
+                )
+                inputs = group.rows(sources), Requests(*requests)  # type: ignore[arg-type]
+                result = self._run(programs.search_rows, *inputs, options=options)
+                done = [(row, i) for row, i in enumerate(group.indices) if result.complete[row]]
+                for row, index in done:
+                    found[index] = _read_row(result, row)
+                    del waiting[index]
+                if on_progress:
+                    on_progress(len(done))
+            room *= 4
+        return found
+
+    def score(self, sources: Ids, targets: Ids) -> list[np.ndarray]:
+        """The log-probability of each token of each target."""
+        scores = dict(self._for_pairs(programs.score_rows, sources, targets))
+        return [scores[index][: len(target)] for index, target in enumerate(targets)]
+
+    def attention(self, sources: Ids, targets: Ids) -> list[dict[str, np.ndarray]]:
+        """For each pair and each kind that the model has: (layers, heads, queries, keys)."""
+        maps = {}
+        for index, kinds in self._for_pairs(programs.attend_rows, sources, targets):
+            source, target = len(sources[index]), len(targets[index])
+            sizes = {"cross": (target, source), "encoder": (source,) * 2, "decoder": (target,) * 2}
+            maps[index] = {
+                kind: np.stack([layer[:, :queries, :keys] for layer in kinds[kind]])
+                for kind, (queries, keys) in sizes.items()
+                if kinds[kind]
+            }
+        return [maps[index] for index in range(len(sources))]
+
+    def embed(self, sources: Ids) -> np.ndarray:
+        vectors = {}
+        for group in self._groups(dict(enumerate(map(len, sources)))):
+            rows = self._run(programs.embed_rows, group.rows(sources))
+            vectors.update(zip(group.indices, rows, strict=False))
+        return np.array([vectors[index] for index in range(len(sources))])
+
+    def _limit(self, source: int, prefix: int, options: SearchOptions) -> int:
+        usual = math.ceil(self._length_ratio * source) + self._length_margin
+        return options.max_length or min(max(prefix, options.min_length) + usual, MAX_TOKENS)
+
+    def _capacity(self, width: int, forced: int, room: float, options: SearchOptions) -> int:
+        forced = forced and 1 << (forced - 1).bit_length()
+        full = max(self._limit(width, forced, options), forced)
+        small = max(forced, options.min_length) + int(room * width) + 8
+        return full if full <= 1.25 * small else small
+
+    def _groups(self, lengths: dict[int, int]) -> list[Group]:
+        return list(group_by_length(lengths, self._batch_size, self._mesh.size))
+
+    def _for_pairs(
+        self, program: Callable[..., Any], sources: Ids, targets: Ids
+    ) -> Iterator[tuple[int, Any]]:
+        lengths = {
+            i: max(map(len, pair)) for i, pair in enumerate(zip(sources, targets, strict=True))
+        }
+        for group in self._groups(lengths):
+            result = self._run(program, Batch(group.rows(sources), group.rows(targets)))
+            for row, index in enumerate(group.indices):
+                yield index, jax.tree.map(lambda rows, row=row: rows[row], result)
+
+    def _run(self, program: Callable[..., Any], *inputs: Any, **static: Any) -> Any:
+        key = (program, *static.items())
+        if key not in self._compiled:
+            self._compiled[key] = programs.compile_program(
+                program, self.blueprints, self._mesh, **static
+            )
+        return jax.device_get(self._compiled[key](self._params, inputs))
+
+
+def _read_row(result: SearchResult, row: int) -> list[Found]:
+    best = result.best
+    return [
+        Found(
+            best.tokens[row, rank, :length].tolist(),
+            best.token_log_probs[row, rank, :length].tolist(),
+            float(best.log_probs[row, rank]),
+            float(result.scores[row, rank]),
+            bool(best.finished[row, rank]),
+        )
+        for rank, length in enumerate(best.lengths[row].tolist())
+        if best.log_probs[row, rank] != -np.inf
+    ]

@@ -1,0 +1,73 @@
+"""From workdirs to a translator."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+
+from ml_collections import ConfigDict
+
+from attnlab.config.resolve import resolve
+from attnlab.data.vocabulary import Vocabulary
+from attnlab.errors import UserError
+from attnlab.inference.engine import Engine
+from attnlab.inference.translator import Translator
+from attnlab.models.blueprint import Blueprint, Params
+from attnlab.models.build import build_blueprint, plugin_settings
+from attnlab.runs.checkpoints import choose_steps, load_params
+from attnlab.runs.plugins import run_plugin
+from attnlab.runs.workdir import Workdir
+
+
+@dataclasses.dataclass(frozen=True)
+class _Member:
+    config: ConfigDict
+    vocabulary: Vocabulary
+    blueprint: Blueprint
+    params: Params
+
+
+def load_translator(
+    paths: Sequence[str | os.PathLike[str]],
+    *,
+    checkpoint: str | int = "best",
+    average: int = 1,
+    trust_code: bool = False,
+    batch_size: int | None = None,
+) -> Translator:
+    """Several workdirs make an ensemble, which takes its search settings from the first."""
+    if not paths:
+        raise UserError("Give at least one workdir.")
+    members = [_load(Workdir(path), checkpoint, average, trust_code) for path in paths]
+    config, vocabulary = members[0].config, members[0].vocabulary
+    for path, member in zip(paths[1:], members[1:], strict=True):
+        if not member.vocabulary.same_as(vocabulary):
+            raise UserError(
+                f"An ensemble needs one vocabulary, but those of {paths[0]} and {path} differ. "
+                f"Train both on the same corpus with the same data settings."
+            )
+    engine = Engine(
+        [member.blueprint for member in members],
+        [member.params for member in members],
+        length_ratio=config.search.length_ratio,
+        length_margin=config.search.length_margin,
+        batch_size=batch_size,
+    )
+    return Translator(config, vocabulary, engine)
+
+
+def _load(workdir: Workdir, checkpoint: str | int, average: int, trust_code: bool) -> _Member:
+    workdir.require_trained()
+    plugins = workdir.plugin_copies()
+    if plugins and not trust_code:
+        raise UserError(
+            f"{workdir} needs the Python code in {', '.join(map(str, plugins))}. If you trust it, "
+            f"add --trust_code (in Python, trust_code=True)."
+        )
+    for plugin in plugins:
+        run_plugin(plugin)
+    stored = workdir.read_config()
+    config = resolve(stored, plugin_settings(stored))
+    vocabulary = workdir.read_vocabulary()
+    blueprint = build_blueprint(config, *vocabulary.sizes)
+    params = load_params(workdir, choose_steps(workdir, checkpoint, average), blueprint.shapes)
+    return _Member(config, vocabulary, blueprint, params)

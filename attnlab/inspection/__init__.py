@@ -1,0 +1,1 @@
+"""Attention weights as arrays, alignments, figures and a viewer. Imports no JAX."""

@@ -1,0 +1,143 @@
+"""The command line: picks the command, parses its flags, and turns a mistake into one message."""
+
+import importlib
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+from absl import flags
+
+from attnlab.allocator import keep_freed_memory
+from attnlab.errors import UserError, did_you_mean
+from attnlab.progress import LogHandler
+
+COMMANDS = {
+    "train": "train",
+    "evaluate": "evaluate",
+    "translate": "translate",
+    "score": "score",
+    "inspect": "inspect",
+    "import": "import_model",
+}
+_OVERRIDE = "--config."
+
+
+def _module(command: str) -> ModuleType:
+    if command not in COMMANDS:
+        raise UserError(
+            f"There is no command {command!r}.{did_you_mean(command, COMMANDS)} "
+            f"The commands are {', '.join(COMMANDS)}."
+        )
+    return importlib.import_module(f"attnlab.commands.{COMMANDS[command]}")
+
+
+def _overview() -> str:
+    lines = [f"  {command:<11}{_module(command).__doc__}" for command in COMMANDS]
+    usage = "usage: attnlab [COMMAND] FLAGS, or python -m attnlab.main [COMMAND] FLAGS"
+    more = "The default command is train. `attnlab COMMAND --help` lists a command's flags."
+    return "\n".join([usage, "", *lines, "", more])
+
+
+def _help(command: str, module: ModuleType, values: flags.FlagValues) -> str:
+    lines = [f"usage: attnlab {command} FLAGS", "", str(module.__doc__), ""]
+    for name in values:
+        flag = values[name]
+        default = "" if flag.default in (None, False) else f"={flag.default}"
+        lines += [f"  --{name}{default}", f"      {flag.help.partition(';' + chr(10))[0]}"]
+    if hasattr(module, "settings_help"):
+        lines += ["", module.settings_help()]
+    return "\n".join(lines)
+
+
+def _take_overrides(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Splits off `--config.KEY=VALUE` and `--config.KEY VALUE`. A key alone means true."""
+    overrides, rest, waiting = {}, [], list(arguments)
+    while waiting:
+        argument = waiting.pop(0)
+        if not argument.startswith(_OVERRIDE):
+            rest.append(argument)
+            continue
+        key, equals, value = argument.removeprefix(_OVERRIDE).partition("=")
+        if not equals:
+            value = waiting.pop(0) if waiting and not waiting[0].startswith("--") else "True"
+        overrides[key] = value
+    return overrides, rest
+
+
+def _parse(command: str, values: flags.FlagValues, arguments: list[str]) -> None:
+    see_help = f"`attnlab {command} --help` lists the flags."
+    try:
+        _, *unused = values(["attnlab", *arguments])
+    except flags.UnrecognizedFlagError as error:
+        name = error.flagname
+        hint = did_you_mean(f"--{name}", [f"--{known}" for known in values])
+        if command == "train" and "." in name:
+            hint = f" Did you mean {_OVERRIDE}{name}?"
+        raise UserError(f"{command} has no flag --{name}.{hint} {see_help}") from None
+    except flags.Error as error:
+        raise UserError(f"{str(error).rstrip('.')}. {see_help}") from None
+    if unused:
+        raise UserError(
+            f"Unexpected argument {unused[0]!r}. The command comes first, and then only flags, as "
+            f"--name=value. {see_help}"
+        )
+
+
+def _dispatch(arguments: list[str]) -> None:
+    named = bool(arguments) and not arguments[0].startswith("-")
+    command = arguments.pop(0) if named else "train"
+    wants_help = command == "help" or bool({"--help", "-h", "--helpfull"} & set(arguments))
+    if wants_help and (command == "help" or not named):
+        print(_overview())
+        return
+    module, values = _module(command), flags.FlagValues()
+    module.define_flags(values)
+    if wants_help:
+        print(_help(command, module, values))
+    elif hasattr(module, "settings_help"):
+        overrides, arguments = _take_overrides(arguments)
+        _parse(command, values, arguments)
+        module.run(values, overrides)
+    else:
+        _parse(command, values, arguments)
+        module.run(values)
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Runs a command, and returns its exit status."""
+    log, handler = logging.getLogger("attnlab"), LogHandler()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    log.propagate = False
+    try:
+        _dispatch(list(arguments))
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        return 141
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as interrupt:
+        print(f"Interrupted. {interrupt}".strip(), file=sys.stderr)
+        return 130
+    finally:
+        log.removeHandler(handler)
+        log.propagate = True
+    return 0
+
+
+def run() -> None:
+    """The entry point: the one place that changes settings of the whole process."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    keep_freed_memory()
+    sys.exit(main(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,63 @@
+"""Progress on stderr: a bar on a terminal or in a notebook, and plain lines elsewhere."""
+
+import logging
+import sys
+import time
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LINES = 30
+_SECONDS_BEFORE_BAR = 1
+
+
+def duration(seconds: float) -> str:
+    return tqdm.format_interval(seconds)
+
+
+class LogHandler(logging.Handler):
+    """Writes log lines above a bar instead of through it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+class Progress:
+    """Counts units of work. A job that is soon over shows nothing."""
+
+    def __init__(
+        self, unit: str, total: int | None = None, done: int = 0, *, own_status: bool = False
+    ) -> None:
+        """With `own_status`, the caller tells the rate and the time left through `status`."""
+        self._unit, self._total, self._done, self._own_status = unit, total, done, own_status
+        self._last_line = time.monotonic()
+        self._bar = None
+        if sys.stderr.isatty() or "ipykernel" in sys.modules:
+            self._bar = tqdm(
+                total=total,
+                initial=done,
+                unit=f" {unit}",
+                leave=False,
+                dynamic_ncols=True,
+                delay=0 if own_status else _SECONDS_BEFORE_BAR,
+                bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt}{postfix}" if own_status else None,
+            )
+
+    def advance(self, count: int = 1) -> None:
+        self._done += count
+        if self._bar is not None:
+            self._bar.update(count)
+        elif not self._own_status and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self.status("")
+
+    def status(self, text: str) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(text)
+            return
+        count = f"{self._done}/{self._total}" if self._total else self._done
+        print(f"{self._unit} {count}  {text}".rstrip(), file=sys.stderr, flush=True)
+        self._last_line = time.monotonic()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,1 @@
+"""The workdir: its files, its checkpoints and its format."""

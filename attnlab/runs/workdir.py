@@ -1,0 +1,191 @@
+"""The files of a run. docs/workdirs.md describes the format."""
+
+import contextlib
+import fcntl
+import hashlib
+import importlib.metadata
+import json
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from attnlab.config.resolve import with_defaults
+from attnlab.data.pairs import Pair, fingerprint
+from attnlab.data.tokenizers import Tokenizer, read_tokenizer
+from attnlab.data.vocabulary import Vocabulary
+from attnlab.errors import UserError
+
+FORMAT_VERSION = 1
+_LIBRARIES = ("attnlab", "jax", "flax", "optax", "orbax-checkpoint", "sentencepiece", "sacrebleu")
+_MANIFEST = "manifest.json"
+_FOLDERS = ("tokenizers", "data", "plugins", "checkpoints", "tensorboard")
+_FILES = ("config.json", "metrics.jsonl", "results.json", "report.html")
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """A reader, or a run that is killed, finds the old file or the new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.tmp")
+    temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+    temporary.replace(path)
+
+
+def input_hashes(splits: dict[str, list[Pair]], plugins: Sequence[Path]) -> dict[str, str]:
+    """What a run was made from, by the setting that names it."""
+    hashes = {f"data.{name}": fingerprint(pairs) for name, pairs in splits.items()}
+    if plugins:
+        hashes["plugins"] = hashlib.sha256(b"\0".join(p.read_bytes() for p in plugins)).hexdigest()
+    return hashes
+
+
+class Workdir:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._name = os.fspath(path)
+        if not self._name or "://" in self._name:
+            raise UserError(f"The workdir must be a local folder, not {self._name!r}.")
+        self.path = Path(path).expanduser().resolve()  # Orbax takes only absolute paths
+        self.checkpoints = self.path / "checkpoints"
+        self.metrics = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.report = self.path / "report.html"
+
+    def __str__(self) -> str:
+        return self._name
+
+    def steps(self) -> list[int]:
+        """Of the complete checkpoints: Orbax gives a folder its number for a name last."""
+        names = [path.name for path in self.checkpoints.glob("*")]
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def require_trained(self) -> None:
+        if not (self.path / _MANIFEST).is_file():
+            state = "is no attnlab workdir" if self.path.exists() else "does not exist"
+            raise UserError(f"{self} {state}. Check the path, or train a model there first.")
+        version = self._read_json(_MANIFEST).get("format_version", 0)
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{self} has format {version}, and this attnlab reads up to {FORMAT_VERSION}. "
+                f"Upgrade attnlab."
+            )
+        if not self.steps():
+            raise UserError(f"{self} has no checkpoint yet. Let its training run further.")
+
+    def require_ours_or_free(self) -> None:
+        """Refuses a folder in which `create` would replace something that attnlab did not write."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self} is a file. Give a folder as the workdir.")
+        manifest = self.path / _MANIFEST
+        if manifest.is_file() and b'"format_version"' in manifest.read_bytes():
+            return
+        for name in (_MANIFEST, *_FOLDERS, *_FILES):
+            if (self.path / name).exists():
+                raise UserError(
+                    f"{self} is no attnlab workdir, and its {name} would be overwritten. "
+                    f"Choose another --workdir."
+                )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other writers out. The system frees the lock when its process ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another process is training in {self}. Stop it, or choose another --workdir."
+                ) from None
+            except OSError:
+                pass  # some network file systems have no locks
+            yield
+
+    def create(
+        self,
+        config: ConfigDict,
+        vocabulary: Vocabulary,
+        splits: dict[str, list[Pair]],
+        plugins: Sequence[Path] = (),
+    ) -> None:
+        """Writes all but the checkpoints. An attempt that never reached one is replaced."""
+        self.require_ours_or_free()
+        if self.steps():
+            raise UserError(f"{self} already holds a model. Choose another --workdir.")
+        copies = {f"plugins/{i}_{path.name}": path.read_bytes() for i, path in enumerate(plugins)}
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "libraries": _library_versions(),
+            "hashes": input_hashes(splits, plugins),
+            "plugins": list(copies),
+            "splits": [name for name in splits if name != "train"],
+        }
+        self._write_json(_MANIFEST, manifest)
+        self.write_config(config)
+        for name, content in copies.items():
+            write_atomically(self.path / name, content)
+        shutil.rmtree(self.path / "tokenizers", ignore_errors=True)
+        for side in ("shared",) if vocabulary.shared else ("source", "target"):
+            tokenizer = vocabulary.source if side == "source" else vocabulary.target
+            path = self.path / "tokenizers" / f"{side}{tokenizer.suffix}"
+            write_atomically(path, tokenizer.to_bytes())
+        for name in splits.keys() - {"train"}:
+            self._write_json(f"data/{name}.json", splits[name], indent=None)
+
+    def write_config(self, config: ConfigDict) -> None:
+        self._write_json("config.json", config.to_dict())
+
+    def read_config(self) -> ConfigDict:
+        return with_defaults(self._read_json("config.json"))
+
+    def hashes(self) -> dict[str, str]:
+        return self._read_json(_MANIFEST)["hashes"]
+
+    def plugin_copies(self) -> list[Path]:
+        return [self.path / name for name in self._read_json(_MANIFEST)["plugins"]]
+
+    def read_split(self, name: str) -> list[Pair]:
+        """The stored dev or test set; empty if the run has none."""
+        if name not in self._read_json(_MANIFEST)["splits"]:
+            return []
+        return [Pair(*pair) for pair in self._read_json(f"data/{name}.json")]
+
+    def read_vocabulary(self) -> Vocabulary:
+        sides: dict[str, Tokenizer] = {}
+        try:
+            for path in (self.path / "tokenizers").glob("[!.]*"):
+                sides[path.stem] = read_tokenizer(path.suffix, path.read_bytes())
+            if "shared" in sides:
+                return Vocabulary(sides["shared"], sides["shared"])
+            return Vocabulary(sides["source"], sides["target"])
+        except (KeyError, ValueError, RuntimeError) as error:
+            raise self._damaged("tokenizers") from error
+
+    def write_results(self, results: dict[str, Any]) -> None:
+        self._write_json("results.json", results)
+
+    def read_results(self) -> dict[str, Any]:
+        return self._read_json("results.json") if (self.path / "results.json").exists() else {}
+
+    def _write_json(self, name: str, content: Any, indent: int | None = 2) -> None:
+        text = json.dumps(content, indent=indent, ensure_ascii=False)
+        write_atomically(self.path / name, text + "\n")
+
+    def _read_json(self, name: str) -> Any:
+        try:
+            return json.loads((self.path / name).read_bytes())
+        except (FileNotFoundError, ValueError) as error:
+            raise self._damaged(name) from error
+
+    def _damaged(self, name: str) -> UserError:
+        return UserError(f"{self}/{name} is missing or damaged. Restore it from a copy.")
+
+
+def _library_versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions

@@ -1,0 +1,1 @@
+"""The loss, the step, the optimizer and the loop around them."""

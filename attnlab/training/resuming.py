@@ -1,0 +1,71 @@
+"""Decides whether a config continues the run in a workdir."""
+
+import logging
+
+from ml_collections import ConfigDict
+
+from attnlab.config.resolve import override
+from attnlab.config.settings import flatten
+from attnlab.errors import UserError
+from attnlab.runs.checkpoints import load_history
+from attnlab.runs.workdir import Workdir
+from attnlab.training.optimizer import make_schedule
+
+log = logging.getLogger(__name__)
+
+# These may change on a resume, as may all of `search`. Files may move: their content is compared.
+_FREE = {
+    "plugins",
+    *(f"data.{name}" for name in ("train", "dev", "test")),
+    *(f"train.{name}" for name in ("steps", "max_minutes", "patience", "keep", "keep_best")),
+    *(f"train.{name}" for name in ("log_every", "eval_every", "checkpoint_every")),
+    *(f"train.{name}" for name in ("parallelism", "microbatches", "dtype", "init_from")),
+}
+
+
+def keep_warmup(config: ConfigDict, stored: ConfigDict) -> ConfigDict:
+    """A warm-up that follows `train.steps` stays as it was when the steps change."""
+    if config.train.warmup_steps is not None:
+        return config
+    return override(config, {"train.warmup_steps": stored.train.warmup_steps})
+
+
+def check_same_settings(config: ConfigDict, stored: ConfigDict, workdir: Workdir) -> None:
+    new, old = flatten(config), flatten(stored)
+    changes = [
+        f"{key} is {old[key]!r} there and {new[key]!r} here"
+        for key in sorted(new.keys() & old.keys() - _FREE)
+        if not key.startswith("search.") and _plain(new[key]) != _plain(old[key])
+    ]
+    if changes:
+        more = f"; and {len(changes) - 5} more" if len(changes) > 5 else ""
+        raise UserError(
+            f"{workdir} holds a different run: {'; '.join(changes[:5])}{more}. Repeat its settings "
+            f"to resume it, or choose another --workdir."
+        )
+    done = load_history(workdir).step
+    if config.train.steps < done:
+        raise UserError(
+            f"{workdir} has trained for {done} steps, more than train.steps={config.train.steps}. "
+            f"Raise train.steps, or choose another --workdir."
+        )
+    if config.train.steps != stored.train.steps:
+        log.info(
+            "train.steps goes from %d to %d, so the learning rate at step %d goes from %.3g to %.3g.",
+            *(stored.train.steps, config.train.steps, done),
+            *(float(make_schedule(c.train)(done)) for c in (stored, config)),
+        )
+
+
+def check_same_inputs(hashes: dict[str, str], workdir: Workdir) -> None:
+    stored = workdir.hashes()
+    changed = sorted(key for key in hashes | stored if hashes.get(key) != stored.get(key))
+    if changed:
+        raise UserError(
+            f"{workdir} holds a different run: the content of {' and '.join(changed)} has changed. "
+            f"Restore it to resume, or choose another --workdir."
+        )
+
+
+def _plain(value: object) -> object:
+    return list(value) if isinstance(value, tuple) else value  # as JSON stored it
