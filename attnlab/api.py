@@ -1,6 +1,132 @@
+"""`train` and `load`, for programs and notebooks."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from attnlab.config.presets import load_config
+from attnlab.data.pairs import Pair
+from attnlab.data.text import clean
+from attnlab.errors import UserError
+from attnlab.inference.loading import load_translator
+from attnlab.inference.translator import Translator
+from attnlab.inspection.maps import Attentions
 from attnlab.runs.workdir import Workdir
-from attnlab.training import run
+from attnlab.search.options import SearchOptions, search_options
+
+Location = str | os.PathLike[str]
+Texts = str | Iterable[str]
 
 
-def train(config, workdir):
+def train(config: ConfigDict | Location, workdir: Location) -> dict[str, Any]:
+    """Trains or resumes, and returns the content of `results.json`.
+
+    `config` is a config, a preset's name or a config file.
+    """
+    from attnlab.training import run  # loading a model needs none of this
+
+    if isinstance(config, str | os.PathLike):
+        config = load_config(config)
     return run.train(config, Workdir(workdir))
+
+
+def load(
+    workdir: Location | Sequence[Location],
+    *,
+    checkpoint: str | int = "best",
+    average: int = 1,
+    trust_code: bool = False,
+    batch_size: int | None = None,
+) -> "Model":
+    """A trained model, or an ensemble of several workdirs that share a vocabulary.
+
+    Args:
+        checkpoint: "best", "last" or a step.
+        average: takes the mean of this many best or last checkpoints.
+        trust_code: runs the copies of plugins that the workdir holds.
+        batch_size: sentences that are run at once; 64 for each device by default.
+    """
+    paths = [workdir] if isinstance(workdir, str | os.PathLike) else list(workdir)
+    return Model(
+        load_translator(
+            paths,
+            checkpoint=checkpoint,
+            average=average,
+            trust_code=trust_code,
+            batch_size=batch_size,
+        )
+    )
+
+
+class Model:
+    """Made by `load`. Each method takes one text or several, and gives one result or a list.
+
+    `options` are the search flags of `attnlab translate`, such as `beam_size=5`.
+    """
+
+    def __init__(self, translator: Translator) -> None:
+        self._translator = translator
+
+    @property
+    def config(self) -> ConfigDict:
+        return self._translator.config
+
+    def translate(self, source: Texts, *, target_prefix: Texts = "", **options: Any) -> Any:
+        """The best output's text."""
+        sources = _lines(source)
+        n_bests = self.search(sources, target_prefix=target_prefix, **options)
+        return _like(source, [n_best[0].text for n_best in n_bests])
+
+    def search(self, source: Texts, *, target_prefix: Texts = "", **options: Any) -> Any:
+        """The `n_best` hypotheses, best first.
+
+        Each has `text`, `tokens`, `token_log_probs`, `log_prob`, `score` and `finished`.
+        """
+        sources, prefixes = _lines(source), _lines(target_prefix)
+        prefixes *= len(sources) if isinstance(target_prefix, str) else 1
+        _require_one_each(sources, prefixes, "prefixes")
+        return _like(source, self._translator.search(sources, self._options(options), prefixes))
+
+    def score(self, source: Texts, target: Texts) -> Any:
+        """The target's `log_prob`, with its `tokens` and `token_log_probs`."""
+        sources, targets = _lines(source), _lines(target)
+        _require_one_each(sources, targets, "targets")
+        return _like(source, self._translator.score(list(map(Pair, sources, targets))))
+
+    def attention(self, source: Texts, target: Texts | None = None, **options: Any) -> Any:
+        """The weights as the model writes `target`, or its own output. Jupyter shows a viewer."""
+        sources, targets = _lines(source), None if target is None else _lines(target)
+        if targets is not None:
+            _require_one_each(sources, targets, "targets")
+        self._translator.require_attention()
+        found = self._translator.attention(sources, targets, self._options(options))
+        return _like(source, Attentions(found))
+
+    def embed(self, source: Texts) -> np.ndarray:
+        """The encoder's summary of the sentence: (features,), or (sentences, features)."""
+        return _like(source, self._translator.embed(_lines(source)))
+
+    def _options(self, given: dict[str, Any]) -> SearchOptions:
+        return search_options(self.config.search, **given)
+
+
+def _lines(texts: Texts) -> list[str]:
+    lines = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts]
+    for line in lines:
+        if not isinstance(line, str):
+            raise UserError(f"Expected a text or a list of texts, but found {line!r}.")
+    return [clean(line, "The input", number).strip() for number, line in enumerate(lines, start=1)]
+
+
+def _like(given: Texts, results: Any) -> Any:
+    return results[0] if isinstance(given, str) else results
+
+
+def _require_one_each(sources: list[str], others: list[str], name: str) -> None:
+    if len(sources) != len(others):
+        raise UserError(
+            f"There are {len(sources)} sources but {len(others)} {name}. Give one each."
+        )

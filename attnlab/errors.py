@@ -1,4 +1,4 @@
-"""The one exception that means "your input, not our bug"."""
+"""The exceptions that end a command with one message and no traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -12,3 +12,16 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest known word, or "" if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def first_line(error: Exception) -> str:
+    """A library's error, short enough to stand inside a message of ours."""
+    return str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped training, and its state was saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number

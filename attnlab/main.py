@@ -4,6 +4,7 @@ import importlib
 import io
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -16,6 +17,7 @@ from attnlab.progress import LogHandler
 
 COMMANDS = {
     "train": "train",
+    "prepare": "prepare",
     "evaluate": "evaluate",
     "translate": "translate",
     "score": "score",
@@ -46,7 +48,8 @@ def _help(command: str, module: ModuleType, values: flags.FlagValues) -> str:
     for name in values:
         flag = values[name]
         default = "" if flag.default in (None, False) else f"={flag.default}"
-        lines += [f"  --{name}{default}", f"      {flag.help.partition(';' + chr(10))[0]}"]
+        meaning = str(flag.help).partition(";\n")[0]  # absl appends to that of a repeatable flag
+        lines += [f"  --{name}{default}", f"      {meaning}"]
     if hasattr(module, "settings_help"):
         lines += ["", module.settings_help()]
     return "\n".join(lines)
@@ -74,7 +77,7 @@ def _parse(command: str, values: flags.FlagValues, arguments: list[str]) -> None
     except flags.UnrecognizedFlagError as error:
         name = error.flagname
         hint = did_you_mean(f"--{name}", [f"--{known}" for known in values])
-        if command == "train" and "." in name:
+        if command in ("train", "prepare") and "." in name:
             hint = f" Did you mean {_OVERRIDE}{name}?"
         raise UserError(f"{command} has no flag --{name}.{hint} {see_help}") from None
     except flags.Error as error:
@@ -123,7 +126,7 @@ def main(arguments: Sequence[str]) -> int:
         return 1
     except KeyboardInterrupt as interrupt:
         print(f"Interrupted. {interrupt}".strip(), file=sys.stderr)
-        return 130
+        return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
     finally:
         log.removeHandler(handler)
         log.propagate = True
@@ -136,6 +139,8 @@ def run() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     keep_freed_memory()
+    # Orbax and TFDS log through it, with tracebacks of failures that we report ourselves.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     sys.exit(main(sys.argv[1:]))
 
 

@@ -26,13 +26,19 @@ class Progress:
     """Counts units of work. A job that is soon over shows nothing."""
 
     def __init__(
-        self, unit: str, total: int | None = None, done: int = 0, *, own_status: bool = False
+        self,
+        unit: str,
+        total: int | None = None,
+        done: int = 0,
+        *,
+        own_status: bool = False,
+        hidden: bool = False,
     ) -> None:
         """With `own_status`, the caller tells the rate and the time left through `status`."""
-        self._unit, self._total, self._done, self._own_status = unit, total, done, own_status
-        self._last_line = time.monotonic()
+        self._unit, self._total, self._done = unit, total, done
+        self._last_line, self._silent = time.monotonic(), own_status or hidden
         self._bar = None
-        if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        if not hidden and (sys.stderr.isatty() or "ipykernel" in sys.modules):
             self._bar = tqdm(
                 total=total,
                 initial=done,
@@ -47,7 +53,7 @@ class Progress:
         self._done += count
         if self._bar is not None:
             self._bar.update(count)
-        elif not self._own_status and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+        elif not self._silent and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self.status("")
 
     def status(self, text: str) -> None:
@@ -57,6 +63,11 @@ class Progress:
         count = f"{self._done}/{self._total}" if self._total else self._done
         print(f"{self._unit} {count}  {text}".rstrip(), file=sys.stderr, flush=True)
         self._last_line = time.monotonic()
+
+    def clear(self) -> None:
+        """Makes way for results on the same terminal. The bar returns with the next advance."""
+        if self._bar is not None and sys.stdout.isatty():
+            self._bar.clear()
 
     def close(self) -> None:
         if self._bar is not None:

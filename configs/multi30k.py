@@ -1,12 +1,11 @@
-"""Multi30k, German to English, from the raw files in data/multi30k/."""
+"""Multi30k, German to English. It is downloaded and verified on first use."""
 
 import attnlab
 
 
 def get_config():
     config = attnlab.load_config("transformer")
+    config.data.train = "multi30k:train"
     config.data.source_lang = "de"
     config.data.target_lang = "en"
-    for split, name in (("train", "train"), ("dev", "val"), ("test", "test_2016_flickr")):
-        config.data[split] = f"data/multi30k/{name}.de.gz,data/multi30k/{name}.en.gz"
     return config

@@ -14,5 +14,6 @@ def get_config():
     config.model.decoder.layers = 1
     config.model.attention.score = "mlp"
     config.model.attention.mlp_features = 128
+    config.train.steps = 4500
     config.train.learning_rate = 5e-3
     return config

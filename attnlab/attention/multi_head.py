@@ -58,7 +58,7 @@ class MultiHeadAttention(nnx.Module):
     ) -> None:
         if heads < 1 or (head_features is None and features % heads):
             raise ValueError(
-                f"{heads} heads do not divide {features} features. Change the heads or the features."
+                f"{heads} heads do not divide {features} features. Change one of the two."
             )
         self.heads = heads
         self.key_value_heads = key_value_heads or heads

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 Part = TypeVar("Part")
 Class = TypeVar("Class", bound=type)
@@ -28,7 +28,7 @@ class Registry(Generic[Part]):
             if name == "none" or (taken and taken.__module__.startswith("attnlab.")):
                 raise ValueError(f"The {self.noun} name {name!r} is built in. Choose another.")
             self._classes[name] = cls
-            return cls
+            return cast(Class, cls)
 
         return decorate
 

@@ -59,8 +59,9 @@ class Attention(nnx.Module):
     def start(self, keys: Float[Array, "batch key key_features"]) -> tuple[Array, Any]:
         """The once-per-source work: returns the prepared keys and the score's first state."""
         prepared = self.score.prepare(keys)
-        stateful = isinstance(self.score, StatefulScore)
-        return prepared, self.score.start(prepared) if stateful else None
+        if isinstance(self.score, StatefulScore):
+            return prepared, self.score.start(prepared)
+        return prepared, None
 
     def attend(
         self,

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from absl import flags
+from ml_collections import ConfigDict
 
 from attnlab.config.presets import load_config, preset_names
 from attnlab.config.resolve import parse_value
@@ -23,9 +24,15 @@ def settings_help() -> str:
     return "\n".join(lines)
 
 
-def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
+def config_and_workdir(
+    values: flags.FlagValues, overrides: dict[str, str]
+) -> tuple[ConfigDict, str]:
     config = load_config(values.config, {k: parse_value(k, text) for k, text in overrides.items()})
-    workdir = f"runs/{Path(values.config).stem}" if values.workdir is None else values.workdir
+    return config, f"runs/{Path(values.config).stem}" if values.workdir is None else values.workdir
+
+
+def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
+    config, workdir = config_and_workdir(values, overrides)
 
     from attnlab.api import train
     from attnlab.evaluation.metrics import format_metrics

@@ -111,11 +111,20 @@ def _unknown(key: str, known: Mapping[str, Setting]) -> UserError:
 
 def _check_together(config: ConfigDict) -> None:
     data, train = config.data, config.train
-    if data.shared_vocab and data.source_tokenizer != data.target_tokenizer:
-        raise UserError(
-            f"data.shared_vocab needs one tokenizer for both sides, but they are "
-            f"{data.source_tokenizer} and {data.target_tokenizer}."
-        )
+    kinds = [data.source_tokenizer, data.target_tokenizer]
+    models = [data.source_sentencepiece_model, data.target_sentencepiece_model]
+    for source, target in (kinds, models):
+        if data.shared_vocab and source != target:
+            raise UserError(
+                f"data.shared_vocab needs one tokenizer for both sides, but they are {source!r} "
+                f"and {target!r}."
+            )
+    for kind, model in zip(kinds, models, strict=True):
+        if model and kind != "sentencepiece":
+            raise UserError(
+                f"{model} is given for a side whose tokenizer is {kind}. Set data.source_tokenizer "
+                f"or data.target_tokenizer to sentencepiece."
+            )
     if train.warmup_steps > train.steps:
         raise UserError(
             f"train.warmup_steps ({train.warmup_steps}) is more than train.steps ({train.steps}). "

@@ -44,18 +44,32 @@ def _side_tokenizer(side: str) -> Setting:
     return Setting(None, meaning, str, TOKENIZERS, follows=lambda c: c.data.tokenizer)
 
 
+def _side_model(side: str) -> Setting:
+    meaning = f"The {side} side's. Follows data.sentencepiece_model."
+    return Setting(None, meaning, str, follows=lambda c: c.data.sentencepiece_model)
+
+
+def _sides_are_alike(config: ConfigDict) -> bool:
+    keys = ("tokenizer", "sentencepiece_model")
+    return all(config.data[f"source_{key}"] == config.data[f"target_{key}"] for key in keys)
+
+
 def _sister_split(split: str) -> Callable[[ConfigDict], str]:
     def follow(config: ConfigDict) -> str:
-        name, _, own = config.data.train.rpartition(":")
-        return f"{name}:{split}" if own == "train" else ""
+        name, _, own = config.data.train.partition(":")
+        if own != "train":
+            return ""
+        return f"{name}:{_MULTI30K[split] if name == 'multi30k' else split}"
 
     return follow
 
 
+_MULTI30K = {"dev": "val", "test": "test_2016_flickr"}
 TOKENIZERS = ("sentencepiece", "character", "whitespace")
 METRICS = ("bleu", "chrf", "sequence_error_rate", "token_error_rate", "perplexity")
 MAX_TOKENS = 4096  # in one line
 MAX_BEAM = 100
+MAX_VOCAB = 1_000_000
 
 SETTINGS: dict[str, Setting] = {
     "seed": Setting(0, "Seeds the weights, dropout and data order.", at_least=0, below=2**32),
@@ -80,18 +94,29 @@ SETTINGS: dict[str, Setting] = {
     "data.target_lang": Setting("", "Likewise, and also picks sacreBLEU's tokenizer."),
     "data.source_column": Setting("", "A table's source column, by header or number from 1."),
     "data.target_column": Setting("", "A table's target column, by header or number from 1."),
-    "data.encoding": Setting("utf-8", "Of corpus files that have no byte-order mark."),
+    "data.sheet": Setting("", "The sheet to read, in a workbook that has several."),
+    "data.encoding": Setting("utf-8", "Of files that are not UTF-8 and have no byte-order mark."),
+    "data.tfds_dir": Setting("", "TFDS's folder. Else $TFDS_DATA_DIR or ~/tensorflow_datasets."),
+    "data.download_dir": Setting("", "A folder, or a mirror's address, with Multi30k's .gz files."),
     "data.lexicon": Setting(False, "Score rows that share a source as one item; any is right."),
     "data.tokenizer": _choice("How text becomes tokens. SentencePiece uses BPE.", *TOKENIZERS),
     "data.source_tokenizer": _side_tokenizer("source"),
     "data.target_tokenizer": _side_tokenizer("target"),
+    "data.sentencepiece_model": Setting("", "Your own .model file, instead of training one."),
+    "data.source_sentencepiece_model": _side_model("source"),
+    "data.target_sentencepiece_model": _side_model("target"),
+    "data.tokenizer_sample": _count(
+        200_000, "Tokenizers learn from at most so many pairs.", at_least=100
+    ),
     "data.shared_vocab": Setting(
         None,
         "One vocabulary and embedding for both sides. True if their tokenizers are alike.",
         bool,
-        follows=lambda c: c.data.source_tokenizer == c.data.target_tokenizer,
+        follows=_sides_are_alike,
     ),
-    "data.vocab_size": _count(8000, "An upper bound; a small corpus gets less.", at_least=8),
+    "data.vocab_size": _count(
+        8000, "An upper bound; a small corpus gets less.", at_least=8, at_most=MAX_VOCAB
+    ),
     "data.max_length": _count(
         256, "Training drops pairs with more tokens on a side.", at_least=2, at_most=MAX_TOKENS
     ),
@@ -162,6 +187,9 @@ SETTINGS: dict[str, Setting] = {
     ),
     "train.checkpoint_every": _count(
         None, "In steps. Follows train.eval_every.", follows=lambda c: c.train.eval_every
+    ),
+    "train.checkpoint_minutes": Setting(
+        10.0, "Also save when the last checkpoint is this old. 0: never.", at_least=0
     ),
     "train.keep": _count(3, "Recent checkpoints that stay, beside the best."),
     "train.keep_best": _count(1, "Best checkpoints that stay."),

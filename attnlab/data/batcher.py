@@ -1,6 +1,7 @@
 """The order of training data: a plan that depends only on the seed, the epoch and the lengths."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,7 +29,8 @@ class Batcher:
     """Cuts a corpus into batches of about `batch_tokens` tokens, in a few fixed shapes.
 
     Empty rows pad each batch to a multiple of `row_multiple`, which leaves the plan as it is: a
-    run sees the same pairs on any number of devices.
+    run sees the same pairs on any number of devices. Of `hosts` that share each batch, number
+    `host` gets its slice of the rows, and reads no other tokens.
     """
 
     def __init__(
@@ -40,10 +42,14 @@ class Batcher:
         packed: bool,
         seed: int,
         row_multiple: int = 1,
+        host: int = 0,
+        hosts: int = 1,
     ) -> None:
         self._sides = source, target
-        self._lengths = np.stack([source.lengths, target.lengths], axis=1)
-        self._packed, self._seed, self._row_multiple = packed, seed, row_multiple
+        self._lengths = np.stack([source.lengths, target.lengths], axis=1, dtype=np.int32)
+        self._packed, self._seed, self._row_multiple = packed, seed, math.lcm(row_multiple, hosts)
+        self._host, self._hosts = host, hosts
+        self._latest_plan: tuple[int, list[PlannedBatch]] = -1, []
         self.widths = (packed_widths if packed else bucket_widths)(self._lengths, batch_tokens)
         # Each pair goes to the narrowest shape that holds it.
         shape = (self._lengths[:, None] <= self.widths).all(axis=2).argmax(axis=1)
@@ -61,6 +67,11 @@ class Batcher:
 
     def plan(self, epoch: int) -> list[PlannedBatch]:
         """Batches that hold every pair exactly once."""
+        if self._latest_plan[0] != epoch:
+            self._latest_plan = epoch, self._make_plan(epoch)
+        return self._latest_plan[1]
+
+    def _make_plan(self, epoch: int) -> list[PlannedBatch]:
         random = np.random.default_rng([self._seed, epoch])
         batches = []
         for shape, members in enumerate(self._members):
@@ -80,7 +91,8 @@ class Batcher:
 
     def make(self, planned: PlannedBatch) -> Batch:
         rows = np.split(planned.pairs, np.cumsum(planned.row_sizes)[:-1])
-        height = round_up(self._heights[planned.shape], self._row_multiple)
+        height = round_up(self._heights[planned.shape], self._row_multiple) // self._hosts
+        rows = rows[self._host * height : (self._host + 1) * height]
         return Batch(
             *(
                 fill_rows([[side[pair] for pair in row] for row in rows], height, width)
@@ -95,9 +107,9 @@ class Batcher:
             for index in range(start.batch if epoch == start.epoch else 0, len(plan)):
                 yield self.make(plan[index]), Cursor(epoch, index + 1)
 
-    def fill(self) -> tuple[float, float]:
-        """The share of real tokens in the first epoch's batches: source, then target."""
+    def fill(self, epoch: int = 0) -> tuple[float, float]:
+        """The share of real tokens in an epoch's batches: source, then target."""
         heights = [round_up(height, self._row_multiple) for height in self._heights]
-        slots = sum(heights[batch.shape] * self.widths[batch.shape] for batch in self.plan(0))
+        slots = sum(heights[batch.shape] * self.widths[batch.shape] for batch in self.plan(epoch))
         source, target = self._lengths.sum(axis=0) / slots
         return float(source), float(target)

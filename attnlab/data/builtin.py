@@ -17,15 +17,16 @@ _TASK_PAIRS = 25_000
 _TASK_LENGTHS = 3, 12
 
 
-def cmudict(split: str) -> list[Pair]:
-    """Words and their phonemes without stress marks; a word has a row for each pronunciation.
+def cmudict_file() -> Path:
+    """The dictionary is under a BSD licence and the package's code, never imported, the GPL."""
+    package = importlib.metadata.distribution("cmudict")
+    return Path(str(package.locate_file("cmudict/data/cmudict.dict")))
 
-    The dictionary is under a BSD licence and the package's code under the GPL, so the file is
-    read without importing the package.
-    """
-    path = importlib.metadata.distribution("cmudict").locate_file("cmudict/data/cmudict.dict")
+
+def cmudict(split: str) -> list[Pair]:
+    """Words and their phonemes without stress marks; a word has a row for each pronunciation."""
     pairs = []
-    for line in read_lines(Path(str(path))):
+    for line in read_lines(cmudict_file()):
         entry, _, phonemes = line.partition("#")[0].strip().partition(" ")
         word = re.sub(r"\(\d+\)$", "", entry)
         if word and split_of(word) == split:

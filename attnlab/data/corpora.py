@@ -1,29 +1,91 @@
 """From the string that names a corpus to its pairs."""
 
+import dataclasses
+import hashlib
+import itertools
+import logging
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from attnlab.data.builtin import BUILT_IN, SPLITS
+from attnlab.data.builtin import BUILT_IN, SPLITS, cmudict_file
+from attnlab.data.compression import open_binary
 from attnlab.data.pairs import Pair
-from attnlab.data.tables import read_tsv
+from attnlab.data.tables.reading import Table, open_table, require_rereadable
 from attnlab.data.text import read_lines
 from attnlab.errors import UserError, did_you_mean
 
-_UNREAD_TABLES = {".csv", ".xlsx", ".xls", ".json", ".jsonl", ".parquet"}
+log = logging.getLogger(__name__)
+
+MAX_SCORED_PAIRS = 1_000_000  # dev and test sets are held in memory
+SIDES = ("source", "target")
+_TFDS = ("tfds", "multi30k")
+_LOST_LETTER = re.compile(r"[^\W\d]\?+[^\W\d]|(^|\s)\?{2,}|\ufffd")
 
 
-def read_corpus(corpus: str, data: ConfigDict) -> list[Pair]:
-    """Every pair, blank ones too. `data` is the config's section of that name."""
-    pairs = _read(corpus, data)
-    if not any(pair.source or pair.target for pair in pairs):
-        raise UserError(f"The corpus {corpus} holds no text.")
-    return pairs
+@dataclasses.dataclass
+class Corpus:
+    """Every pair, blank ones too. Each iteration reads them anew, and holds none of them."""
+
+    name: str
+    read: Callable[[], Iterator[Pair]]
+    _checked: bool = False
+
+    def __iter__(self) -> Iterator[Pair]:
+        pairs = self.read()
+        head = list(itertools.islice(pairs, 1000))
+        if not self._checked:
+            warn_of_lost_letters(self.name, [" ".join(pair) for pair in head])
+            self._checked = True
+        if not head:
+            raise UserError(
+                f"The corpus {self.name} holds no text. Check that it is the right one."
+            )
+        return itertools.chain(head, pairs)
+
+    def load(self) -> list[Pair]:
+        pairs = list(itertools.islice(self, MAX_SCORED_PAIRS + 1))
+        if len(pairs) > MAX_SCORED_PAIRS:
+            raise UserError(
+                f"{self.name} has more than {MAX_SCORED_PAIRS:,} pairs, the limit for a dev or "
+                f"test set. Use a part of it."
+            )
+        return pairs
+
+
+def open_corpus(corpus: str, data: ConfigDict) -> Corpus:
+    """`data` is the config's section of that name."""
+    scheme, split = _scheme(corpus)
+    if scheme in BUILT_IN:
+        if split not in SPLITS:
+            raise UserError(f"{corpus} is no corpus. Use {scheme}:train, :dev or :test.")
+        return Corpus(corpus, BUILT_IN[scheme](split).__iter__)
+    if scheme in _TFDS:
+        from attnlab.data.tfds import open_tfds  # slow to import
+
+        return Corpus(corpus, partial(_pairs_of, open_tfds(corpus, data, SIDES)))
+    paths = corpus_files(corpus)
+    if len(paths) == 2:
+        if paths[0].resolve() == paths[1].resolve():
+            log.warning("%s is both the source and the target.", paths[0])
+        return Corpus(corpus, partial(_read_aligned, paths[0], paths[1], data.encoding))
+    if scheme:
+        known = [*BUILT_IN, *_TFDS]
+        raise UserError(
+            f"{corpus} is neither a file nor a named corpus.{did_you_mean(scheme, known)} The "
+            f"names are {', '.join(known)}."
+        )
+    return Corpus(corpus, partial(_pairs_of, open_table(paths[0], data, SIDES)))
 
 
 def corpus_files(corpus: str) -> list[Path]:
-    """The one or two paths in a corpus string. A file's own name may hold a comma."""
+    """The one or two paths in a corpus string; none for a named corpus. A name may hold a comma."""
     whole = Path(corpus).expanduser()
+    if _scheme(corpus)[0] in (*BUILT_IN, *_TFDS):
+        return []
     if whole.exists() or "," not in corpus:
         return [whole]
     cuts = [
@@ -37,34 +99,63 @@ def corpus_files(corpus: str) -> list[Path]:
     return (found or cuts)[0]
 
 
-def _read(corpus: str, data: ConfigDict) -> list[Pair]:
-    name, colon, split = corpus.partition(":")
-    if name in BUILT_IN and not Path(corpus).is_file():
-        if split not in SPLITS:
-            raise UserError(f"{corpus} is no corpus. Use {name}:train, {name}:dev or {name}:test.")
-        return BUILT_IN[name](split)
-    paths = corpus_files(corpus)
-    if len(paths) == 2:
-        return _read_aligned(paths[0], paths[1], data.encoding)
-    if colon and name.isidentifier() and not paths[0].exists():
-        raise UserError(
-            f"{corpus} is neither a file nor a built-in corpus.{did_you_mean(name, BUILT_IN)} "
-            f"Built in are {', '.join(BUILT_IN)}."
-        )
-    if _UNREAD_TABLES & {suffix.lower() for suffix in paths[0].suffixes[-2:]}:
-        raise UserError(f"Cannot read {corpus} in that format. Save it as tab-separated text.")
-    return read_tsv(paths[0], data)
+def corpus_stamp(corpus: str, data: ConfigDict) -> str | None:
+    """A hash that changes with a corpus's bytes, and is quick to take. None if they are absent."""
+    scheme, _ = _scheme(corpus)
+    paths = [cmudict_file()] if scheme == "cmudict" else corpus_files(corpus)
+    if scheme in _TFDS:
+        from attnlab.data.tfds import prepared_files
+
+        paths = prepared_files(corpus, data)
+    if scheme not in BUILT_IN and not (paths and all(path.exists() for path in paths)):
+        return None
+    digest = hashlib.sha256(corpus.encode() if scheme else b"")
+    for path in paths:
+        require_rereadable(path)
+        with open_binary(path) as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
-def _read_aligned(source: Path, target: Path, encoding: str) -> list[Pair]:
-    sides = [[line.strip() for line in read_lines(path, encoding)] for path in (source, target)]
-    shared = min(map(len, sides))
-    if any(line for lines in sides for line in lines[shared:]):  # spare blank lines do no harm
-        raise UserError(
-            f"{source} has {len(sides[0])} lines but {target} has {len(sides[1])}. Line-aligned "
-            f"files need one line for each pair in both."
+def warn_of_lost_letters(name: str, lines: list[str]) -> None:
+    """Saving in an encoding that lacks a letter leaves a question mark in its place."""
+    found = [line for line in lines if _LOST_LETTER.search(line) and "://" not in line]
+    if len(found) >= max(2, len(lines) / 50):
+        log.warning(
+            "%s: %d of its first %d lines have ? in place of letters, as in %r. If they were lost "
+            "on export, save it again as UTF-8 or .xlsx.",
+            *(name, len(found), len(lines), found[0][:80]),
         )
-    pairs = list(map(Pair, *sides))
-    while pairs and pairs[-1] == ("", ""):
-        pairs.pop()
-    return pairs
+
+
+def _scheme(corpus: str) -> tuple[str, str]:
+    """("cmudict", "dev") for cmudict:dev. Blank for files."""
+    name, colon, rest = corpus.partition(":")
+    named = name in (*BUILT_IN, *_TFDS) or (colon and name.isidentifier())
+    return (name, rest) if named and not Path(corpus).is_file() else ("", "")
+
+
+def _pairs_of(table: Table) -> Iterator[Pair]:
+    return (Pair(*cells) for _, cells in table())
+
+
+def _read_aligned(source: Path, target: Path, encoding: str) -> Iterator[Pair]:
+    """Blank lines at the end of either file are no pairs."""
+    lines = itertools.zip_longest(read_lines(source, encoding), read_lines(target, encoding))
+    counts, blanks, unequal = [0, 0], 0, False
+    for left, right in lines:
+        counts = [counts[0] + (left is not None), counts[1] + (right is not None)]
+        pair = Pair((left or "").strip(), (right or "").strip())
+        if left is None or right is None:
+            unequal |= any(pair)
+        elif any(pair):
+            yield from itertools.repeat(Pair("", ""), blanks)
+            yield pair
+            blanks = 0
+        else:
+            blanks += 1
+    if unequal:
+        raise UserError(
+            f"{source} has {counts[0]} lines but {target} has {counts[1]}. Line-aligned files need "
+            f"one line for each pair in both."
+        )

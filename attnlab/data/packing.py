@@ -29,9 +29,7 @@ def pack(lengths: np.ndarray, width: np.ndarray) -> np.ndarray:
     """
     count = len(lengths)
     size = min(_CHUNK, count)
-    chunks = np.zeros((round_up(count, size), 2), np.int32)
-    chunks[:count] = lengths
-    chunks = chunks.reshape(-1, size, 2)
+    chunks = np.pad(lengths, [(0, -count % size), (0, 0)]).astype(np.int32).reshape(-1, size, 2)
     order = np.argsort(-(chunks / width).sum(axis=2), axis=1, kind="stable")
     each = np.arange(len(chunks))
     free = np.tile(width.astype(np.int32), (len(chunks), size, 1))

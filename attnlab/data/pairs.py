@@ -1,13 +1,16 @@
 """Pairs of texts, and splits of them that depend on the source's text alone."""
 
 import hashlib
-import json
+from collections.abc import Iterable
 from typing import NamedTuple
 
 
 class Pair(NamedTuple):
     source: str
     target: str
+
+    def to_bytes(self) -> bytes:
+        return f"{self.source}\0{self.target}\0".encode()  # no text holds a NUL
 
 
 def stable_fraction(text: str) -> float:
@@ -21,16 +24,9 @@ def split_of(source: str) -> str:
     return "dev" if fraction < 0.02 else "test" if fraction < 0.1 else "train"
 
 
-def hold_out(pairs: list[Pair], sources: int) -> tuple[list[Pair], list[Pair]]:
-    """Splits off every pair of `sources` sources. Returns the rest, then those."""
-    usable = {pair.source for pair in pairs if pair.source and pair.target}
-    held = set(sorted(usable, key=lambda source: (stable_fraction(source), source))[:sources])
-    return [p for p in pairs if p.source not in held], [p for p in pairs if p.source in held]
-
-
-def fingerprint(pairs: list[Pair]) -> str:
+def fingerprint(pairs: Iterable[Pair]) -> str:
     """A hash of the text, whichever files it came from."""
     digest = hashlib.sha256()
     for pair in pairs:
-        digest.update(json.dumps(pair).encode())
+        digest.update(pair.to_bytes())
     return digest.hexdigest()

@@ -1,70 +1,130 @@
-"""From a config's corpora to splits of text, and from the training split to tokens."""
+"""From a config's corpora to a vocabulary, dev and test sets, and training tokens on disk."""
 
+import collections
+import contextlib
+import dataclasses
+import hashlib
 import logging
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from attnlab.config.settings import MAX_TOKENS
 from attnlab.data.batches import Sequences
-from attnlab.data.corpora import read_corpus
-from attnlab.data.pairs import Pair, hold_out
-from attnlab.data.tokenizers import Tokenizer
+from attnlab.data.corpora import SIDES, corpus_files, open_corpus
+from attnlab.data.inputs import in_chunks
+from attnlab.data.pairs import Pair, fingerprint
+from attnlab.data.summary import Summary
+from attnlab.data.survey import survey
+from attnlab.data.tables.reading import require_rereadable
+from attnlab.data.token_store import TokenWriter
+from attnlab.data.tokenizers import UNKNOWN, encode_lines
 from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
+from attnlab.progress import Progress
 
 log = logging.getLogger(__name__)
 
-
-def read_splits(data: ConfigDict) -> dict[str, list[Pair]]:
-    """Has "train", without its blank pairs, and "dev"; and "test" if there is one."""
-    if not data.train:
-        raise UserError(
-            "This config needs your corpus. Add --config.data.train=SOURCE_FILE,TARGET_FILE or "
-            "--config.data.train=PAIRS.tsv."
-        )
-    splits = {n: read_corpus(data[n], data) for n in ("train", "dev", "test") if data[n]}
-    train = [pair for pair in splits["train"] if pair.source and pair.target]
-    if dropped := len(splits["train"]) - len(train):
-        log.warning("Dropped %d training pairs with a blank side.", dropped)
-
-    count = min(data.hold_out, max(len({pair.source for pair in train}) // 10, 1))
-    for name in ("dev", "test") if data.hold_out_test else ("dev",):
-        if name not in splits:
-            train, splits[name] = hold_out(train, count)
-            log.info("Held out %d pairs of train as %s.", len(splits[name]), name)
-    if not train:
-        raise UserError(f"{data.train} has too few complete pairs: none is left to train on.")
-    splits["train"] = train
-    log.info("Pairs: %s.", ", ".join(f"{len(pairs):,} {name}" for name, pairs in splits.items()))
-    log.info("The first pair: %r -> %r", train[0].source[:200], train[0].target[:200])
-    return splits
+_CHUNK = 2048  # pairs
 
 
-def tokenize_for_training(
-    pairs: list[Pair], vocabulary: Vocabulary, max_length: int
-) -> tuple[Sequences, Sequences]:
-    encoded = [(vocabulary.source.encode(s), vocabulary.target.encode(t)) for s, t in pairs]
-    kept = [pair for pair in encoded if max(map(len, pair)) <= max_length]
-    if not kept:
-        raise UserError(f"Every pair is longer than data.max_length={max_length} tokens. Raise it.")
-    if dropped := len(pairs) - len(kept):
-        log.warning("Dropped %d training pairs over data.max_length=%d.", dropped, max_length)
-    return Sequences.of([source for source, _ in kept]), Sequences.of([t for _, t in kept])
+@dataclasses.dataclass(frozen=True)
+class Tokenised:
+    splits: dict[str, list[Pair]]  # "dev", and "test" if there is one
+    summary: Summary
 
 
-def encode_lines(
-    tokenizer: Tokenizer, lines: list[str], name: str = "Line", first: int = 1
-) -> list[list[int]]:
-    """Tokens for a trained model. Nothing is cut or dropped: what cannot be run is refused."""
-    encoded = [tokenizer.encode(line) for line in lines]
-    for number, ids in enumerate(encoded, start=first):
-        if len(ids) > MAX_TOKENS:
+class Preparation:
+    """Two passes over the training corpus. Making one is the first, which writes nothing."""
+
+    def __init__(self, data: ConfigDict) -> None:
+        for name in ("train", "dev", "test"):
+            for path in corpus_files(data[name]):
+                require_rereadable(path)
+        self._data = data
+        self._corpus = open_corpus(data.train, data)
+        self._given = {n: open_corpus(data[n], data).load() for n in ("dev", "test") if data[n]}
+        wanted = ("dev", "test") if data.hold_out_test else ("dev",)
+        self._held = [name for name in wanted if name not in self._given]
+        self._survey = survey(self._read("pair read"), data, self._held)
+        if not self._survey.sample:
             raise UserError(
-                f"{name} {number} has {len(ids):,} tokens, and the limit is {MAX_TOKENS:,}. "
-                f"Split it into sentences."
+                f"{data.train} has too few complete pairs: none is left to train on. Check that "
+                f"both sides have text."
             )
-    return encoded
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        """Of the text, by the setting that names it."""
+        given = {f"data.{name}": fingerprint(self._given.get(name, [])) for name in ("dev", "test")}
+        return {"data.train": self._survey.fingerprint, **given}
+
+    def make_vocabulary(self) -> Vocabulary:
+        log.info("Making the vocabulary from %s pairs.", f"{len(self._survey.sample):,}")
+        return Vocabulary.make(self._survey.sample, self._data)
+
+    def tokenise(self, vocabulary: Vocabulary, folder: Path) -> Tokenised:
+        """The second pass. Writes the training pairs' tokens into `folder`."""
+        tokenizers = vocabulary.source, vocabulary.target
+        splits: dict[str, list[Pair]] = {name: [] for name in self._held} | self._given
+        summary = Summary(max_length=self._data.max_length, held_out=self._held)
+        lengths = np.zeros((2, self._data.max_length + 1), np.int64)
+        with contextlib.ExitStack() as stack:
+            writers = [
+                stack.enter_context(contextlib.closing(TokenWriter(folder / side, tokenizer.size)))
+                for side, tokenizer in zip(SIDES, tokenizers, strict=True)
+            ]
+            for chunk in in_chunks(self._training_pairs(splits, summary), _CHUNK):
+                ids = [t.encode_all([p[at] for _, p in chunk]) for at, t in enumerate(tokenizers)]
+                fits = np.max([list(map(len, side)) for side in ids], axis=0) <= summary.max_length
+                for index in np.flatnonzero(~fits):
+                    summary.drop("long", chunk[index][0])
+                for at, writer in enumerate(writers):
+                    kept = [ids[at][index] for index in np.flatnonzero(fits)]
+                    writer.write(kept)
+                    np.add.at(lengths[at], list(map(len, kept)), 1)
+                    summary.unknown[at] += sum(one.count(UNKNOWN) for one in kept)
+        if not lengths.any():
+            raise UserError(
+                f"Every pair is longer than data.max_length={summary.max_length} tokens. Raise it."
+            )
+        for name, pairs in splits.items():  # a row that cannot be scored must not wait for the end
+            for at, side in enumerate(SIDES):
+                encode_lines(tokenizers[at], [pair[at] for pair in pairs], f"In {name}, {side}")
+        summary.finish(lengths, splits, vocabulary.sizes)
+        return Tokenised(splits, summary)
+
+    def _training_pairs(
+        self, splits: dict[str, list[Pair]], summary: Summary
+    ) -> Iterator[tuple[int, Pair]]:
+        """With their numbers. Blank pairs are counted, and held-out ones go to `splits`."""
+        watched = {pair.source for pairs in self._given.values() for pair in pairs}
+        seen: dict[str, set[str]] = collections.defaultdict(set)
+        digest = hashlib.sha256()
+        for number, pair in enumerate(self._read("pair tokenised", self._survey.pairs), start=1):
+            digest.update(pair.to_bytes())
+            if number <= 3:
+                summary.examples.append(list(pair))
+            if not (pair.source and pair.target):
+                summary.drop("blank", number)
+            elif split := self._survey.held_out.get(pair.source):
+                splits[split].append(pair)
+            else:
+                if pair.source in watched:
+                    seen[pair.source].add(pair.target)
+                yield number, pair
+        if digest.hexdigest() != self._survey.fingerprint:
+            raise UserError(f"{self._data.train} changed while it was read. Run the command again.")
+        for name, pairs in self._given.items():
+            found = [target in seen[source] for source, target in pairs if source in seen]
+            summary.overlap[name] = [len(found), sum(found)]
+
+    def _read(self, unit: str, total: int | None = None) -> Iterator[Pair]:
+        with contextlib.closing(Progress(unit, total)) as progress:
+            for chunk in in_chunks(self._corpus, _CHUNK):
+                yield from chunk
+                progress.advance(len(chunk))
 
 
 def length_ratio(source: Sequences, target: Sequences, margin: int) -> float:

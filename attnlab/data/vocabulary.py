@@ -1,11 +1,19 @@
 """The tokenizers of both sides."""
 
 import dataclasses
+import json
+from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from attnlab.config.settings import MAX_VOCAB
+from attnlab.data.compression import open_binary
 from attnlab.data.pairs import Pair
-from attnlab.data.tokenizers import Tokenizer, train_tokenizer
+from attnlab.data.subwords import SentencePieceTokenizer
+from attnlab.data.tokenizers import SymbolTokenizer, Tokenizer
+from attnlab.errors import UserError
+
+_LARGEST_MODEL = 1 << 27  # bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,14 +22,14 @@ class Vocabulary:
     target: Tokenizer  # the same object, if shared
 
     @classmethod
-    def train(cls, pairs: list[Pair], data: ConfigDict) -> "Vocabulary":
+    def make(cls, pairs: list[Pair], data: ConfigDict) -> "Vocabulary":
+        """Reads the SentencePiece models that `data` names, and trains the rest on `pairs`."""
         sources, targets = [pair.source for pair in pairs], [pair.target for pair in pairs]
         if data.shared_vocab:
-            shared = train_tokenizer(data.source_tokenizer, sources + targets, data.vocab_size)
+            shared = _make_tokenizer("source", sources + targets, data)
             return cls(shared, shared)
         return cls(
-            train_tokenizer(data.source_tokenizer, sources, data.vocab_size),
-            train_tokenizer(data.target_tokenizer, targets, data.vocab_size),
+            _make_tokenizer("source", sources, data), _make_tokenizer("target", targets, data)
         )
 
     @property
@@ -38,3 +46,31 @@ class Vocabulary:
             ours.pieces(range(ours.size)) == theirs.pieces(range(theirs.size))
             for ours, theirs in ((self.source, other.source), (self.target, other.target))
         )
+
+
+def _make_tokenizer(side: str, texts: list[str], data: ConfigDict) -> Tokenizer:
+    if path := data[f"{side}_sentencepiece_model"]:
+        return read_sentencepiece(Path(path).expanduser())
+    if data[f"{side}_tokenizer"] == "sentencepiece":
+        return SentencePieceTokenizer.train(texts, data.vocab_size)
+    return SymbolTokenizer.train(data[f"{side}_tokenizer"], texts, data.vocab_size)
+
+
+def read_sentencepiece(path: Path) -> Tokenizer:
+    with open_binary(path) as file:
+        content = file.read(_LARGEST_MODEL)
+    try:
+        tokenizer = SentencePieceTokenizer(content)
+    except (RuntimeError, ValueError, OSError):
+        raise UserError(
+            f"{path} is no SentencePiece model. Give the .model file that spm_train wrote."
+        ) from None
+    if tokenizer.size > MAX_VOCAB:
+        raise UserError(f"{path} has {tokenizer.size:,} pieces, and the limit is {MAX_VOCAB:,}.")
+    return tokenizer
+
+
+def stored_tokenizer(suffix: str, content: bytes) -> Tokenizer:
+    if suffix == SentencePieceTokenizer.suffix:
+        return SentencePieceTokenizer(content)
+    return SymbolTokenizer(**json.loads(content))

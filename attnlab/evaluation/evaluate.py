@@ -1,13 +1,14 @@
 """Scores a model on a corpus."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 from attnlab.data.pairs import Pair
 from attnlab.evaluation.metrics import text_metrics
 from attnlab.inference.translator import Translator
+from attnlab.progress import Progress
 from attnlab.search.options import SearchOptions
 
 
@@ -38,15 +39,17 @@ def evaluate(
     translator: Translator,
     pairs: list[Pair],
     options: SearchOptions,
-    on_progress: Callable[[int], Any] | None = None,
+    *,
+    show_progress: bool = False,
 ) -> Evaluation:
     """Every row counts. Perplexity is per target token, end tokens included, without smoothing."""
     data = translator.config.data
-    scored = translator.score(pairs)
+    scored = dataclasses.replace(translator, notes=None).score(pairs)  # search gives the notes
     loss = -sum(one.log_prob for one in scored) / sum(len(one.tokens) for one in scored)
 
     sources, references = map(list, zip(*group_references(pairs, data.lexicon), strict=True))
-    n_bests = translator.search(sources, options, on_progress=on_progress)
+    with contextlib.closing(Progress("line", len(sources), hidden=not show_progress)) as progress:
+        n_bests = translator.search(sources, options, on_progress=progress.advance)
     outputs = [n_best[0].text for n_best in n_bests]
     metrics = text_metrics(
         outputs,

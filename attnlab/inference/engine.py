@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from attnlab.config.settings import MAX_TOKENS
-from attnlab.data.batches import Batch
+from attnlab.data.batches import Batch, fill_rows
 from attnlab.devices import make_mesh, replicate
 from attnlab.inference import programs
 from attnlab.inference.grouping import Group, group_by_length
@@ -101,7 +101,7 @@ class Engine:
     def attention(self, sources: Ids, targets: Ids) -> list[dict[str, np.ndarray]]:
         """For each pair and each kind that the model has: (layers, heads, queries, keys)."""
         maps = {}
-        for index, kinds in self._for_pairs(programs.attend_rows, sources, targets):
+        for index, kinds in self._for_pairs(programs.attend_rows, sources, targets, share=8):
             source, target = len(sources[index]), len(targets[index])
             sizes = {"cross": (target, source), "encoder": (source,) * 2, "decoder": (target,) * 2}
             maps[index] = {
@@ -111,8 +111,19 @@ class Engine:
             }
         return [maps[index] for index in range(len(sources))]
 
+    def attention_kinds(self) -> list[str]:
+        """Found from shapes alone."""
+        rows = fill_rows([], 1, 2)
+        weights = jax.eval_shape(
+            lambda params: programs.attend_rows(
+                [self.blueprints[0].bind(params)], Batch(rows, rows)
+            ),
+            self._params[0],
+        )
+        return [kind for kind, layers in weights.items() if layers]
+
     def embed(self, sources: Ids) -> np.ndarray:
-        vectors = {}
+        vectors: dict[int, np.ndarray] = {}
         for group in self._groups(dict(enumerate(map(len, sources)))):
             rows = self._run(programs.embed_rows, group.rows(sources))
             vectors.update(zip(group.indices, rows, strict=False))
@@ -128,16 +139,17 @@ class Engine:
         small = max(forced, options.min_length) + int(room * width) + 8
         return full if full <= 1.25 * small else small
 
-    def _groups(self, lengths: dict[int, int]) -> list[Group]:
-        return list(group_by_length(lengths, self._batch_size, self._mesh.size))
+    def _groups(self, lengths: dict[int, int], share: int = 1) -> list[Group]:
+        """A batch has 1 / `share` of the usual rows."""
+        return list(group_by_length(lengths, max(self._batch_size // share, 1), self._mesh.size))
 
     def _for_pairs(
-        self, program: Callable[..., Any], sources: Ids, targets: Ids
+        self, program: Callable[..., Any], sources: Ids, targets: Ids, share: int = 1
     ) -> Iterator[tuple[int, Any]]:
         lengths = {
             i: max(map(len, pair)) for i, pair in enumerate(zip(sources, targets, strict=True))
         }
-        for group in self._groups(lengths):
+        for group in self._groups(lengths, share):
             result = self._run(program, Batch(group.rows(sources), group.rows(targets)))
             for row, index in enumerate(group.indices):
                 yield index, jax.tree.map(lambda rows, row=row: rows[row], result)

@@ -26,7 +26,7 @@ class Group(NamedTuple):
 
 
 def group_by_length(lengths: dict[int, int], batch_size: int, devices: int) -> Iterator[Group]:
-    """Batches of the indices in `lengths`. Widths are powers of 2; short batches, of 4 in height."""
+    """Batches of the indices in `lengths`. Widths are powers of 2, and small heights of 4."""
     by_width: dict[int, list[int]] = {}
     for index in sorted(lengths, key=lengths.__getitem__):
         width = max(_NARROWEST, 1 << (lengths[index] - 1).bit_length())

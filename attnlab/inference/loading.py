@@ -10,10 +10,11 @@ from attnlab.config.resolve import resolve
 from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
 from attnlab.inference.engine import Engine
+from attnlab.inference.notes import LineNotes
 from attnlab.inference.translator import Translator
 from attnlab.models.blueprint import Blueprint, Params
 from attnlab.models.build import build_blueprint, plugin_settings
-from attnlab.runs.checkpoints import choose_steps, load_params
+from attnlab.runs.checkpoints import load_params
 from attnlab.runs.plugins import run_plugin
 from attnlab.runs.workdir import Workdir
 
@@ -37,6 +38,8 @@ def load_translator(
     """Several workdirs make an ensemble, which takes its search settings from the first."""
     if not paths:
         raise UserError("Give at least one workdir.")
+    if batch_size is not None and batch_size < 1:
+        raise UserError(f"batch_size must be at least 1, not {batch_size}.")
     members = [_load(Workdir(path), checkpoint, average, trust_code) for path in paths]
     config, vocabulary = members[0].config, members[0].vocabulary
     for path, member in zip(paths[1:], members[1:], strict=True):
@@ -52,7 +55,7 @@ def load_translator(
         length_margin=config.search.length_margin,
         batch_size=batch_size,
     )
-    return Translator(config, vocabulary, engine)
+    return Translator(config, vocabulary, engine, LineNotes(config.data.max_length))
 
 
 def _load(workdir: Workdir, checkpoint: str | int, average: int, trust_code: bool) -> _Member:
@@ -69,5 +72,5 @@ def _load(workdir: Workdir, checkpoint: str | int, average: int, trust_code: boo
     config = resolve(stored, plugin_settings(stored))
     vocabulary = workdir.read_vocabulary()
     blueprint = build_blueprint(config, *vocabulary.sizes)
-    params = load_params(workdir, choose_steps(workdir, checkpoint, average), blueprint.shapes)
+    _, params = load_params(workdir, blueprint.shapes, checkpoint, average)
     return _Member(config, vocabulary, blueprint, params)

@@ -8,18 +8,20 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from attnlab.data.pairs import Pair
-from attnlab.data.prepare import encode_lines
-from attnlab.data.tokenizers import END
+from attnlab.data.tokenizers import END, encode_lines
 from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
 from attnlab.inference.engine import Engine, Found
+from attnlab.inference.notes import LineNotes
 from attnlab.inspection.maps import SentenceAttention, Side
 from attnlab.search.options import SearchOptions
+
+MAX_INSPECTED_TOKENS = 1024  # each head's weights grow with its square
 
 
 @dataclasses.dataclass(frozen=True)
 class Scored:
-    """A target and its natural log-probability. `tokens` includes the end token, if there is one."""
+    """A target and its natural log-probability. `tokens` has the end token, if there is one."""
 
     text: str
     tokens: list[str]
@@ -40,6 +42,7 @@ class Translator:
     config: ConfigDict
     vocabulary: Vocabulary
     engine: Engine
+    notes: LineNotes | None = None
 
     def search(
         self,
@@ -50,14 +53,15 @@ class Translator:
         on_progress: Callable[[int], Any] | None = None,
     ) -> list[list[Hypothesis]]:
         """The n best for each line. A blank line gives one blank hypothesis."""
+        ids = self._encode("source", sources, first)
         return [
             [self._hypothesis(found) for found in n_best]
-            for n_best in self._search_ids(sources, options, prefixes, first, on_progress)
+            for n_best in self._search_ids(ids, options, prefixes, first, on_progress)
         ]
 
     def score(self, pairs: Sequence[Pair], first: int = 1) -> list[Scored]:
-        sources = encode_lines(self.vocabulary.source, [p.source for p in pairs], "Source", first)
-        targets = encode_lines(self.vocabulary.target, [p.target for p in pairs], "Target", first)
+        sources = self._encode("source", [pair.source for pair in pairs], first)
+        targets = self._encode("target", [pair.target for pair in pairs], first)
         return [
             Scored(
                 pair.target, self.vocabulary.target.pieces(ids), each.tolist(), float(each.sum())
@@ -77,13 +81,15 @@ class Translator:
         """The weights while the model writes `targets`, or else its own best outputs."""
         self._require_one_model("attention weights")
         source, target = self.vocabulary.source, self.vocabulary.target
-        source_ids = encode_lines(source, sources, first=first)
+        source_ids = self._encode("source", sources, first)
+        _require_drawable(source_ids, first)
         if targets is None:
-            n_bests = self._search_ids(sources, options, None, first, None)
+            n_bests = self._search_ids(source_ids, options, None, first, None)
             target_ids = [n_best[0].ids or [END] for n_best in n_bests]
             targets = [self._text(ids) for ids in target_ids]
         else:
-            target_ids = encode_lines(target, targets, "Target", first)
+            target_ids = self._encode("target", targets, first)
+        _require_drawable(target_ids, first)
         weights = self.engine.attention(source_ids, target_ids)
         return [
             SentenceAttention(
@@ -96,24 +102,37 @@ class Translator:
 
     def embed(self, sources: list[str]) -> np.ndarray:
         self._require_one_model("sentence embedding")
-        return self.engine.embed(encode_lines(self.vocabulary.source, sources))
+        return self.engine.embed(self._encode("source", sources, 1))
+
+    def require_attention(self) -> None:
+        self._require_one_model("attention weights")
+        if not self.engine.attention_kinds():
+            raise UserError(
+                "This model has no attention, so there are no weights to show. It was trained with "
+                "model.attention.score=none."
+            )
+
+    def _encode(self, side: str, lines: list[str], first: int) -> list[list[int]]:
+        ids = encode_lines(getattr(self.vocabulary, side), lines, f"The {side} of line", first)
+        if self.notes:
+            self.notes.check_input(side, ids, first)
+        return ids
 
     def _search_ids(
         self,
-        sources: list[str],
+        ids: list[list[int]],
         options: SearchOptions,
         prefixes: list[str] | None,
         first: int,
         on_progress: Callable[[int], Any] | None,
     ) -> list[list[Found]]:
-        ids = encode_lines(self.vocabulary.source, sources, first=first)
         forced = encode_lines(self.vocabulary.target, prefixes or [""] * len(ids), "Prefix", first)
         for number, prefix in enumerate(forced, start=first):
             if 0 < options.max_length < len(prefix) - 1:
                 raise UserError(f"The prefix of line {number} is longer than max_length. Raise it.")
-        real = [index for index, text in enumerate(sources) if text.strip()]
+        real = [index for index, source in enumerate(ids) if source != [END]]
         if on_progress:
-            on_progress(len(sources) - len(real))
+            on_progress(len(ids) - len(real))
         found = self.engine.search(
             [ids[index] for index in real],
             options,
@@ -122,10 +141,13 @@ class Translator:
             on_progress,
         )
         by_line = dict(zip(real, found, strict=True))
+        for index, n_best in by_line.items():
+            if self.notes and n_best and not n_best[0].finished:
+                self.notes.unfinished(first + index)
         return [by_line.get(index) or [Found([], [], 0.0, 0.0, True)] for index in range(len(ids))]
 
     def _text(self, ids: list[int]) -> str:
-        return " ".join(self.vocabulary.target.decode(ids).splitlines())
+        return " ".join(self.vocabulary.target.decode(ids).splitlines()).replace("\t", " ")
 
     def _hypothesis(self, found: Found) -> Hypothesis:
         pieces = self.vocabulary.target.pieces(found.ids)
@@ -134,3 +156,12 @@ class Translator:
     def _require_one_model(self, what: str) -> None:
         if len(self.engine.blueprints) > 1:
             raise UserError(f"An ensemble has no {what} of its own. Give one workdir.")
+
+
+def _require_drawable(encoded: list[list[int]], first: int) -> None:
+    for number, ids in enumerate(encoded, start=first):
+        if len(ids) > MAX_INSPECTED_TOKENS:
+            raise UserError(
+                f"Line {number} has {len(ids):,} tokens, and attention weights are given for up to "
+                f"{MAX_INSPECTED_TOKENS:,}. Split it into sentences."
+            )

@@ -7,6 +7,7 @@ import numpy as np
 
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import UserError
+from attnlab.inspection.viewer import viewer_frame
 
 KINDS = ("cross", "encoder", "decoder")
 START_LABEL = "<s>"
@@ -39,7 +40,7 @@ class SentenceAttention:
 
     source: Side
     target: Side
-    weights: dict[str, np.ndarray]
+    weights: dict[str, np.ndarray] = dataclasses.field(repr=False)
 
     def labels(self, kind: str) -> tuple[list[str], list[str]]:
         """Of the queries, then of the keys."""
@@ -87,3 +88,13 @@ class SentenceAttention:
     def pharaoh(self, layer: int | None = None, head: int | None = None) -> str:
         """The alignment as in "0-0 1-2"."""
         return " ".join(f"{source}-{target}" for source, target in self.alignment(layer, head))
+
+    def _repr_html_(self) -> str:
+        return viewer_frame([self])
+
+
+class Attentions(list[SentenceAttention]):
+    """Several sentences, which a notebook shows in one viewer."""
+
+    def _repr_html_(self) -> str:
+        return viewer_frame(self)

@@ -14,7 +14,7 @@ from attnlab.models.seq2seq import Seq2Seq
 Params = dict[str, jax.Array]
 
 
-def _name(path: tuple[str | int, ...]) -> str:
+def _name(path: tuple[object, ...]) -> str:
     return ".".join(map(str, path))
 
 
@@ -50,7 +50,7 @@ class Blueprint:
     def bind(self, params: Params, dtype: DTypeLike = jnp.float32) -> Seq2Seq:
         """The model with these parameters, computing in `dtype`."""
 
-        def fill(path: tuple[str | int, ...], variable: nnx.Variable) -> nnx.Variable:
+        def fill(path: tuple[object, ...], variable: nnx.Variable) -> nnx.Variable:
             value = params[_name(path)]
             # The tables stay in float32: a frequent token's gradient is a sum of many small terms.
             return variable.replace(value if len(path) == 1 else value.astype(dtype))

@@ -60,7 +60,7 @@ def plugin_settings(config: ConfigDict) -> dict[str, Any]:
 
 def _constructor(config: ConfigDict, choice: str) -> Callable[..., Any]:
     """The chosen class, with its settings filled in as plain values."""
-    cls = _CHOICES[choice][config[choice]]
+    cls: Any = _CHOICES[choice][config[choice]]
     values = {name: config[_setting_key(choice, name)] for name in declared_settings(cls)}
     return partial(cls, **ConfigDict(values).to_dict())
 

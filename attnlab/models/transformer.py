@@ -142,7 +142,7 @@ class Stack(nnx.Module):
         caches: tuple[KeyValueCache, ...] | None = None,
         dropout_key: DropoutKey = None,
     ) -> Decoded:
-        """With `caches`, the inputs follow the cached positions, and the carry is the new caches."""
+        """With `caches`, the inputs follow the cached positions; the carry is the new caches."""
         if caches is None:
             mask = segment_mask(inputs.segments, inputs.segments)
             # Within a sentence, distances are the same wherever in the row it stands.
@@ -159,7 +159,8 @@ class Stack(nnx.Module):
             x += source.summary[:, None]
         x = dropout(x, self.rate, input_key)
 
-        new_caches, self_weights, cross_weights = [], [], []
+        new_caches, cross_weights = [], []
+        self_weights: list[Any] = []
         for index, layer in enumerate(self.layers):
             keys = split_key(layer_keys[index], 5)
             update, cache, weights = layer.self_attention(
@@ -176,7 +177,7 @@ class Stack(nnx.Module):
             new_caches.append(cache)
             self_weights.append(weights)
 
-            if source is not None and source.projected:
+            if source and layer.cross_attention and layer.cross_residual:
                 update, weights = layer.cross_attention.attend(
                     layer.cross_residual.enter(x),
                     source.projected[index],
@@ -275,6 +276,8 @@ class TransformerDecoder(Decoder):
         if self.bridge is not None:
             return Source((), memory.segments, memory.positions, self.bridge(memory.summary))
         projected = tuple(
-            layer.cross_attention.project(memory.states) for layer in self.stack.layers
+            layer.cross_attention.project(memory.states)
+            for layer in self.stack.layers
+            if layer.cross_attention
         )
         return Source(projected, memory.segments, memory.positions, None)

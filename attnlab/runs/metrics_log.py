@@ -1,33 +1,48 @@
 """`metrics.jsonl` and its TensorBoard copy."""
 
+import contextlib
 import json
+import time
 from typing import Any
 
-from attnlab.runs.workdir import Workdir, write_atomically
+from attnlab.files import write_atomically
+from attnlab.runs.workdir import Workdir
 
 
 def read_metrics(workdir: Workdir) -> list[dict[str, Any]]:
-    """The whole rows. A killed run may leave a part of one at the end."""
-    content = workdir.metrics.read_bytes() if workdir.metrics.exists() else b""
-    return [json.loads(line) for line in content.split(b"\n")[:-1]]
+    """The whole rows. A killed run or a full disk may have left a part of one."""
+    rows = []
+    for line in workdir.metrics.read_bytes().split(b"\n") if workdir.metrics.exists() else ():
+        with contextlib.suppress(ValueError):
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and {"split", "step"} <= row.keys()]
 
 
 class MetricsLog:
     """Goes on after `step`. Later rows are of work that was lost, and are dropped."""
 
     def __init__(self, workdir: Workdir, step: int) -> None:
-        from tensorboardX import SummaryWriter  # slow to import, and only training needs it
+        # Slow to import. Unlike SummaryWriter it has no thread, so a full disk is an error here.
+        from tensorboardX.event_file_writer import EventsWriter
 
         kept = [row for row in read_metrics(workdir) if row["step"] <= step]
         write_atomically(workdir.metrics, "".join(json.dumps(row) + "\n" for row in kept))
         self._file = workdir.metrics.open("a", encoding="utf-8")
-        self._events = SummaryWriter(str(workdir.tensorboard), purge_step=step + 1, flush_secs=10)
+        workdir.tensorboard.mkdir(exist_ok=True)
+        self._events = EventsWriter(str(workdir.tensorboard / "events"), f".{step}")
+        self._event(step + 1, session_log={"status": "START"})  # TensorBoard drops later steps
 
     def write(self, split: str, step: int, values: dict[str, float]) -> None:
         print(json.dumps({"split": split, "step": step, **values}), file=self._file, flush=True)
-        for name, value in values.items():
-            self._events.add_scalar(f"{split}/{name}", value, step)
+        scalars = [{"tag": f"{split}/{name}", "simple_value": x} for name, x in values.items()]
+        self._event(step, summary={"value": scalars})
 
     def close(self) -> None:
-        self._file.close()
-        self._events.close()
+        with self._file:
+            self._events.close()
+
+    def _event(self, step: int, **content: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._events.write_event(Event(wall_time=time.time(), step=step, **content))
+        self._events.flush()

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import hashlib
 import importlib.metadata
 import json
 import os
@@ -14,32 +13,17 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from attnlab.config.resolve import with_defaults
-from attnlab.data.pairs import Pair, fingerprint
-from attnlab.data.tokenizers import Tokenizer, read_tokenizer
-from attnlab.data.vocabulary import Vocabulary
+from attnlab.data.pairs import Pair
+from attnlab.data.tokenizers import Tokenizer
+from attnlab.data.vocabulary import Vocabulary, stored_tokenizer
 from attnlab.errors import UserError
+from attnlab.files import write_atomically
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("attnlab", "jax", "flax", "optax", "orbax-checkpoint", "sentencepiece", "sacrebleu")
 _MANIFEST = "manifest.json"
-_FOLDERS = ("tokenizers", "data", "plugins", "checkpoints", "tensorboard")
+_FOLDERS = ("tokenizers", "splits", "prepared", "plugins", "checkpoints", "tensorboard")
 _FILES = ("config.json", "metrics.jsonl", "results.json", "report.html")
-
-
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """A reader, or a run that is killed, finds the old file or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.tmp")
-    temporary.write_bytes(content.encode() if isinstance(content, str) else content)
-    temporary.replace(path)
-
-
-def input_hashes(splits: dict[str, list[Pair]], plugins: Sequence[Path]) -> dict[str, str]:
-    """What a run was made from, by the setting that names it."""
-    hashes = {f"data.{name}": fingerprint(pairs) for name, pairs in splits.items()}
-    if plugins:
-        hashes["plugins"] = hashlib.sha256(b"\0".join(p.read_bytes() for p in plugins)).hexdigest()
-    return hashes
 
 
 class Workdir:
@@ -49,6 +33,7 @@ class Workdir:
             raise UserError(f"The workdir must be a local folder, not {self._name!r}.")
         self.path = Path(path).expanduser().resolve()  # Orbax takes only absolute paths
         self.checkpoints = self.path / "checkpoints"
+        self.prepared = self.path / "prepared"
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.report = self.path / "report.html"
@@ -65,21 +50,17 @@ class Workdir:
         if not (self.path / _MANIFEST).is_file():
             state = "is no attnlab workdir" if self.path.exists() else "does not exist"
             raise UserError(f"{self} {state}. Check the path, or train a model there first.")
-        version = self._read_json(_MANIFEST).get("format_version", 0)
-        if version > FORMAT_VERSION:
-            raise UserError(
-                f"{self} has format {version}, and this attnlab reads up to {FORMAT_VERSION}. "
-                f"Upgrade attnlab."
-            )
+        self._require_known_format()
         if not self.steps():
             raise UserError(f"{self} has no checkpoint yet. Let its training run further.")
 
     def require_ours_or_free(self) -> None:
-        """Refuses a folder in which `create` would replace something that attnlab did not write."""
+        """Refuses a folder in which a run would replace something that attnlab did not write."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self} is a file. Give a folder as the workdir.")
         manifest = self.path / _MANIFEST
         if manifest.is_file() and b'"format_version"' in manifest.read_bytes():
+            self._require_known_format()
             return
         for name in (_MANIFEST, *_FOLDERS, *_FILES):
             if (self.path / name).exists():
@@ -91,6 +72,7 @@ class Workdir:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other writers out. The system frees the lock when its process ends."""
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / ".lock").open("w") as lock:
             try:
@@ -101,38 +83,49 @@ class Workdir:
                 ) from None
             except OSError:
                 pass  # some network file systems have no locks
-            yield
+            try:
+                yield
+            finally:
+                if not (self.path / _MANIFEST).exists():  # a refused run leaves nothing behind
+                    with contextlib.suppress(OSError):
+                        (self.path / ".lock").unlink()
+                        for folder in made:
+                            folder.rmdir()
 
-    def create(
-        self,
-        config: ConfigDict,
-        vocabulary: Vocabulary,
-        splits: dict[str, list[Pair]],
-        plugins: Sequence[Path] = (),
+    def claim(self) -> None:
+        """Marks the folder as a workdir, before anything else is written to it."""
+        if not (self.path / _MANIFEST).exists():
+            self._write_json(_MANIFEST, {"format_version": FORMAT_VERSION})
+
+    def write_data(
+        self, vocabulary: Vocabulary, splits: dict[str, list[Pair]], hashes: dict[str, str]
     ) -> None:
-        """Writes all but the checkpoints. An attempt that never reached one is replaced."""
-        self.require_ours_or_free()
-        if self.steps():
-            raise UserError(f"{self} already holds a model. Choose another --workdir.")
-        copies = {f"plugins/{i}_{path.name}": path.read_bytes() for i, path in enumerate(plugins)}
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "libraries": _library_versions(),
-            "hashes": input_hashes(splits, plugins),
-            "plugins": list(copies),
-            "splits": [name for name in splits if name != "train"],
-        }
-        self._write_json(_MANIFEST, manifest)
-        self.write_config(config)
-        for name, content in copies.items():
-            write_atomically(self.path / name, content)
-        shutil.rmtree(self.path / "tokenizers", ignore_errors=True)
+        """Replaces those of an attempt that never reached a checkpoint."""
+        for folder in ("tokenizers", "splits"):
+            shutil.rmtree(self.path / folder, ignore_errors=True)
         for side in ("shared",) if vocabulary.shared else ("source", "target"):
             tokenizer = vocabulary.source if side == "source" else vocabulary.target
             path = self.path / "tokenizers" / f"{side}{tokenizer.suffix}"
             write_atomically(path, tokenizer.to_bytes())
-        for name in splits.keys() - {"train"}:
-            self._write_json(f"data/{name}.json", splits[name], indent=None)
+        for name, pairs in splits.items():
+            self._write_json(f"splits/{name}.json", pairs, indent=None)
+        self._update_manifest(hashes=hashes, splits=sorted(splits), libraries=_library_versions())
+
+    def write_plugins(self, plugins: Sequence[Path]) -> None:
+        copies = {f"plugins/{i}_{path.name}": path.read_bytes() for i, path in enumerate(plugins)}
+        for name, content in copies.items():
+            write_atomically(self.path / name, content)
+        self._update_manifest(plugins=list(copies))
+
+    def write_stamp(self, stamp: dict[str, Any]) -> None:
+        self._write_json("prepared/stamp.json", stamp)
+
+    def read_stamp(self) -> dict[str, Any]:
+        """What the prepared tokens were made from. Empty if they are absent or unfinished."""
+        try:
+            return self._read_json("prepared/stamp.json")
+        except UserError:
+            return {}
 
     def write_config(self, config: ConfigDict) -> None:
         self._write_json("config.json", config.to_dict())
@@ -150,13 +143,13 @@ class Workdir:
         """The stored dev or test set; empty if the run has none."""
         if name not in self._read_json(_MANIFEST)["splits"]:
             return []
-        return [Pair(*pair) for pair in self._read_json(f"data/{name}.json")]
+        return [Pair(*pair) for pair in self._read_json(f"splits/{name}.json")]
 
     def read_vocabulary(self) -> Vocabulary:
         sides: dict[str, Tokenizer] = {}
         try:
             for path in (self.path / "tokenizers").glob("[!.]*"):
-                sides[path.stem] = read_tokenizer(path.suffix, path.read_bytes())
+                sides[path.stem] = stored_tokenizer(path.suffix, path.read_bytes())
             if "shared" in sides:
                 return Vocabulary(sides["shared"], sides["shared"])
             return Vocabulary(sides["source"], sides["target"])
@@ -167,7 +160,25 @@ class Workdir:
         self._write_json("results.json", results)
 
     def read_results(self) -> dict[str, Any]:
-        return self._read_json("results.json") if (self.path / "results.json").exists() else {}
+        """Empty if they have to be made."""
+        try:
+            return self._read_json("results.json")
+        except UserError:
+            return {}
+
+    def _require_known_format(self) -> None:
+        manifest = self._read_json(_MANIFEST)
+        version = manifest.get("format_version") if isinstance(manifest, dict) else None
+        if type(version) is not int:
+            raise UserError(f"{self} is no attnlab workdir: its {_MANIFEST} has no format_version.")
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{self} has format {version}, and this attnlab reads up to {FORMAT_VERSION}. "
+                f"Upgrade attnlab."
+            )
+
+    def _update_manifest(self, **facts: Any) -> None:
+        self._write_json(_MANIFEST, self._read_json(_MANIFEST) | facts)
 
     def _write_json(self, name: str, content: Any, indent: int | None = 2) -> None:
         text = json.dumps(content, indent=indent, ensure_ascii=False)

@@ -10,7 +10,7 @@ from attnlab.search.options import SearchOptions
 def sample(
     log_probs: Float[Array, "batch samples vocab"], keys: PRNGKeyArray, options: SearchOptions
 ) -> Int[Array, "batch samples"]:
-    """Temperature, then top-k, then top-p. Each row has its own key, so batching changes nothing."""
+    """Temperature, then top-k, then top-p. Rows have their own keys, so batching plays no part."""
     logits = log_probs / options.temperature
     if options.top_k or options.top_p < 1:
         vocab = logits.shape[-1]

@@ -11,8 +11,10 @@ from attnlab.runs.workdir import Workdir
 log = logging.getLogger(__name__)
 
 _TOKENIZER_KEYS = {
-    f"data.{name}"
-    for name in ("tokenizer", "source_tokenizer", "target_tokenizer", "shared_vocab", "vocab_size")
+    "data.shared_vocab",
+    "data.vocab_size",
+    *(f"data.{side}tokenizer" for side in ("", "source_", "target_")),
+    *(f"data.{side}sentencepiece_model" for side in ("", "source_", "target_")),
 }
 
 

@@ -8,24 +8,24 @@ from types import FrameType
 
 
 @contextlib.contextmanager
-def deferred_interrupts() -> Iterator[threading.Event]:
-    """The event is set by the first signal. A second one acts as it would have before."""
-    requested = threading.Event()
+def deferred_interrupts() -> Iterator[list[int]]:
+    """The list gets the first signal's number. A second Ctrl-C acts as it would have before.
+
+    A second SIGTERM does not: schedulers and wrappers often pass one on twice.
+    """
+    received: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()  # no other may set handlers
     numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-    previous = {number: signal.getsignal(number) for number in numbers}
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    previous = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
 
     def request(number: int, frame: FrameType | None) -> None:
-        requested.set()
-        restore()
+        received.append(number)
+        signal.signal(signal.SIGINT, previous[signal.SIGINT])
 
     for number in numbers:
         signal.signal(number, request)
     try:
-        yield requested
+        yield received
     finally:
-        restore()
+        for number, handler in previous.items():
+            signal.signal(number, handler)

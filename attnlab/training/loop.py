@@ -12,19 +12,13 @@ from attnlab.data.batcher import Batcher, Cursor
 from attnlab.data.batches import Batch
 from attnlab.data.prefetch import prefetch
 from attnlab.devices import describe, make_mesh, replicate
-from attnlab.errors import UserError
+from attnlab.errors import Interrupted, UserError
 from attnlab.evaluation.evaluate import evaluate
 from attnlab.evaluation.metrics import HIGHER_IS_BETTER, LABELS
 from attnlab.inference.engine import Engine
 from attnlab.inference.translator import Translator
 from attnlab.progress import Progress, duration
-from attnlab.runs.checkpoints import (
-    CheckpointWriter,
-    choose_steps,
-    load_history,
-    load_params,
-    load_part,
-)
+from attnlab.runs import checkpoints
 from attnlab.runs.history import History
 from attnlab.runs.metrics_log import MetricsLog
 from attnlab.runs.workdir import Workdir
@@ -45,11 +39,11 @@ class Trainer:
         self._meter = Meter()
         self._compiled_shapes: set[Any] = set()
         self.mesh = make_mesh()
-        self.history = load_history(run.workdir) if run.resumes else History()
+        self.history, state = self._first_state()
         if self._train.steps > self.history.planned_steps:
             self.history.stale_evaluations = 0
         self.history.planned_steps = self._train.steps
-        self._state = replicate(self._first_state(), self.mesh)
+        self._state = replicate(state, self.mesh)
         self._step = make_train_step(
             run.blueprint,
             self._optimizer,
@@ -66,21 +60,19 @@ class Trainer:
             length_ratio=run.config.search.length_ratio,
             length_margin=run.config.search.length_margin,
         )
-        self.translator = Translator(run.config, run.vocabulary, engine)
+        self.translator = Translator(run.config, run.data.vocabulary, engine)
 
-    def _first_state(self) -> TrainState:
-        run, step, shapes = self._run, self.history.step, self._run.blueprint.shapes
-        if run.resumes:
-            optimizer_shapes = jax.eval_shape(self._optimizer.init, shapes)
-            optimizer = load_part(run.workdir, step, "optimizer", optimizer_shapes)
-            params = load_params(run.workdir, [step], shapes)
-            return TrainState(jax.numpy.int32(step), params, optimizer)
+    def _first_state(self) -> tuple[History, TrainState]:
+        run, shapes = self._run, self._run.blueprint.shapes
+        if run.workdir.steps():
+            wanted = {"params": shapes, "optimizer": jax.eval_shape(self._optimizer.init, shapes)}
+            history, arrays = checkpoints.restore(run.workdir, wanted)
+            return history, TrainState(jax.numpy.int32(history.step), **arrays)
         if self._train.init_from:
-            parent = Workdir(self._train.init_from)
-            params = load_params(parent, choose_steps(parent), shapes)
+            _, params = checkpoints.load_params(Workdir(self._train.init_from), shapes)
         else:
             params = run.blueprint.initialise(run.config.seed)
-        return TrainState(jax.numpy.int32(0), params, self._optimizer.init(params))
+        return History(), TrainState(jax.numpy.int32(0), params, self._optimizer.init(params))
 
     def finished(self) -> str | None:
         """The setting that ends the run for good, if one does."""
@@ -99,26 +91,27 @@ class Trainer:
         batches = prefetch(self._make_batcher().batches(Cursor(history.epoch, history.batch)))
         if history.step:
             log.info("Resuming from step %d.", history.step)
-        started, earlier_seconds = time.monotonic(), history.seconds
+        started = last_save = time.monotonic()
+        earlier_seconds = history.seconds
         self._meter = Meter()
 
         with (
             contextlib.closing(batches),
             contextlib.closing(MetricsLog(workdir, history.step)) as metrics,
-            contextlib.closing(CheckpointWriter(workdir, train.keep, train.keep_best)) as writer,
             contextlib.closing(Progress("step", train.steps, history.step, own_status=True)) as bar,
-            deferred_interrupts() as interrupt,
+            deferred_interrupts() as signals,
         ):
             while not reason:
                 batch, (history.epoch, history.batch) = next(batches)
                 self._take_step(batch)
                 bar.advance()
 
-                step, interrupted = history.step, interrupt.is_set()
+                step, interrupted = history.step, bool(signals)
                 out_of_time = 0 < 60 * train.max_minutes <= time.monotonic() - started
                 on_schedule = step % train.eval_every == 0
                 evaluates = on_schedule or out_of_time or step == train.steps
-                saves = step % train.checkpoint_every == 0 or interrupted
+                overdue = 0 < 60 * train.checkpoint_minutes <= time.monotonic() - last_save
+                saves = step % train.checkpoint_every == 0 or overdue or interrupted
                 if evaluates or saves or step % train.log_every == 0:
                     self._log_training(metrics, bar)
                 if not (evaluates or saves):
@@ -129,17 +122,18 @@ class Trainer:
                     reason = self.finished() or ("train.max_minutes" if out_of_time else None)
                     if saves or reason or step in history.ranked_steps()[: train.keep_best]:
                         history.seconds = earlier_seconds + time.monotonic() - started
-                        writer.save(history, self._state.params, self._state.optimizer)
+                        self._save()
+                        last_save = time.monotonic()
                 if interrupted:
-                    raise KeyboardInterrupt(f"Saved step {step}. The same command resumes.")
+                    raise Interrupted(f"Saved step {step}. The same command resumes.", signals[0])
         log.info("Reached %s at step %d, after %s.", reason, step, duration(history.seconds))
         return reason
 
     def _make_batcher(self) -> Batcher:
         run = self._run
         batcher = Batcher(
-            run.source,
-            run.target,
+            run.data.source,
+            run.data.target,
             batch_tokens=self._train.batch_tokens,
             packed=run.blueprint.takes_packed_rows,
             seed=run.config.seed,
@@ -147,10 +141,10 @@ class Trainer:
         )
         log.info(
             "Batches: %d an epoch, %s, %d shapes; real tokens: %.1f%% source, %.1f%% target.",
-            len(batcher.plan(0)),
+            len(batcher.plan(self.history.epoch)),
             "packed" if run.blueprint.takes_packed_rows else "bucketed",
             len(batcher.widths),
-            *(100 * share for share in batcher.fill()),
+            *(100 * share for share in batcher.fill(self.history.epoch)),
         )
         log.info("Training on %s. Each new shape is compiled first.", describe(self.mesh))
         return batcher
@@ -164,7 +158,6 @@ class Trainer:
         self.history.step += 1
 
     def _log_training(self, metrics: MetricsLog, bar: Progress) -> None:
-        """Runs before every save, so that a diverged model never reaches a checkpoint."""
         step, values = self.history.step, self._meter.read()
         self._require_finite(values["loss"] + values["gradient_norm"])
         left = (self._train.steps - step) / values.pop("steps_per_second")
@@ -177,7 +170,7 @@ class Trainer:
         """An evaluation that the clock caused does not use up patience."""
         history, metric = self.history, self._train.metric
         self.translator.engine.use([self._state.params])
-        scores = evaluate(self.translator, self._run.splits["dev"], search_options()).metrics
+        scores = evaluate(self.translator, self._run.data.splits["dev"], search_options()).metrics
         self._require_finite(scores["loss"])
         metrics.write("dev", history.step, {name: scores[name] for name in ("loss", *LABELS)})
         cost = -scores[metric] if metric in HIGHER_IS_BETTER else scores[metric]
@@ -194,9 +187,16 @@ class Trainer:
             " (best)" if is_best else "",
         )
 
-    def _require_finite(self, value: float) -> None:
-        if not np.isfinite(value):
+    def _save(self) -> None:
+        arrays = jax.device_get({"params": self._state.params, "optimizer": self._state.optimizer})
+        for array in jax.tree.leaves(arrays):
+            self._require_finite(array)
+        checkpoints.save(self._run.workdir, self.history, arrays)
+        checkpoints.prune(self._run.workdir, self.history, self._train.keep, self._train.keep_best)
+
+    def _require_finite(self, value: float | np.ndarray) -> None:
+        if not np.isfinite(value).all():
             raise UserError(
-                f"Training diverged by step {self.history.step}: the loss or its gradient is not "
+                f"Training diverged by step {self.history.step}: the loss or the weights are not "
                 f"finite. Earlier checkpoints are intact. Try a lower train.learning_rate."
             )

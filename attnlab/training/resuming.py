@@ -1,6 +1,8 @@
 """Decides whether a config continues the run in a workdir."""
 
 import logging
+from collections.abc import Sequence
+from pathlib import Path
 
 from ml_collections import ConfigDict
 
@@ -13,12 +15,16 @@ from attnlab.training.optimizer import make_schedule
 
 log = logging.getLogger(__name__)
 
-# These may change on a resume, as may all of `search`. Files may move: their content is compared.
+# These may change on a resume, as may all of `search`. Files may move: their text is compared.
 _FREE = {
     "plugins",
-    *(f"data.{name}" for name in ("train", "dev", "test")),
+    *(f"data.{name}" for name in ("train", "dev", "test", "tfds_dir", "download_dir")),
+    *(f"data.{name}" for name in ("encoding", "sheet", "source_column", "target_column")),
     *(f"train.{name}" for name in ("steps", "max_minutes", "patience", "keep", "keep_best")),
-    *(f"train.{name}" for name in ("log_every", "eval_every", "checkpoint_every")),
+    *(
+        f"train.{name}"
+        for name in ("log_every", "eval_every", "checkpoint_every", "checkpoint_minutes")
+    ),
     *(f"train.{name}" for name in ("parallelism", "microbatches", "dtype", "init_from")),
 }
 
@@ -51,18 +57,27 @@ def check_same_settings(config: ConfigDict, stored: ConfigDict, workdir: Workdir
         )
     if config.train.steps != stored.train.steps:
         log.info(
-            "train.steps goes from %d to %d, so the learning rate at step %d goes from %.3g to %.3g.",
+            "train.steps goes from %d to %d, and the learning rate at step %d from %.3g to %.3g.",
             *(stored.train.steps, config.train.steps, done),
             *(float(make_schedule(c.train)(done)) for c in (stored, config)),
         )
 
 
 def check_same_inputs(hashes: dict[str, str], workdir: Workdir) -> None:
+    """Compares those given, by the setting that names each."""
     stored = workdir.hashes()
-    changed = sorted(key for key in hashes | stored if hashes.get(key) != stored.get(key))
-    if changed:
+    _refuse_changed([key for key, value in hashes.items() if value != stored.get(key)], workdir)
+
+
+def check_same_plugins(plugins: Sequence[Path], workdir: Workdir) -> None:
+    new, old = ([p.read_bytes() for p in paths] for paths in (plugins, workdir.plugin_copies()))
+    _refuse_changed(["plugins"] * (new != old), workdir)
+
+
+def _refuse_changed(keys: list[str], workdir: Workdir) -> None:
+    if keys:
         raise UserError(
-            f"{workdir} holds a different run: the content of {' and '.join(changed)} has changed. "
+            f"{workdir} holds a different run: the content of {' and '.join(keys)} has changed. "
             f"Restore it to resume, or choose another --workdir."
         )
 

@@ -1,15 +1,13 @@
 """A whole run: set up, train, score the best checkpoint, and write the report."""
 
-import contextlib
 import logging
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from attnlab.evaluation.evaluate import evaluate, group_references
-from attnlab.progress import Progress
+from attnlab.evaluation.evaluate import evaluate
 from attnlab.reports.report import write_report
-from attnlab.runs.checkpoints import choose_steps, load_params
+from attnlab.runs.checkpoints import load_params
 from attnlab.runs.workdir import Workdir
 from attnlab.search.options import search_options
 from attnlab.training.loop import Trainer
@@ -20,9 +18,10 @@ log = logging.getLogger(__name__)
 
 def train(config: ConfigDict, workdir: Workdir) -> dict[str, Any]:
     """Returns the content of `results.json`."""
-    run = set_up(config, workdir)
-    with workdir.locked():
-        run.write()
+    with set_up(config, workdir) as run:
+        for line in run.data.summary.lines():
+            log.info("%s", line)
+        log.info("Parameters: %s.", f"{run.blueprint.parameter_count:,}")
         trainer = Trainer(run)
         stopped_by = trainer.train()
         results = workdir.read_results()
@@ -35,15 +34,13 @@ def train(config: ConfigDict, workdir: Workdir) -> dict[str, Any]:
 
 def _finish(run: Run, trainer: Trainer, facts: dict[str, Any]) -> dict[str, Any]:
     translator, options = trainer.translator, search_options(run.config.search)
-    (best_step,) = choose_steps(run.workdir)
-    translator.engine.use([load_params(run.workdir, [best_step], run.blueprint.shapes)])
-    split = "test" if "test" in run.splits else "dev"
+    (best_step,), params = load_params(run.workdir, run.blueprint.shapes)
+    translator.engine.use([params])
+    split = "test" if "test" in run.data.splits else "dev"
     if split == "dev":
         log.info("There is no data.test, so the final scores are on dev, which chose the model.")
     log.info("Scoring step %d on %s, %s.", best_step, split, options.describe())
-    items = len(group_references(run.splits[split], run.config.data.lexicon))
-    with contextlib.closing(Progress("line", items)) as progress:
-        evaluation = evaluate(translator, run.splits[split], options, progress.advance)
+    evaluation = evaluate(translator, run.data.splits[split], options, show_progress=True)
     results = {
         "split": split,
         **evaluation.metrics,

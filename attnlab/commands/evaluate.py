@@ -1,0 +1,52 @@
+"""Prints BLEU, chrF, error rates and perplexity on a corpus."""
+
+import json
+import logging
+
+from absl import flags
+
+from attnlab.commands import shared_flags
+from attnlab.data.corpora import open_corpus
+from attnlab.data.pairs import Pair
+from attnlab.errors import UserError
+from attnlab.runs.workdir import Workdir
+
+log = logging.getLogger(__name__)
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    shared_flags.define_model_flags(values)
+    own = " Or dev or test for the run's own; by default its test set."
+    flags.DEFINE_string("corpus", None, shared_flags.CORPUS_HELP + own, values)
+    flags.DEFINE_bool("json", False, "Print one JSON object.", values)
+    shared_flags.define_search_flags(values)
+
+
+def run(values: flags.FlagValues) -> None:
+    shared_flags.chosen_search(values)
+    translator = shared_flags.load_model(values)
+    if values.corpus in (None, "dev", "test"):
+        name, pairs = _stored(Workdir(shared_flags.workdirs(values)[0]), values.corpus)
+    else:
+        data = shared_flags.reading_settings(values, translator.config)
+        name, pairs = values.corpus, open_corpus(values.corpus, data).load()
+
+    from attnlab.evaluation.evaluate import evaluate
+    from attnlab.evaluation.metrics import format_metrics
+
+    options = shared_flags.chosen_search(values, translator.config)
+    metrics = evaluate(translator, pairs, options, show_progress=True).metrics
+    if values.json:
+        print(json.dumps(metrics))
+    else:
+        print(f"{name}, {metrics['items']:,} items, {options.describe()}")
+        print(format_metrics(metrics))
+
+
+def _stored(workdir: Workdir, split: str | None) -> tuple[str, list[Pair]]:
+    for name in [split] if split else ["test", "dev"]:
+        if pairs := workdir.read_split(name):
+            if name == "dev" and not split:
+                log.warning("The run has no test set. Scoring dev, which chose the model.")
+            return f"{name} set", pairs
+    raise UserError(f"{workdir} has no {split or 'test'} set. Name one: --corpus=a.de,a.en.")

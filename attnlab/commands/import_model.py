@@ -1,0 +1,30 @@
+"""Makes a workdir of a pretrained T5-family model."""
+
+import logging
+from pathlib import Path
+
+from absl import flags
+
+from attnlab.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    origin = "A name on the Hugging Face hub, such as google-t5/t5-small, or a folder."
+    flags.DEFINE_string("model", None, origin, values)
+    flags.DEFINE_string(
+        "workdir", None, "The new run's folder. By default runs/MODEL_NAME.", values
+    )
+
+
+def run(values: flags.FlagValues) -> None:
+    if not values.model:
+        raise UserError("Name the model, as in --model=google-t5/t5-small or --model=FOLDER.")
+    name = Path(values.model).resolve().name
+    workdir = f"runs/{name}" if values.workdir is None else values.workdir
+
+    from attnlab.pretrained.importing import import_t5
+
+    count = import_t5(values.model, workdir)
+    log.info("Imported %s parameters into %s.", f"{count:,}", workdir)

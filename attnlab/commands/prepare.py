@@ -1,0 +1,21 @@
+"""Only prepares the data, on a CPU, and shows what it read."""
+
+import os
+
+from absl import flags
+
+from attnlab.commands.train import config_and_workdir
+from attnlab.commands.train import define_flags as define_flags
+from attnlab.commands.train import settings_help as settings_help
+from attnlab.runs.workdir import Workdir
+
+
+def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
+    os.environ["JAX_PLATFORMS"] = "cpu"  # leaves the accelerators to others
+    config, workdir = config_and_workdir(values, overrides)
+
+    from attnlab.training.setup import set_up
+
+    with set_up(config, Workdir(workdir)) as prepared:
+        lines = prepared.data.summary.lines()
+    print("\n".join(lines))

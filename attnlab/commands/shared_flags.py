@@ -1,0 +1,80 @@
+"""The flags that several commands share, and what they stand for."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from absl import flags
+from ml_collections import ConfigDict
+
+from attnlab.config.resolve import override
+from attnlab.errors import UserError
+from attnlab.search.options import OPTIONS, SearchOptions, search_options
+
+if TYPE_CHECKING:
+    from attnlab.inference.translator import Translator
+
+CORPUS_HELP = "The pairs: a.de,a.en or a table or a name such as multi30k:val."
+_READING = {
+    "source_column": "A table's source column, by header or number from 1. By default the run's.",
+    "target_column": "Likewise.",
+    "sheet": "The sheet to read, in a workbook that has several.",
+    "encoding": "Of input that is not UTF-8 and has no byte-order mark, such as cp1252.",
+}
+
+
+def define_model_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_multi_string("workdir", None, "The run. Repeat it for an ensemble.", values)
+    flags.DEFINE_string("checkpoint", "best", "best, last or a step.", values)
+    averaged = "Average this many best or last checkpoints."
+    flags.DEFINE_integer("average", 1, averaged, lower_bound=1, flag_values=values)
+    flags.DEFINE_bool("trust_code", False, "Run the plugins that the workdir holds.", values)
+    at_once = "Sentences run at once. By default 64 for each device."
+    flags.DEFINE_integer("batch_size", None, at_once, lower_bound=1, flag_values=values)
+    for name, meaning in _READING.items():
+        flags.DEFINE_string(name, None, meaning, values)
+
+
+def define_search_flags(values: flags.FlagValues) -> None:
+    definers: dict[type, Any] = {
+        bool: flags.DEFINE_bool,
+        int: flags.DEFINE_integer,
+        float: flags.DEFINE_float,
+        str: flags.DEFINE_string,
+    }
+    for name, setting in OPTIONS.items():
+        choices = f" One of {', '.join(setting.choices)}." if setting.choices else ""
+        definers[setting.kind](name, None, setting.meaning + choices, flag_values=values)
+
+
+def chosen_search(values: flags.FlagValues, config: ConfigDict | None = None) -> SearchOptions:
+    """Without a config it serves as a quick check, before a model is loaded."""
+    return search_options(config and config.search, **{n: values[n].value for n in OPTIONS})
+
+
+def workdirs(values: flags.FlagValues) -> list[str]:
+    if not values.workdir:
+        raise UserError("Name the trained model's folder, as in --workdir=runs/default.")
+    return [
+        path
+        for given in values.workdir
+        for path in ([given] if Path(given).expanduser().exists() else given.split(","))
+    ]
+
+
+def load_model(values: flags.FlagValues) -> "Translator":
+    paths = workdirs(values)
+    from attnlab.inference.loading import load_translator
+
+    return load_translator(
+        paths,
+        checkpoint=values.checkpoint,
+        average=values.average,
+        trust_code=values.trust_code,
+        batch_size=values.batch_size,
+    )
+
+
+def reading_settings(values: flags.FlagValues, config: ConfigDict) -> ConfigDict:
+    """The run's `data` section, less what was true of its training files alone."""
+    given = {name: values[name].value for name in _READING if values[name].value is not None}
+    return override(config.data, {"encoding": "utf-8", "sheet": ""} | given)

@@ -1,0 +1,56 @@
+"""Where the commands read lines and write results."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from attnlab.errors import UserError
+
+CHUNK = 2048  # lines that are sorted by length and run together
+
+
+def path_or_standard(name: str | None) -> Path | None:
+    return None if name in (None, "-") else Path(str(name)).expanduser()
+
+
+def check_output(output: Path | None, inputs: Iterable[Path | None]) -> None:
+    """Refuses an output that cannot be written, or that is an input. None is a standard stream."""
+    if output is not None and output.is_dir():
+        raise UserError(f"--output={output} is a folder. Name a file.")
+    written = _identity(output, sys.stdout)
+    if written and any(_identity(path, sys.stdin) == written for path in inputs):
+        raise UserError(f"The output {output or 'stream'} is also the input. Name another file.")
+
+
+def _identity(path: Path | None, standard: TextIO) -> tuple[int, int] | None:
+    """Of a regular file, through any link or redirection."""
+    try:
+        place = standard.fileno() if path is None else path
+        facts = os.stat(place)  # noqa: PTH116 (it may be a descriptor)
+        return (facts.st_dev, facts.st_ino) if os.path.isfile(place) else None  # noqa: PTH113
+    except (OSError, ValueError):
+        return None
+
+
+def write_lines(output: Path | None, chunks: Iterator[list[str]]) -> None:
+    """Writes each chunk as it comes. A file stays as it was until the first one is ready."""
+    chunk = next(chunks, [])
+    with contextlib.ExitStack() as stack:
+        file: TextIO = sys.stdout
+        if output is not None:
+            output.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(output.open("w", encoding="utf-8"))
+        while chunk:
+            file.writelines(line + "\n" for line in chunk)
+            file.flush()
+            chunk = next(chunks, [])
+
+
+def json_line(content: dict[str, Any]) -> str:
+    """Readable, yet without the characters that some readers take for a line's end."""
+    text = json.dumps(content, ensure_ascii=False)
+    return text.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})

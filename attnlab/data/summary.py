@@ -1,0 +1,94 @@
+"""What preparation found, for a person to check before training."""
+
+import dataclasses
+
+import numpy as np
+
+from attnlab.data.pairs import Pair
+
+_NAMED = 5  # dropped pairs
+
+
+@dataclasses.dataclass
+class Summary:
+    """Holds only what JSON can. Lists of two are of the source and the target."""
+
+    max_length: int
+    held_out: list[str]
+    examples: list[list[str]] = dataclasses.field(default_factory=list)
+    pairs: dict[str, int] = dataclasses.field(default_factory=dict)  # by split
+    dropped: dict[str, int] = dataclasses.field(default_factory=dict)  # by reason
+    first_dropped: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    # By split: its pairs whose source is in train, and those whose target is the same too.
+    overlap: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    lengths: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    unknown: list[int] = dataclasses.field(default_factory=lambda: [0, 0])
+    vocabulary: list[int] = dataclasses.field(default_factory=list)
+
+    def drop(self, reason: str, number: int) -> None:
+        self.dropped[reason] = self.dropped.get(reason, 0) + 1
+        if self.dropped[reason] <= _NAMED:
+            self.first_dropped.setdefault(reason, []).append(number)
+
+    def finish(
+        self, lengths: np.ndarray, splits: dict[str, list[Pair]], sizes: tuple[int | None, int]
+    ) -> None:
+        """`lengths[side, n]` is the number of training sequences with n tokens."""
+        total = int(lengths[0].sum())
+        self.pairs = {"train": total} | {name: len(splits[name]) for name in sorted(splits)}
+        self.vocabulary = [size for size in sizes if size]
+        for counts in lengths:
+            median, most, longest = np.searchsorted(
+                counts.cumsum(), total * np.array([0.5, 0.99, 1])
+            )
+            tokens = int(counts @ np.arange(len(counts)))
+            self.lengths.append(
+                {"total": tokens, "median": int(median), "99%": int(most), "longest": int(longest)}
+            )
+
+    def lines(self) -> list[str]:
+        lines = ["The first pairs, as read:"]
+        lines += [f"  {source[:200]!r} -> {target[:200]!r}" for source, target in self.examples]
+        splits = [
+            f"{count:,} {name}" + " (held out from train)" * (name in self.held_out)
+            for name, count in self.pairs.items()
+        ]
+        lines.append(f"Pairs: {', '.join(splits)}.")
+        reasons = {
+            "blank": "with a blank side",
+            "long": f"over data.max_length={self.max_length} tokens",
+        }
+        for reason, count in self.dropped.items():
+            numbers = ", ".join(map(str, self.first_dropped[reason])) + ", ..." * (count > _NAMED)
+            lines.append(f"Dropped from train: {count:,} {reasons[reason]} (pair {numbers}).")
+        if not self.dropped:
+            lines.append("Dropped from train: none.")
+        for side, facts in zip(("Source", "Target"), self.lengths, strict=True):
+            lines.append(
+                f"{side} lengths in tokens: mean {facts['total'] / self.pairs['train']:.1f}, "
+                f"median {facts['median']}, 99% up to {facts['99%']}, longest {facts['longest']}."
+            )
+        shared = ", shared" if len(self.vocabulary) == 1 else ""
+        lines.append(f"Vocabulary: {' and '.join(f'{n:,}' for n in self.vocabulary)}{shared}.")
+        return lines
+
+    def warnings(self) -> list[str]:
+        found = [
+            f"{sources:,} of {self.pairs[name]:,} {name} sources also occur in train, {whole:,} "
+            f"with the same target. Such overlap flatters the scores."
+            for name, (sources, whole) in self.overlap.items()
+            if sources
+        ]
+        if (dropped := sum(self.dropped.values())) > self.pairs["train"] / 10:
+            found.append(
+                f"{dropped:,} training pairs were dropped, and {self.pairs['train']:,} kept."
+            )
+        for side, unknown, facts in zip(
+            ("source", "target"), self.unknown, self.lengths, strict=True
+        ):
+            if unknown > facts["total"] / 100:
+                found.append(
+                    f"{unknown / facts['total']:.0%} of the {side} tokens are unknown to the "
+                    f"vocabulary. Raise data.vocab_size, or use another tokenizer."
+                )
+        return found

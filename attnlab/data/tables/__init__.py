@@ -1,0 +1,1 @@
+"""Tables: each format becomes rows of cells, and `columns` finds the pair in them."""

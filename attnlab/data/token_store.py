@@ -1,0 +1,49 @@
+"""Tokenised text on disk, which training maps into memory instead of loading."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from attnlab.data.batches import Sequences
+
+_LENGTH = np.dtype("<u2")
+
+
+def _token_type(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
+
+
+def _paths(stem: Path) -> tuple[Path, Path]:
+    return stem.with_suffix(".tokens"), stem.with_suffix(".lengths")
+
+
+class TokenWriter:
+    """Writes STEM.tokens, all sequences end to end, and STEM.lengths."""
+
+    def __init__(self, stem: Path, vocab_size: int) -> None:
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        self._type = _token_type(vocab_size)
+        self._tokens, self._lengths = (path.open("wb") for path in _paths(stem))
+
+    def write(self, sequences: Sequence[Sequence[int]]) -> None:
+        self._tokens.write(np.fromiter(itertools.chain.from_iterable(sequences), self._type).data)
+        self._lengths.write(np.fromiter(map(len, sequences), _LENGTH).data)
+
+    def close(self) -> None:
+        with self._tokens, self._lengths:
+            pass
+
+
+def map_tokens(stem: Path, vocab_size: int, count: int) -> Sequences | None:
+    """None unless the files hold exactly `count` whole sequences."""
+    tokens_path, lengths_path = _paths(stem)
+    try:
+        lengths = np.fromfile(lengths_path, _LENGTH)
+        tokens = np.memmap(tokens_path, _token_type(vocab_size), mode="r")
+    except (OSError, ValueError):
+        return None
+    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    whole = len(lengths) == count and offsets[-1] == len(tokens)
+    return Sequences(np.asarray(tokens), offsets) if whole else None

@@ -1,0 +1,66 @@
+"""T5's tokenizer as one SentencePiece model with a piece for each row of the embedding."""
+
+import base64
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from sentencepiece import sentencepiece_model_pb2
+
+from attnlab.data.subwords import SentencePieceTokenizer
+from attnlab.errors import UserError
+from attnlab.pretrained.model_files import ModelFiles
+
+_Model: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
+_TYPES = _Model.SentencePiece
+
+
+def t5_tokenizer(files: ModelFiles, vocab_size: int) -> SentencePieceTokenizer:
+    """Sentinels and spare rows become control pieces, which no text gives and no output shows."""
+    try:
+        described = files.read_json("tokenizer.json")
+        model = _read_model(files, described)
+        added = {token["id"]: token for token in (described or {}).get("added_tokens", [])}
+        first_spare = len(model.pieces)
+        for index in range(first_spare, vocab_size):
+            sentinel = first_spare + 99 - index  # <extra_id_99> comes first
+            usual = f"<extra_id_{sentinel}>" if sentinel >= 0 else f"<unused_{index}>"
+            token = added.get(index, {"content": usual, "special": True})
+            taken = any(piece.piece == token["content"] for piece in model.pieces[-300:])
+            kind = _TYPES.CONTROL if token["special"] or taken else _TYPES.USER_DEFINED
+            model.pieces.add(piece=f"<unused_{index}>" if taken else token["content"], type=kind)
+        for piece in model.pieces:  # mT5 keeps its sentinels among the ordinary pieces
+            if piece.piece.lstrip("\u2581").startswith("<extra_id_"):
+                piece.type = _TYPES.CONTROL
+        tokenizer = SentencePieceTokenizer(model.SerializeToString())
+    except UserError:
+        raise
+    except (DecodeError, KeyError, TypeError, ValueError, RuntimeError, OSError) as error:
+        raise UserError(f"Cannot read the tokenizer of {files.name} ({error}).") from error
+    special = [piece.piece for piece in model.pieces[:3]]
+    if special != ["<pad>", "</s>", "<unk>"] or tokenizer.size != vocab_size:
+        raise UserError(
+            f"The tokenizer of {files.name} has {tokenizer.size} pieces and starts with {special}. "
+            f"It must fit vocab_size={vocab_size}, and start with <pad>, </s> and <unk>."
+        )
+    return tokenizer
+
+
+def _read_model(files: ModelFiles, described: dict[str, Any] | None) -> Any:
+    if path := files.find("spiece.model"):
+        return _Model.FromString(path.read_bytes())
+    if not described or described["model"].get("type", "Unigram") != "Unigram":
+        raise UserError(f"{files.name} has neither spiece.model nor a Unigram tokenizer.json.")
+    model, spec = _Model(), {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    model.trainer_spec.MergeFrom(type(model.trainer_spec)(**spec))
+    special = {token["content"] for token in described["added_tokens"] if token["special"]}
+    for piece, score in described["model"]["vocab"]:
+        kind = _TYPES.CONTROL if piece in special else _TYPES.NORMAL
+        model.pieces.add(
+            piece=piece, score=score, type=_TYPES.UNKNOWN if piece == "<unk>" else kind
+        )
+    normaliser = described.get("normalizer") or {}
+    for step in normaliser.get("normalizers", [normaliser]):
+        if step.get("precompiled_charsmap"):
+            rules = base64.b64decode(step["precompiled_charsmap"])
+            model.normalizer_spec.precompiled_charsmap = rules
+    return model

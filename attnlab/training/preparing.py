@@ -1,0 +1,127 @@
+"""A run's data: prepared once into its workdir, and reused until the files or settings change."""
+
+import dataclasses
+import hashlib
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from attnlab.data.batches import Sequences
+from attnlab.data.corpora import corpus_stamp
+from attnlab.data.pairs import Pair
+from attnlab.data.prepare import Preparation
+from attnlab.data.summary import Summary
+from attnlab.data.token_store import map_tokens
+from attnlab.data.vocabulary import Vocabulary
+from attnlab.errors import UserError
+from attnlab.runs.workdir import Workdir
+from attnlab.training.resuming import check_same_inputs
+
+log = logging.getLogger(__name__)
+
+_SPLITS = ("train", "dev", "test")
+_PLACES = (*_SPLITS, "tfds_dir", "download_dir")  # where the text is, not what it is
+
+
+@dataclasses.dataclass(frozen=True)
+class PreparedData:
+    vocabulary: Vocabulary
+    source: Sequences
+    target: Sequences
+    splits: dict[str, list[Pair]]  # "dev", and "test" if there is one
+    summary: Summary
+
+
+def prepare_data(config: ConfigDict, workdir: Workdir) -> PreparedData:
+    """The caller holds the workdir's lock. A workdir with checkpoints keeps its vocabulary."""
+    data, resumes = config.data, bool(workdir.steps())
+    if resumes:
+        check_same_inputs(_tokenizer_hashes(config, resumes), workdir)
+    if _is_current(workdir.read_stamp(), config, resumes) and (found := _open(workdir)):
+        log.info("Reusing the prepared data.")
+        return found
+
+    preparation = Preparation(data)
+    hashes = preparation.hashes | _tokenizer_hashes(config, resumes)
+    if resumes:
+        check_same_inputs(hashes, workdir)
+        vocabulary = workdir.read_vocabulary()
+    elif config.train.init_from:
+        vocabulary = Workdir(config.train.init_from).read_vocabulary()
+    else:
+        vocabulary = preparation.make_vocabulary()
+    stamp = {
+        "corpora": {name: [data[name], corpus_stamp(data[name], data)] for name in _given(data)},
+        "settings": _settings(data),
+        "tokenizers": _tokenizer_hashes(config, resumes),
+    }
+    workdir.claim()
+    workdir.write_stamp({})
+    try:
+        tokenised = preparation.tokenise(vocabulary, workdir.prepared)
+    except BaseException:
+        shutil.rmtree(workdir.prepared, ignore_errors=True)  # it may be what filled the disk
+        raise
+    if not resumes:
+        workdir.write_data(vocabulary, tokenised.splits, hashes)
+    workdir.write_stamp(stamp | {"summary": dataclasses.asdict(tokenised.summary)})  # last
+    found = _open(workdir)
+    if found is None:
+        raise UserError(f"Cannot read the data in {workdir} back. Restore it from a copy.")
+    return found
+
+
+def _given(data: ConfigDict) -> list[str]:
+    return [name for name in _SPLITS if data[name]]
+
+
+def _settings(data: ConfigDict) -> dict[str, Any]:
+    return {key: value for key, value in data.items() if key not in _PLACES}
+
+
+def _tokenizer_hashes(config: ConfigDict, resumes: bool) -> dict[str, str]:
+    """Of the tokenizers that come from elsewhere. A resume does not need them to be there."""
+    if config.train.init_from:
+        if resumes:
+            return {}
+        parent = Workdir(config.train.init_from).read_vocabulary()
+        content = parent.source.to_bytes() + parent.target.to_bytes()
+        return {"train.init_from": hashlib.sha256(content).hexdigest()}
+    hashes = {}
+    for key in ("data.source_sentencepiece_model", "data.target_sentencepiece_model"):
+        if (path := Path(config[key]).expanduser()).is_file():
+            with path.open("rb") as file:
+                hashes[key] = hashlib.file_digest(file, "sha256").hexdigest()
+    return hashes
+
+
+def _is_current(stamp: dict[str, Any], config: ConfigDict, resumes: bool) -> bool:
+    data = config.data
+    if stamp.get("settings") != _settings(data) or list(stamp["corpora"]) != _given(data):
+        return False
+    if not resumes and stamp["tokenizers"] != _tokenizer_hashes(config, resumes):
+        return False
+    absent = []
+    for name, (corpus, stored) in stamp["corpora"].items():
+        now = corpus_stamp(data[name], data)
+        if now is None and corpus == data[name]:
+            absent.append(corpus)
+        elif now is None or now != stored:
+            return False
+    if absent:
+        log.warning("Cannot find %s. The copy prepared earlier stands in.", " or ".join(absent))
+    return True
+
+
+def _open(workdir: Workdir) -> PreparedData | None:
+    summary = Summary(**workdir.read_stamp()["summary"])
+    vocabulary, count = workdir.read_vocabulary(), summary.pairs["train"]
+    source = map_tokens(workdir.prepared / "source", vocabulary.source.size, count)
+    target = map_tokens(workdir.prepared / "target", vocabulary.target.size, count)
+    if source is None or target is None:
+        return None
+    splits = {name: workdir.read_split(name) for name in summary.pairs if name != "train"}
+    return PreparedData(vocabulary, source, target, splits, summary)
