@@ -1,0 +1,10 @@
+"""Checks that every score, normaliser, encoder and decoder must pass, yours included.
+
+@pytest.mark.parametrize("case", conformance.cases("my_score"), ids=str)
+def test_conformance(case):
+    case.run()
+"""
+
+from attnlab.conformance.suite import Case, cases
+
+__all__ = ["Case", "cases"]

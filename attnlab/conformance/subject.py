@@ -1,0 +1,41 @@
+"""A small model under test, with the programs that several checks share."""
+
+from functools import cached_property
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from attnlab.data.batches import Batch
+from attnlab.models.blueprint import Blueprint, Params
+from attnlab.training.loss import summed_loss
+
+VOCAB = 9
+
+
+class Subject:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
+
+        def loss(params: Params, batch: Batch, dropout_key: Array) -> Array:
+            return summed_loss(blueprint.bind(params)(batch, dropout_key), batch.target, 0.0)
+
+        self._logits = jax.jit(lambda params, batch: blueprint.bind(params)(batch))
+        self.loss_and_gradients = jax.jit(jax.value_and_grad(loss))
+
+    @cached_property
+    def first_params(self) -> Params:
+        return self.blueprint.initialise(seed=0)
+
+    @cached_property
+    def params(self) -> Params:
+        """With noise added: a parameter that starts at zero could hide a fault."""
+        random = np.random.default_rng(0)
+        return {
+            name: jax.device_put(np.asarray(x) + 0.03 * random.standard_normal(x.shape, np.float32))
+            for name, x in self.first_params.items()
+        }
+
+    def logits(self, batch: Batch) -> np.ndarray:
+        with jax.default_matmul_precision("highest"):  # accelerators round to fewer bits otherwise
+            return np.asarray(self._logits(self.params, batch))
