@@ -20,7 +20,7 @@ _PAIRS: list[Pair] = [
     ([6, END], [4, 4, 7, END]),
 ]
 _WIDTH = 14
-_TASK_ROWS, _TASK_LENGTH, _TASK_STEPS = 32, 3, 300
+_TASK_ROWS, _TASK_LENGTH, _TASK_STEPS = 32, 3, 1000
 
 
 def _batch(rows: Sequence[Sequence[Pair]], height: int = 4, width: int = _WIDTH) -> Batch:
@@ -100,7 +100,7 @@ def has_finite_gradients(subject: Subject) -> None:
 
 def learns_to_reverse(subject: Subject) -> None:
     """A model that ignores the source, or its order, cannot get below this bound."""
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-2))
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(3e-3))
 
     @jax.jit
     def update(params: Any, state: Any, gradients: Any) -> Any:

@@ -47,7 +47,10 @@ def t5_tokenizer(files: ModelFiles, vocab_size: int) -> SentencePieceTokenizer:
 
 def _read_model(files: ModelFiles, described: dict[str, Any] | None) -> Any:
     if path := files.find("spiece.model"):
-        return _Model.FromString(path.read_bytes())
+        model = _Model.FromString(path.read_bytes())
+        if not model.HasField("normalizer_spec"):  # it comes last
+            raise UserError(f"{path} is cut short. Get it again.")
+        return model
     if not described or described["model"].get("type", "Unigram") != "Unigram":
         raise UserError(f"{files.name} has neither spiece.model nor a Unigram tokenizer.json.")
     model, spec = _Model(), {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}

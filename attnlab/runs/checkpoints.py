@@ -1,10 +1,11 @@
 """Orbax checkpoints: `params`, `optimizer` and `history` under each step's number."""
 
+import contextlib
 import dataclasses
 import logging
 import shutil
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -31,7 +32,8 @@ def save(workdir: Workdir, history: History, arrays: Mapping[str, Any]) -> None:
     parts = {**arrays, "history": dataclasses.asdict(history) | {"checksums": checksums}}
     _remove_leftovers(workdir)
     try:
-        ocp.save_checkpointables(workdir.checkpoints / str(history.step), parts)
+        with _root_logger_kept():
+            ocp.save_checkpointables(workdir.checkpoints / str(history.step), parts)
     except Exception as error:  # Orbax and TensorStore raise many types
         _remove_leftovers(workdir)
         raise OSError(getattr(error, "strerror", None) or first_line(error)) from error
@@ -131,9 +133,13 @@ def _mean(workdir: Workdir, steps: Sequence[int], shapes: Mapping[str, Any]) -> 
 def _load(workdir: Workdir, step: int, shapes: Mapping[str, Any]) -> tuple[History, dict[str, Any]]:
     """The arrays come as NumPy's, whichever devices saved them."""
     like = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), dict(shapes))
+    folder = workdir.checkpoints / str(step)
     try:
-        parts = ocp.load_checkpointables(workdir.checkpoints / str(step), like | {"history": None})
-        facts = parts.pop("history")
+        with _root_logger_kept():
+            facts = ocp.load_checkpointables(folder, {"history": None})["history"]
+            parts = {
+                name: ocp.load_checkpointables(folder, {name: like[name]})[name] for name in like
+            }
         checksums = facts.pop("checksums")
         history = History(**facts)
     except Exception as error:  # Orbax and TensorStore raise many types
@@ -141,6 +147,17 @@ def _load(workdir: Workdir, step: int, shapes: Mapping[str, Any]) -> tuple[Histo
     if history.step != step or any(_checksum(parts[n]) != checksums.get(n) for n in shapes):
         raise DamagedCheckpointError(workdir, step, "it does not match its checksums")
     return history, parts
+
+
+@contextlib.contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """Orbax logs through absl, which configures the root logger if it finds no handler there."""
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(placeholder)
 
 
 def _checksum(tree: Any) -> int:

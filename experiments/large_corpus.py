@@ -1,0 +1,102 @@
+"""Preparation time, memory, training speed and the time to resume, as a corpus grows.
+
+python experiments/large_corpus.py FOLDER        (it needs 2 GB of disk)
+"""
+
+import statistics
+import sys
+from pathlib import Path
+
+import numpy as np
+from processes import measure
+
+SIZES = (45_000, 450_000, 4_500_000)
+ROUNDS = 3
+# With a small dev set and greedy search, so that the runs are mostly training.
+FLAGS = [
+    "--config=transformer",
+    "--config.data.hold_out=16",
+    "--config.search.beam_size=1",
+    "--config.train.steps=200000",
+    "--config.train.log_every=10",
+]
+
+
+def generate(path: Path, pairs: int) -> None:
+    """Sentences of about 20 words, drawn by Zipf's law from 50,000, and their words' mirrors."""
+    random, letters = np.random.default_rng(0), list("abcdefghijklmnopqrstuvwxyz")
+    words = ["".join(random.choice(letters, size)) for size in random.integers(2, 9, 50_000)]
+    odds = 1 / np.arange(1, len(words) + 1)
+    with path.open("w") as file:
+        for _ in range(pairs // 5000):
+            lengths = random.lognormal(2.9, 0.4, 5000).astype(int).clip(1, 80)
+            drawn = random.choice(len(words), lengths.sum(), p=odds / odds.sum())
+            for row in np.split(drawn, lengths.cumsum()[:-1]):
+                source = " ".join([words[index] for index in row.tolist()])
+                file.write(f"{source}\t{source[::-1]}\n")
+
+
+def move_to_step(folder: Path, step: int) -> None:
+    """Renumbers the last checkpoint, with the place in the data and the log of that step."""
+    import dataclasses
+    import json
+
+    import jax
+
+    from attnlab.models.build import build_blueprint
+    from attnlab.runs import checkpoints
+    from attnlab.runs.workdir import Workdir
+    from attnlab.training.optimizer import make_optimizer
+
+    workdir = Workdir(folder)
+    config = workdir.read_config()
+    shapes = build_blueprint(config, *workdir.read_vocabulary().sizes).shapes
+    optimizer = jax.eval_shape(make_optimizer(config.train).init, shapes)
+    history, arrays = checkpoints.restore(workdir, {"params": shapes, "optimizer": optimizer})
+    tokens = max(side["total"] for side in workdir.read_stamp()["summary"]["lengths"])
+    epoch, batch = divmod(step, tokens // config.train.batch_tokens)
+    checkpoints.save(
+        workdir, dataclasses.replace(history, step=step, epoch=epoch, batch=batch), arrays
+    )
+    row = json.loads(workdir.metrics.read_text().partition("\n")[0])
+    rows = (json.dumps(row | {"step": at}) + "\n" for at in range(10, step + 1, 10))
+    workdir.metrics.write_text("".join(rows))
+
+
+def main(folder: Path) -> None:
+    folder.mkdir(parents=True)
+    flags = {
+        size: [*FLAGS, f"--workdir={folder}/{size}", f"--config.data.train={folder}/{size}.tsv"]
+        for size in SIZES
+    }
+    for size in SIZES:
+        generate(folder / f"{size}.tsv", size)
+        run = measure("prepare", *flags[size])
+        print(
+            f"{size:>9,} pairs: prepared in {run.seconds:.0f} s, {run.peak_gigabytes:.2f} GB",
+            flush=True,
+        )
+
+    # The sizes take turns, so that a slow spell of the machine falls on all.
+    runs = {size: [] for size in SIZES}
+    for _ in range(ROUNDS):
+        for size in SIZES:
+            runs[size].append(measure(*flags[size], "--config.train.max_minutes=0.7"))
+    for size, own in runs.items():
+        lines = [line for run in own for _, line in run.log if "tokens/s" in line]
+        speed = statistics.median(int(line.split()[4].replace(",", "")) for line in lines)
+        peak = max(run.peak_gigabytes for run in own)
+        print(f"{size:>9,} pairs: {speed:,.0f} tokens/s, {peak:.2f} GB", flush=True)
+
+    largest = SIZES[-1]
+    for step in (None, 100_000):
+        if step:
+            move_to_step(folder / str(largest), step)
+        own = [measure(*flags[largest], "--config.train.max_minutes=1e-9") for _ in range(ROUNDS)]
+        resumed = next(line for _, line in own[0].log if "Resuming" in line).strip()
+        seconds = sorted(round(run.time_of("tokens/s"), 1) for run in own)
+        print(f"{resumed} Seconds to the end of the next step: {seconds}", flush=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

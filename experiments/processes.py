@@ -1,0 +1,34 @@
+"""Runs attnlab as a user does, and measures it from outside."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import time
+
+
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    seconds: float
+    peak_gigabytes: float
+    log: list[tuple[float, str]]  # each line, with the seconds since the start
+
+    def time_of(self, text: str) -> float:
+        return next(seconds for seconds, line in self.log if text in line)
+
+
+def command(*arguments: object) -> list[str]:
+    return [sys.executable, "-m", "attnlab.main", *map(str, arguments)]
+
+
+def measure(*arguments: object) -> Measured:
+    started = time.monotonic()
+    process = subprocess.Popen(
+        command(*arguments), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8"
+    )
+    log = [(time.monotonic() - started, line) for line in process.stdout or ()]
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("".join(line for _, line in log))
+    unit = 1 if sys.platform == "darwin" else 1024
+    return Measured(time.monotonic() - started, usage.ru_maxrss * unit / 1e9, log)

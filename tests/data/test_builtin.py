@@ -1,0 +1,34 @@
+import itertools
+import sys
+
+import pytest
+
+from attnlab.errors import UserError
+from tests.support import read
+
+
+def test_cmudict_has_no_word_in_two_splits_and_no_stress_marks():
+    splits = [read(f"cmudict:{split}") for split in ("train", "dev", "test")]
+    for one, other in itertools.combinations(splits, 2):
+        assert not {word for word, _ in one} & {word for word, _ in other}
+    pairs = set(itertools.chain(*splits))
+    assert {("cat", "K AE T"), ("read", "R EH D"), ("read", "R IY D")} <= pairs
+    assert len({phoneme for _, phonemes in pairs for phoneme in phonemes.split()}) == 39
+    assert "cmudict" not in sys.modules  # its code is under the GPL
+
+
+@pytest.mark.parametrize(
+    ("task", "rule"), [("copy", list), ("reverse", reversed), ("sort", sorted)]
+)
+def test_generated_tasks(task, rule):
+    pairs = read(f"{task}:dev")
+    assert len(pairs) > 100
+    assert all(target.split() == list(rule(source.split())) for source, target in pairs)
+
+
+@pytest.mark.parametrize(
+    ("corpus", "hint"), [("cmudict", "cmudict:train"), ("revers:dev", "reverse")]
+)
+def test_a_wrong_name_gets_a_hint(corpus, hint):
+    with pytest.raises(UserError, match=hint):
+        read(corpus)

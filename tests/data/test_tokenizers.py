@@ -1,0 +1,79 @@
+import io
+import random
+
+import pytest
+import sentencepiece
+from hypothesis import given
+from hypothesis import strategies as st
+
+from attnlab.data.subwords import SentencePieceTokenizer
+from attnlab.data.tokenizers import END, PAD, UNKNOWN, SymbolTokenizer, tidy
+from attnlab.data.vocabulary import read_sentencepiece, stored_tokenizer
+from attnlab.errors import UserError
+
+_draw = random.Random(0)
+WORDS = ["the", "cat", "sat", "on", "a", "mat", "</s>", "<pad>", "while", "dogs", "barked"]
+TEXTS = [" ".join(_draw.choices(WORDS, k=6)) for _ in range(200)]
+PIECES = SentencePieceTokenizer.train(TEXTS, 8000)
+ALL = [PIECES, *(SymbolTokenizer.train(kind, TEXTS, 100) for kind in ("character", "whitespace"))]
+ANY_TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\u2581"))
+
+
+@pytest.mark.parametrize("text", ["½", "︰２", "a 🙂 cat", "你好", "no\xa0break", "ﬁ"])
+def test_unseen_characters_survive(text):
+    assert PIECES.decode(PIECES.encode(text)) == text
+
+
+@given(ANY_TEXT)
+def test_any_text_survives_sentencepiece(text):
+    assert PIECES.decode(PIECES.encode(text)) == tidy(text)
+
+
+@given(st.lists(ANY_TEXT, min_size=1, max_size=5), st.sampled_from(["character", "whitespace"]))
+def test_training_text_survives_symbol_tokenizers(texts, kind):
+    tokenizer = SymbolTokenizer.train(kind, texts, 10_000)
+    assert [tokenizer.decode(ids) for ids in tokenizer.encode_all(texts)] == list(map(tidy, texts))
+
+
+@pytest.mark.parametrize("tokenizer", ALL)
+def test_control_tokens_in_text_stay_text_also_after_storing(tokenizer):
+    stored, text = stored_tokenizer(tokenizer.suffix, tokenizer.to_bytes()), "a </s> <pad> cat"
+    *ids, last = stored.encode(text)
+    assert [*ids, last] == tokenizer.encode(text)
+    assert last == END
+    assert not {PAD, END, UNKNOWN} & set(ids)
+    assert stored.decode(ids) == text
+
+
+@pytest.mark.parametrize("tokenizer", ALL)
+def test_tokens_know_their_words(tokenizer):
+    ids = tokenizer.encode("the catmat sat")
+    numbers = tokenizer.word_numbers(ids)
+    assert numbers[-1] is None
+    assert set(numbers) == {0, 1, 2, None}
+    assert tokenizer.decode([i for i, word in zip(ids, numbers, strict=True) if word == 2]) == "sat"
+
+
+@pytest.mark.parametrize("size", [40, 400, 8000])
+def test_the_vocabulary_size_is_an_upper_bound(size):
+    assert SentencePieceTokenizer.train(TEXTS, size).size <= size
+
+
+def test_a_users_model_keeps_its_pieces_whatever_its_ids(tmp_path):
+    model = io.BytesIO()  # by default <unk> is 0, <s> is 1, </s> is 2, and there is no padding
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(TEXTS), model_writer=model, vocab_size=32, minloglevel=2
+    )
+    (path := tmp_path / "own.model").write_bytes(model.getvalue())
+    ours, theirs = read_sentencepiece(path), sentencepiece.SentencePieceProcessor(str(path))
+    ids = ours.encode("the dogs barked")
+    assert ours.pieces(ids) == [*theirs.encode("the dogs barked", out_type=str), "</s>"]
+    assert ours.decode(ids) == "the dogs barked"
+    assert UNKNOWN in ours.encode("Ω")
+
+
+@pytest.mark.parametrize("content", [b"", b"the\t-1.0\ncat\t-2.0\n"])
+def test_a_file_that_is_no_model_is_refused(tmp_path, content):
+    (path := tmp_path / "own.vocab").write_bytes(content)
+    with pytest.raises(UserError, match="no SentencePiece model"):
+        read_sentencepiece(path)

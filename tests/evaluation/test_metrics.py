@@ -1,0 +1,38 @@
+import importlib.util
+
+import pytest
+import sacrebleu
+
+from attnlab.errors import UserError
+from attnlab.evaluation.metrics import text_metrics
+
+OUTPUTS = ["The cat sat on the mat today.", "A dog barks ½ the time."]
+REFERENCES = ["The cat sat on a mat today.", "A dog barks ½ the time."]
+
+
+def test_bleu_and_chrf_are_sacrebleus():
+    metrics = text_metrics(OUTPUTS, [[one] for one in REFERENCES])
+    assert metrics["bleu"] == sacrebleu.corpus_bleu(OUTPUTS, [REFERENCES]).score
+    assert metrics["chrf"] == sacrebleu.corpus_chrf(OUTPUTS, [REFERENCES]).score
+    assert "tok:13a" in metrics["bleu_signature"]
+
+
+def test_error_rates_count_against_the_closest_reference():
+    metrics = text_metrics(["R IY D", "K AE", ""], [["R EH D", "R IY D"], ["K AE T"], ["AH B"]])
+    assert metrics["sequence_error_rate"] == pytest.approx(200 / 3)
+    assert metrics["token_error_rate"] == pytest.approx(100 * 3 / 8)
+    assert text_metrics(["cot"], [["cats"]], by_character=True)["token_error_rate"] == 50
+
+
+def test_chinese_gets_its_own_tokenizer():
+    metrics = text_metrics(["我今天很高兴见到你"], [["我今天很高兴见到他"]], target_lang="zh-CN")
+    assert "tok:zh" in metrics["bleu_signature"]
+    assert metrics["bleu"] > 80
+
+
+def test_japanese_gets_its_own_tokenizer_or_says_what_to_install():
+    if importlib.util.find_spec("MeCab"):
+        assert "ja-mecab" in text_metrics(["猫"], [["猫"]], target_lang="ja")["bleu_signature"]
+    else:
+        with pytest.raises(UserError, match=r"pip install 'sacrebleu\[ja\]'"):
+            text_metrics(["猫"], [["猫"]], target_lang="ja")

@@ -1,0 +1,123 @@
+"""Whole models against float64 transcriptions of their equations."""
+
+import jax
+import numpy as np
+import pytest
+
+from attnlab.models.build import build_blueprint
+from tests.support import batch_of, config_of, softmax
+
+SOURCE, TARGET, WIDTH = [3, 4, 5, 6, 1], [7, 3, 8, 1], 8
+
+
+def _model(**values):
+    sizes = {"model__encoder__layers": 1, "model__decoder__layers": 1, "model__features": WIDTH}
+    blueprint = build_blueprint(config_of(**sizes | values), None, 9)
+    random = np.random.default_rng(0)
+    params = {name: 0.4 * random.normal(size=x.shape) for name, x in blueprint.shapes.items()}
+    model = blueprint.bind({name: x.astype(np.float32) for name, x in params.items()})
+    return model, params
+
+
+def _logits(model):
+    return jax.jit(lambda batch: model(batch))(batch_of([(SOURCE, TARGET)]))[0, : len(TARGET)]
+
+
+def _linear(p, name, x):
+    return x @ p[f"{name}.kernel"] + p.get(f"{name}.bias", 0)
+
+
+def _sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def _cell(kind, wx, uh, state):
+    if kind == "rnn":
+        return [np.tanh(wx + uh)]
+    if kind == "gru":
+        (xr, xz, xn), (hr, hz, hn) = np.split(wx, 3), np.split(uh, 3)
+        z = _sigmoid(xz + hz)
+        return [(1 - z) * np.tanh(xn + _sigmoid(xr + hr) * hn) + z * state[0]]
+    i, f, g, o = np.split(wx + uh, 4)
+    c = _sigmoid(f + 1) * state[1] + _sigmoid(i) * np.tanh(g)
+    return [_sigmoid(o) * np.tanh(c), c]
+
+
+@pytest.mark.parametrize("score", ["none", "dot"])
+@pytest.mark.parametrize("kind", ["rnn", "gru", "lstm"])
+def test_recurrent_encoder_decoder(kind, score):
+    model, p = _model(
+        model__encoder__kind=kind, model__decoder__kind=kind, model__attention__score=score
+    )
+    table = p["target_table"]
+
+    def advance(name, token, state, extra=0):
+        wx = _linear(p, f"{name}.input", table[token] * WIDTH**0.5) + extra
+        return _cell(kind, wx, _linear(p, f"{name}.recurrent", state[0]), state)
+
+    def read(name, tokens):
+        states = [[np.zeros(WIDTH // 2)] * 2]
+        for token in tokens:
+            states.append(advance(name, token, states[-1]))
+        return np.array(states[1:])
+
+    forward, backward = read("encoder.layers.0.0", SOURCE), read("encoder.layers.0.1", SOURCE[::-1])
+    h = np.concatenate([forward[:, 0], backward[::-1, 0]], axis=1)
+    state, c, wanted = np.concatenate([forward[-1], backward[-1]], axis=1), np.zeros(WIDTH), []
+    for previous in [0, *TARGET[:-1]]:
+        fed = 0 if score == "none" else _linear(p, "decoder.feed", c)
+        state = advance("decoder.layers.0", previous, state, fed)
+        output = s = state[0]
+        if score != "none":
+            c = softmax(h @ s) @ h
+            output = np.tanh(_linear(p, "decoder.combine", np.concatenate([s, c])))
+        wanted.append(table @ output + p["output_bias"])
+    np.testing.assert_allclose(_logits(model), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("norm", ["pre", "post"])
+def test_transformer(norm):
+    model, p = _model(model__transformer__norm=norm, model__attention__heads=2)
+
+    def layer_norm(name, x):
+        x = x - x.mean(axis=1, keepdims=True)
+        x = x / np.sqrt(x.var(axis=1, keepdims=True) + 1e-6)
+        return x * p[f"{name}.scale"] + p[f"{name}.bias"]
+
+    def residual(name, x, f):
+        name = f"{name}_residual.norm"
+        return x + f(layer_norm(name, x)) if norm == "pre" else layer_norm(name, x + f(x))
+
+    def attend(name, x, memory, causal=False):
+        q = _linear(p, f"{name}.query", x)
+        k, v = (_linear(p, f"{name}.{part}", memory) for part in ("key", "value"))
+        hidden = np.where(np.tri(len(q), len(k)) if causal else 1, 0, -np.inf)
+        heads = [softmax(q[:, h] @ k[:, h].T / 2 + hidden) @ v[:, h] for h in np.s_[:4, 4:]]
+        return _linear(p, f"{name}.output", np.concatenate(heads, axis=1))
+
+    def stack(side, tokens, memory=None):
+        angles = np.arange(len(tokens))[:, None] / 10000 ** (np.arange(4) / 4)
+        x = p["target_table"][tokens] * WIDTH**0.5 + np.hstack([np.sin(angles), np.cos(angles)])
+        at, causal = f"{side}.stack.layers.0", memory is not None
+        x = residual(f"{at}.self", x, lambda y: attend(f"{at}.self_attention", y, y, causal))
+        if causal:
+            x = residual(f"{at}.cross", x, lambda y: attend(f"{at}.cross_attention", y, memory))
+        net = f"{at}.feed_forward"
+        x = residual(
+            net, x, lambda y: _linear(p, f"{net}.contract", _linear(p, f"{net}.expand", y).clip(0))
+        )
+        return layer_norm(f"{side}.stack.final_norm", x) if norm == "pre" else x
+
+    states = stack("decoder", [0, *TARGET[:-1]], stack("encoder", SOURCE))
+    wanted = states @ p["target_table"].T + p["output_bias"]
+    np.testing.assert_allclose(_logits(model), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["rnn", "gru", "lstm"])
+def test_padding_never_reaches_a_bidirectional_state(kind):
+    model, _ = _model(model__encoder__kind=kind, model__encoder__layers=2)
+    encode = jax.jit(model.encode)
+    short, long = (encode(batch_of([([3, 4, 5], [1])], width=w).source) for w in (4, 16))
+    np.testing.assert_allclose(short.states[:, :3], long.states[:, :3], atol=1e-6)
+    np.testing.assert_allclose(short.extras["last_state"], long.extras["last_state"], atol=1e-6)
+    np.testing.assert_allclose(short.summary, long.summary, atol=1e-6)

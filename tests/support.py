@@ -1,0 +1,115 @@
+"""What several test files use."""
+
+import functools
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import attnlab
+from attnlab.config.resolve import override, resolve
+from attnlab.data.batches import Batch, fill_rows
+from attnlab.data.corpora import open_corpus
+from attnlab.runs.workdir import Workdir
+
+ROOT = Path(__file__).parents[1]
+STORED = ROOT / "tests/fixtures/workdirs/format_1"
+# Both reverse lines of the letters a to t, and they share a vocabulary.
+TRANSFORMER, LSTM = STORED / "transformer", STORED / "lstm"
+NO_ATTENTION = STORED / "no_attention"
+
+TINY = {
+    "data.tokenizer": "whitespace",
+    "model.features": 16,
+    "model.encoder.layers": 1,
+    "model.decoder.layers": 1,
+    "train.batch_tokens": 64,
+    "train.steps": 6,
+    "train.warmup_steps": 2,
+    "train.log_every": 1,
+    "train.eval_every": 2,
+    "train.keep_best": 1,
+    "search.beam_size": 1,
+}
+
+
+def settings(**values):
+    """Dotted keys from keyword arguments: train__steps is train.steps."""
+    return {key.replace("__", "."): value for key, value in values.items()}
+
+
+def config_of(**values):
+    return resolve(override(attnlab.base_config(), settings(**values)))
+
+
+def read(corpus, **data):
+    return list(open_corpus(str(corpus), override(config_of().data, data)))
+
+
+def write_reversals(path, count=60, seed=0, longest=6):
+    draw = random.Random(seed)
+    rows = [draw.choices("abcdefghij", k=draw.randint(2, longest)) for _ in range(count)]
+    path.write_text("".join(f"{' '.join(row)}\t{' '.join(row[::-1])}\n" for row in rows))
+    return path
+
+
+def tiny_config(corpus, **values):
+    return attnlab.load_config("transformer", TINY | settings(data__train=str(corpus), **values))
+
+
+def tiny_flags(corpus, workdir, **values):
+    chosen = TINY | settings(data__train=corpus, **values)
+    flags = [f"--config.{key}={value}" for key, value in chosen.items()]
+    return ["--config=transformer", f"--workdir={workdir}", *flags]
+
+
+def start(*arguments, environment=None, **options):
+    """A command as a process of its own."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(
+        [sys.executable, "-m", "attnlab.main", *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | (environment or {}),
+        encoding="utf-8",
+        **pipes | options,
+    )
+
+
+def finish(process, stdin=None, status=0):
+    out, err = process.communicate(stdin, timeout=300)
+    assert process.returncode == status, err
+    assert "Traceback" not in err, err
+    return out, err
+
+
+@functools.cache
+def model(workdir):
+    return attnlab.load(workdir)
+
+
+def stored_params(workdir, checkpoint="last", count=1):
+    from attnlab.models.build import build_blueprint
+    from attnlab.runs.checkpoints import load_params
+
+    workdir = Workdir(workdir)
+    blueprint = build_blueprint(workdir.read_config(), *workdir.read_vocabulary().sizes)
+    return load_params(workdir, blueprint.shapes, checkpoint, count)[1]
+
+
+def assert_identical(params, others):
+    assert params.keys() == others.keys()
+    for name in params:
+        np.testing.assert_array_equal(params[name], others[name], err_msg=name)
+
+
+def batch_of(pairs, height=None, width=12):
+    """One pair of token lists to a row."""
+    sides = ([[pair[side]] for pair in pairs] for side in (0, 1))
+    return Batch(*(fill_rows(side, height or len(pairs), width) for side in sides))
+
+
+def softmax(scores):
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)

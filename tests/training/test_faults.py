@@ -1,0 +1,163 @@
+"""No run is lost: each fault leaves a workdir from which the same command ends as it would have."""
+
+import dataclasses
+import errno
+import json
+import random
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import attnlab
+from attnlab.runs import checkpoints
+from attnlab.runs.workdir import Workdir
+from attnlab.training.loop import Trainer
+from tests.support import assert_identical, finish, start, stored_params, tiny_config, tiny_flags
+
+
+def _assert_same_run(workdir, other):
+    assert_identical(stored_params(workdir), stored_params(other))
+    histories = (checkpoints.load_history(Workdir(one)) for one in (workdir, other))
+    history, wanted = (dataclasses.replace(one, seconds=0) for one in histories)
+    assert history == wanted
+    rows, wanted = (
+        [(row["split"], row["step"], row["loss"]) for row in map(json.loads, lines)]
+        for lines in ((one / "metrics.jsonl").read_text().splitlines() for one in (workdir, other))
+    )
+    assert rows == wanted
+
+
+def _wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.002)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_a_new_process_goes_on(
+    cli, corpus, tmp_path, undisturbed, monkeypatch, number
+):
+    take_step = Trainer._take_step
+
+    def signalled(trainer, batch):
+        take_step(trainer, batch)
+        if trainer.history.step == 3:
+            signal.raise_signal(number)
+
+    monkeypatch.setattr(Trainer, "_take_step", signalled)
+    outcome = cli(*tiny_flags(corpus, tmp_path))
+    assert (outcome.status, Workdir(tmp_path).steps()) == (128 + number, [2, 3])
+    assert "Saved step 3" in outcome.err
+    _, log = finish(start(*tiny_flags(corpus, tmp_path)))
+    assert "Resuming from step 3" in log
+    _assert_same_run(tmp_path, undisturbed)
+
+
+def test_kills_while_preparing_saving_and_evaluating(corpus, tmp_path, undisturbed):
+    """experiments/kills.py does this at 20 random moments."""
+    workdir, draw = tmp_path / "run", random.Random(0)
+    log = workdir / "metrics.jsonl"
+    for moment in (
+        lambda: (workdir / "manifest.json").exists(),
+        lambda: Workdir(workdir).steps() and any(workdir.glob("checkpoints/*-tmp*")),
+        lambda: b'"step": 6' in log.read_bytes(),
+    ):
+        with start(*tiny_flags(corpus, workdir)) as process:
+            _wait_for(moment, process)
+            time.sleep(draw.uniform(0, 0.005))
+            process.kill()
+    with log.open("a") as file:
+        file.write('{"split": "train", "ste')
+    attnlab.train(tiny_config(corpus), workdir)
+    _assert_same_run(workdir, undisturbed)
+    assert sorted(path.name for path in workdir.glob("checkpoints/*")) == ["2", "4", "6"]
+
+
+def _largest(folder):
+    return max(
+        (path for path in folder.rglob("*") if path.is_file()), key=lambda p: p.stat().st_size
+    )
+
+
+def _flip_bits(folder):
+    content = bytearray(_largest(folder).read_bytes())
+    for at in range(0, len(content), 997):
+        content[at] ^= 1
+    _largest(folder).write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda step: _flip_bits(step / "params"),
+        lambda step: _largest(step / "optimizer").write_bytes(b""),
+        lambda step: shutil.rmtree(step / "history"),
+    ],
+)
+def test_a_damaged_newest_checkpoint(cli, corpus, finished, undisturbed, damage):
+    damage(finished / "checkpoints/6")
+    used = cli("translate", f"--workdir={finished}", "--checkpoint=last", stdin="a b\n")
+    assert len(used.lines) == 1
+    resumed = cli(*tiny_flags(corpus, finished))
+    assert "checkpoints/6 is damaged" in resumed.err
+    assert "Resuming from step 4" in resumed.err
+    assert (finished / "checkpoints/6.damaged").is_dir()
+    _assert_same_run(finished, undisturbed)
+
+
+def test_nothing_is_touched_if_every_checkpoint_is_damaged(cli, corpus, finished):
+    for step in (finished / "checkpoints").iterdir():
+        shutil.rmtree(step / "params")
+    assert "No other can be read" in cli(*tiny_flags(corpus, finished)).refusal
+    assert "No other can be read" in cli("translate", f"--workdir={finished}").refusal
+    assert Workdir(finished).steps() == [2, 4, 6]
+
+
+def test_a_full_disk(cli, corpus, tmp_path, undisturbed, monkeypatch):
+    save = checkpoints.ocp.save_checkpointables
+
+    def until_full(path, parts):
+        if path.name != "2":
+            save(path.with_name(f"{path.name}.orbax-checkpoint-tmp"), {"history": parts["history"]})
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(path, parts)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints.ocp, "save_checkpointables", until_full)
+        message = cli(*tiny_flags(corpus, tmp_path)).refusal
+    assert "No space left on device. The checkpoint of step 2 is intact" in message
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["2"]
+    assert cli(*tiny_flags(corpus, tmp_path)).status == 0
+    _assert_same_run(tmp_path, undisturbed)
+
+
+def test_a_non_finite_loss_never_reaches_a_checkpoint(cli, corpus, tmp_path):
+    wild = {"train__learning_rate": 1e30, "train__checkpoint_every": 1, "train__eval_every": 9}
+    assert "diverged" in cli(*tiny_flags(corpus, tmp_path, **wild)).refusal
+    for step in Workdir(tmp_path).steps():
+        assert all(np.isfinite(x).all() for x in stored_params(tmp_path, step).values())
+    assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
+
+
+def test_beside_a_running_trainer(cli, corpus, tmp_path):
+    """It keeps replacing its only checkpoints, and runs on four devices."""
+    busy = {"train__steps": 10**6, "train__patience": 0, "train__keep": 1, "train__eval_every": 50}
+    flags = tiny_flags(corpus, tmp_path, **busy, train__checkpoint_every=10)
+    with start(*flags, environment={"JAX_NUM_CPU_DEVICES": "4"}) as process:
+        try:
+            _wait_for(Workdir(tmp_path).steps, process)
+            assert "Another process is training" in cli(*flags).refusal
+            for _ in range(3):
+                used = cli("translate", f"--workdir={tmp_path}", "--checkpoint=last", stdin="a b\n")
+                assert len(used.lines) == 1
+        finally:
+            process.terminate()
+        _, log = finish(process, status=143)
+    assert "4 x cpu" in log
+    saved = Workdir(tmp_path).steps()[-1]
+    resumed = cli(*flags, "--config.train.max_minutes=1e-9")
+    assert f"Resuming from step {saved}" in resumed.err
+    assert resumed.status == 0

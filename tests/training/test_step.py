@@ -1,0 +1,93 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from attnlab.devices import make_mesh, replicate
+from attnlab.models.build import build_blueprint
+from attnlab.training.loss import summed_loss
+from attnlab.training.optimizer import make_schedule
+from attnlab.training.step import TrainState, make_train_step
+from tests.support import batch_of, config_of
+
+PAIRS = [([3, 4, 1], [1]), ([5, 1], [3, 4, 5, 6, 7, 8, 3, 4, 1])]  # 1 and 9 target tokens
+SMALL = {"model__features": 8, "model__encoder__layers": 1, "model__decoder__layers": 1}
+
+
+@pytest.fixture(scope="module")
+def blueprint():
+    return build_blueprint(config_of(**SMALL, model__dropout=0), None, 9)
+
+
+def _gradient(blueprint, devices, batch, **options):
+    """Plain gradient descent at rate 1 shows the gradient, whose scale Adam would hide."""
+    mesh, optimizer, before = (
+        make_mesh(jax.devices()[:devices]),
+        optax.sgd(1.0),
+        blueprint.initialise(0),
+    )
+    first = jax.tree.map(np.array, before)
+    state = replicate(TrainState(jnp.int32(0), before, optimizer.init(before)), mesh)
+    after, metrics = make_train_step(blueprint, optimizer, mesh, **options)(state, batch)
+    assert all(array.is_deleted() for array in state.params.values())  # donated
+    assert metrics.tokens == 10
+    return {name: first[name] - after.params[name] for name in first}
+
+
+@pytest.mark.parametrize(
+    ("devices", "rows", "options"),
+    [
+        (1, 2, {}),
+        (2, 2, {}),
+        (2, 2, {"parallelism": "pmap"}),
+        (1, 2, {"microbatches": 2}),
+        (2, 4, {"microbatches": 2, "parallelism": "pmap"}),  # one device has only empty rows
+    ],
+)
+def test_any_split_gives_the_gradient_of_all_ten_tokens(blueprint, devices, rows, options):
+    batch = batch_of(PAIRS)
+
+    def mean_loss(params):
+        losses = optax.softmax_cross_entropy_with_integer_labels(
+            blueprint.bind(params)(batch), batch.target.tokens
+        )
+        return losses.mean(where=batch.target.segments != 0)
+
+    wanted = jax.jit(jax.grad(mean_loss))(blueprint.initialise(0))
+    for name, got in _gradient(blueprint, devices, batch_of(PAIRS, rows), **options).items():
+        np.testing.assert_allclose(got, wanted[name], atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("kind", ["transformer", "lstm"])
+def test_bfloat16_keeps_float32_parameters_and_nearly_the_gradient(kind):
+    config = config_of(
+        **SMALL, model__dropout=0, model__encoder__kind=kind, model__decoder__kind=kind
+    )
+    blueprint = build_blueprint(config, None, 9)
+    exact, rough = (
+        np.concatenate(
+            [np.ravel(x) for x in _gradient(blueprint, 1, batch_of(PAIRS), dtype=d).values()]
+        )
+        for d in ("float32", "bfloat16")
+    )
+    assert rough.dtype == np.float32
+    assert 0 < np.linalg.norm(rough - exact) < 0.15 * np.linalg.norm(exact)
+
+
+def test_label_smoothing_equals_optax():
+    target = batch_of(PAIRS).target
+    logits = np.random.default_rng(0).normal(size=(2, 12, 9)).astype(np.float32)
+    labels = optax.smooth_labels(jax.nn.one_hot(target.tokens, 9), 0.2)
+    wanted = optax.softmax_cross_entropy(logits, labels)[target.segments != 0].sum()
+    np.testing.assert_allclose(summed_loss(logits, target, 0.2), wanted, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "at_400"),
+    [("linear", 601 / 900), ("cosine", 0.7515), ("inverse_sqrt", 0.5), ("constant", 1)],
+)
+def test_schedules(schedule, at_400):
+    train = config_of(train__schedule=schedule, train__steps=1000, train__learning_rate=1).train
+    rates = [float(make_schedule(train)(update - 1)) for update in (1, 50, 100, 400)]
+    assert rates == pytest.approx([0.01, 0.5, 1, at_400], abs=1e-3)
