@@ -1,8 +1,10 @@
 """Progress on stderr: a bar on a terminal or in a notebook, and plain lines elsewhere."""
 
+import contextlib
 import logging
 import sys
 import time
+from collections.abc import Iterator
 
 from tqdm import tqdm
 
@@ -12,6 +14,17 @@ _SECONDS_BEFORE_BAR = 1
 
 def duration(seconds: float) -> str:
     return tqdm.format_interval(seconds)
+
+
+@contextlib.contextmanager
+def root_logger_kept() -> Iterator[None]:
+    """For libraries that log through absl, which configures a root logger that has no handler."""
+    stand_in = logging.NullHandler()
+    logging.root.addHandler(stand_in)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(stand_in)
 
 
 class LogHandler(logging.Handler):

@@ -1,20 +1,22 @@
 """Orbax checkpoints: `params`, `optimizer` and `history` under each step's number."""
 
-import contextlib
 import dataclasses
 import logging
 import shutil
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from orbax.checkpoint import v1 as ocp
 
 from attnlab.errors import UserError, first_line
+from attnlab.progress import root_logger_kept
 from attnlab.runs.history import History
 from attnlab.runs.workdir import Workdir
+
+with root_logger_kept():
+    from orbax.checkpoint import v1 as ocp
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ def save(workdir: Workdir, history: History, arrays: Mapping[str, Any]) -> None:
     parts = {**arrays, "history": dataclasses.asdict(history) | {"checksums": checksums}}
     _remove_leftovers(workdir)
     try:
-        with _root_logger_kept():
+        with root_logger_kept():
             ocp.save_checkpointables(workdir.checkpoints / str(history.step), parts)
     except Exception as error:  # Orbax and TensorStore raise many types
         _remove_leftovers(workdir)
@@ -135,7 +137,7 @@ def _load(workdir: Workdir, step: int, shapes: Mapping[str, Any]) -> tuple[Histo
     like = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), dict(shapes))
     folder = workdir.checkpoints / str(step)
     try:
-        with _root_logger_kept():
+        with root_logger_kept():
             facts = ocp.load_checkpointables(folder, {"history": None})["history"]
             parts = {
                 name: ocp.load_checkpointables(folder, {name: like[name]})[name] for name in like
@@ -147,17 +149,6 @@ def _load(workdir: Workdir, step: int, shapes: Mapping[str, Any]) -> tuple[Histo
     if history.step != step or any(_checksum(parts[n]) != checksums.get(n) for n in shapes):
         raise DamagedCheckpointError(workdir, step, "it does not match its checksums")
     return history, parts
-
-
-@contextlib.contextmanager
-def _root_logger_kept() -> Iterator[None]:
-    """Orbax logs through absl, which configures the root logger if it finds no handler there."""
-    placeholder = logging.NullHandler()
-    logging.root.addHandler(placeholder)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(placeholder)
 
 
 def _checksum(tree: Any) -> int:

@@ -89,6 +89,7 @@ def test_each_form_gives_the_same_pairs_and_the_same_input(saved, name):
         ('"a"\t"x"\nb "c"\ty\n', [('"a"', '"x"'), ('b "c"', "y")]),
         ('"a, b"\t"say ""x"""\n', [("a, b", 'say "x"')]),
         ('"a\tb"\tx\nc\ty\n', [("a\tb", "x"), ("c", "y")]),
+        ("Liste\n\nSatz\tSinn\nEr geht.\tHe goes.\n", [("Er geht.", "He goes.")]),
         ("a\tx\t\nb\ty\t\n", [("a", "x"), ("b", "y")]),
         ("de\tD EY\nen\tEH N\n", [("de", "D EY"), ("en", "EH N")]),
         ("de\ten\na\tx\nde\ten\nb\ty\n", [("a", "x"), ("b", "y")]),

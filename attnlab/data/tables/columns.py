@@ -130,13 +130,15 @@ def _find_header(head: list[Row], data: ConfigDict) -> Row | None:
         cells = [cell for cell in row.cells if cell]
         if len(cells) < min(widest, 2):
             continue
-        # One known word could be chance: "de" and "source" are words too. So could a pair of
-        # short ones, as in "no, no" or "he, es", unless the settings name them.
+        # One known word could be chance: "de" and "source" are words too.
         known = {_fold(cell) for cell in cells if is_known(cell)}
         if widest == 1:
             found = any(_by_label(row.cells, side, data) is not None for side in _USUAL)
             return row if found else None
-        if len(known) > 1 or known & asked or _stands_out(row, head[index + 1 :]):
+        if len(known) > 1 or known & asked:
+            return row
+        # In two columns, a short first pair looks like labels, unless it stands under a title.
+        if (widest > 2 or index > 0) and _stands_out(row, head[index + 1 :]):
             return row
         if len(cells) == widest or widest == 2:
             return None
@@ -144,12 +146,12 @@ def _find_header(head: list[Row], data: ConfigDict) -> Row | None:
 
 
 def _stands_out(row: Row, body: list[Row]) -> bool:
-    """Whether, in three columns or more, this row is of labels and those below it are not."""
+    """Whether this row is of labels and those below it are not."""
 
     def all_labels(one: Row) -> bool:
         return all(_LABEL.fullmatch(cell) for cell in one.cells if cell)
 
-    if max((other.filled for other in body), default=0) < 3 or not all_labels(row):
+    if not body or not all_labels(row):
         return False
     recurs = any(
         a and a == b for other in body for a, b in zip(row.cells, other.cells, strict=False)

@@ -57,8 +57,9 @@ def open_records(
     head = list(itertools.islice(records(), _HEAD))
     if not head:
         return lambda: iter(())
-    keys = list(text_fields(head[0][1]))
-    body = list(record_rows(head[:1], keys, name))
+    fullest = max(head, key=lambda record: len(text_fields(record[1])))
+    keys = list(text_fields(fullest[1]))
+    body = list(record_rows([fullest], keys, name))
     chosen = [keys[at] for at in choose_columns(name, keys, body, data, sides)]
     return lambda: record_rows(records(), chosen, name)
 

@@ -135,6 +135,7 @@ function update() {
   const heads = numbered(kind.entropy[0].length);
   offer($("layer"), numbered(kind.entropy.length), kind.layer);
   offer($("head"), heads.length > 1 ? [["mean", "mean"], ...heads] : heads, heads.length > 1 ? "mean" : 0);
+  $("tip").hidden = true;
   $("source").textContent = sentence.source;
   $("target").textContent = sentence.target;
   const weights = weightsOf(kind, Number($("layer").value), $("head").value);
