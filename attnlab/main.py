@@ -47,7 +47,7 @@ def _help(command: str, module: ModuleType, values: flags.FlagValues) -> str:
     lines = [f"usage: attnlab {command} FLAGS", "", str(module.__doc__), ""]
     for name in values:
         flag = values[name]
-        default = "" if flag.default in (None, False) else f"={flag.default}"
+        default = "" if flag.default in (None, False, "") else f"={flag.default}"
         meaning = str(flag.help).partition(";\n")[0]  # absl appends to that of a repeatable flag
         lines += [f"  --{name}{default}", f"      {meaning}"]
     if hasattr(module, "settings_help"):

@@ -22,7 +22,7 @@ WIDTH = 96
 def main(path: str, stored: str, german: str) -> None:
     reference, workdir = np.load(stored), Workdir(path)
     sources, theirs = reference["sources"].tolist(), reference["outputs"].tolist()
-    ours = attnlab.load(path).translate(sources, beam_size=1)
+    ours = attnlab.load(path).translate(sources, beam_size=1, max_length=256)  # as the reference
     right = [Path(german).read_text("utf-8").splitlines()[: len(ours)]]
     print(f"equal outputs: {sum(map(str.__eq__, ours, theirs))} of {len(ours)}")
     for name, outputs in (("attnlab", ours), ("transformers", theirs)):

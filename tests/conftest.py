@@ -81,3 +81,20 @@ def cli(capsys, monkeypatch):
         return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def own_registries(monkeypatch):
+    """What a test registers is gone after it, or when it calls the function returned."""
+    from attnlab.attention.normalisers import NORMALISERS
+    from attnlab.attention.scores import SCORES
+    from attnlab.models.interfaces import DECODERS, ENCODERS
+
+    before = {registry: registry._classes for registry in (SCORES, NORMALISERS, ENCODERS, DECODERS)}
+
+    def forget():
+        for registry, classes in before.items():
+            monkeypatch.setattr(registry, "_classes", dict(classes))
+
+    forget()
+    return forget

@@ -3,11 +3,8 @@ import pytest
 
 from attnlab import conformance
 from attnlab.attention import Normaliser, Score, Softmax, register_normaliser, register_score
-from attnlab.attention.normalisers import NORMALISERS
-from attnlab.attention.scores import SCORES
 from attnlab.errors import UserError
 from attnlab.models import register_decoder
-from attnlab.models.interfaces import DECODERS
 from attnlab.models.transformer import TransformerDecoder
 
 CASES = conformance.cases()
@@ -41,12 +38,6 @@ def test_stacked_cells_of_unequal_sizes():
     settings = {"model.encoder.layers": 2, "model.decoder.layers": 2, "model.encoder.features": 12}
     settings |= {"model.encoder.bidirectional": False, "model.decoder.input_feeding": False}
     _run(conformance.cases("bilinear", settings=settings), "full_pass", "neighbours")
-
-
-@pytest.fixture
-def own_registries(monkeypatch):
-    for registry in (SCORES, NORMALISERS, DECODERS):
-        monkeypatch.setattr(registry, "_classes", dict(registry._classes))
 
 
 class Leaky(Normaliser):

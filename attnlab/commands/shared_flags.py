@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 CORPUS_HELP = "The pairs: a.de,a.en or a table or a name such as multi30k:val."
 _READING = {
     "source_column": "A table's source column, by header or number from 1. By default the run's.",
-    "target_column": "Likewise.",
+    "target_column": "A table's target column, in the same way.",
     "sheet": "The sheet to read, in a workbook that has several.",
     "encoding": "Of input that is not UTF-8 and has no byte-order mark, such as cp1252.",
 }

@@ -11,7 +11,9 @@ from attnlab.errors import UserError, did_you_mean
 
 # The flags of the commands, and the keyword arguments of the Python API.
 OPTIONS: dict[str, Setting] = {
-    "beam_size": SETTINGS["search.beam_size"],
+    "beam_size": Setting(
+        1, "1 is greedy search. By default the run's.", at_least=1, at_most=MAX_BEAM
+    ),
     "n_best": Setting(1, "Hypotheses, or samples, for each line.", at_least=1, at_most=MAX_BEAM),
     "alpha": SETTINGS["search.alpha"],
     "length_penalty": SETTINGS["search.length_penalty"],

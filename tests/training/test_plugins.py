@@ -1,8 +1,6 @@
 import pytest
 
-from attnlab.attention.normalisers import NORMALISERS
 from attnlab.attention.scores import SCORES
-from attnlab.models.interfaces import DECODERS, ENCODERS
 from tests.support import tiny_flags
 
 PLUGIN = """
@@ -58,22 +56,13 @@ CHOICES = {
 }
 
 
-def _forget(monkeypatch):
-    for registry in (SCORES, NORMALISERS, ENCODERS, DECODERS):
-        built_in = {
-            n: c for n, c in registry._classes.items() if c.__module__.startswith("attnlab.")
-        }
-        monkeypatch.setattr(registry, "_classes", built_in)
-
-
 @pytest.fixture
-def plugin(tmp_path, monkeypatch):
-    _forget(monkeypatch)
+def plugin(tmp_path, own_registries):
     (path := tmp_path / "mine.py").write_text(PLUGIN)
     return path
 
 
-def test_a_workdir_with_plugins_loads_only_on_trust(cli, corpus, tmp_path, plugin, monkeypatch):
+def test_a_workdir_with_plugins_loads_only_on_trust(cli, corpus, tmp_path, plugin, own_registries):
     workdir = tmp_path / "run"
     flags = tiny_flags(corpus, workdir, plugins=plugin, **CHOICES)
     assert cli(*flags).status == 0
@@ -81,7 +70,7 @@ def test_a_workdir_with_plugins_loads_only_on_trust(cli, corpus, tmp_path, plugi
     assert "plugins has changed" in cli(*flags).refusal
 
     plugin.unlink()
-    _forget(monkeypatch)
+    own_registries()
     assert "--trust_code" in cli("translate", f"--workdir={workdir}").refusal
     assert "covering" not in SCORES.names()
     trusted = cli(

@@ -49,5 +49,6 @@ def record_rows(records: Iterable[Record], keys: list[str], name: str) -> Iterat
                 raise UserError(
                     f"{name}, line {number}: {key!r} is not valid Unicode. Mend that line."
                 ) from None
-            cells.append(clean(text, name, number).strip())
+            # Here a NUL is no sign of a binary file, and a crawled corpus may hold one.
+            cells.append(clean(text.replace("\0", " "), name, number).strip())
         yield Row(number, cells)

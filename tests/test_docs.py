@@ -1,0 +1,39 @@
+import re
+
+import pytest
+
+from attnlab.config.resolve import resolve
+from attnlab.config.settings import SETTINGS
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def _examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", list(filter(_examples, PAGES)), ids=lambda page: page.name)
+def test_python_examples_run(page, tmp_path, monkeypatch, own_registries):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "example"}
+    for example in _examples(page):
+        exec(compile(example, page.name, "exec"), names)
+    if "get_config" in names:
+        resolve(names["get_config"]())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_settings_exist(page):
+    text = page.read_text("utf-8")
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    keys = re.findall(r"(?:`|--config\.)((?:data|train|search|model)\.[a-z_.]+)(?=[`=])", text)
+    unknown = {
+        key for key in keys if not any(f"{known}.".startswith(f"{key}.") for known in SETTINGS)
+    }
+    assert unknown <= {"model.attention.sharpness"}  # the example plugin's
