@@ -87,7 +87,9 @@ def _sentences(translator: "Translator", values: flags.FlagValues) -> Iterator[S
     size = 1 if values.line else _CHUNK
     chunks: Iterator[tuple[list[str], list[str] | None]]
     if values.corpus:
-        parts = in_chunks(open_corpus(values.corpus, data), size)
+        corpus = open_corpus(values.corpus, data)
+        corpus.check()
+        parts = in_chunks(corpus, size)
         chunks = (([p.source for p in part], [p.target for p in part]) for part in parts)
     else:
         path, as_table = path_or_standard(values.input), bool(values.source_column)

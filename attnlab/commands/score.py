@@ -36,9 +36,7 @@ def run(values: flags.FlagValues) -> None:
 
 def _score(translator: "Translator", values: flags.FlagValues) -> Iterator[list[str]]:
     corpus = open_corpus(values.corpus, shared_flags.reading_settings(values, translator.config))
-    # Counting finds unequal files before any score of misaligned pairs is written.
-    piped = any(path.exists() and not path.is_file() for path in corpus_files(values.corpus))
-    total, first = None if piped else sum(1 for _ in corpus), 1
+    total, first = corpus.check(), 1
     with contextlib.closing(Progress("pair", total)) as progress:
         for pairs in in_chunks(corpus, CHUNK):
             scores = translator.score(pairs, first)

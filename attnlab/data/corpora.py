@@ -32,6 +32,7 @@ class Corpus:
 
     name: str
     read: Callable[[], Iterator[Pair]]
+    labels: tuple[str, ...] = ()  # a table's, for the source and the target
     _checked: bool = False
 
     def __iter__(self) -> Iterator[Pair]:
@@ -45,6 +46,14 @@ class Corpus:
                 f"The corpus {self.name} holds no text. Check that it is the right one."
             )
         return itertools.chain(head, pairs)
+
+    def check(self) -> int | None:
+        """Finds faults, such as unequal files, before a pair is used. Returns the number of pairs.
+
+        Pipes can be read only once, and give None.
+        """
+        piped = any(path.exists() and not path.is_file() for path in corpus_files(self.name))
+        return None if piped else sum(1 for _ in self)
 
     def load(self) -> list[Pair]:
         pairs = list(itertools.islice(self, MAX_SCORED_PAIRS + 1))
@@ -66,7 +75,7 @@ def open_corpus(corpus: str, data: ConfigDict) -> Corpus:
     if scheme in _TFDS:
         from attnlab.data.tfds import open_tfds  # slow to import
 
-        return Corpus(corpus, partial(_pairs_of, open_tfds(corpus, data, SIDES)))
+        return _from_table(corpus, open_tfds(corpus, data, SIDES))
     paths = corpus_files(corpus)
     if len(paths) == 2:
         if paths[0].resolve() == paths[1].resolve():
@@ -78,7 +87,7 @@ def open_corpus(corpus: str, data: ConfigDict) -> Corpus:
             f"{corpus} is neither a file nor a named corpus.{did_you_mean(scheme, known)} The "
             f"names are {', '.join(known)}."
         )
-    return Corpus(corpus, partial(_pairs_of, open_table(paths[0], data, SIDES)))
+    return _from_table(corpus, open_table(paths[0], data, SIDES))
 
 
 def corpus_files(corpus: str) -> list[Path]:
@@ -135,8 +144,8 @@ def _scheme(corpus: str) -> tuple[str, str]:
     return (name, rest) if named and not Path(corpus).is_file() else ("", "")
 
 
-def _pairs_of(table: Table) -> Iterator[Pair]:
-    return (Pair(*cells) for _, cells in table())
+def _from_table(name: str, table: Table) -> Corpus:
+    return Corpus(name, lambda: (Pair(*cells) for _, cells in table.rows()), table.labels)
 
 
 def _read_aligned(source: Path, target: Path, encoding: str) -> Iterator[Pair]:

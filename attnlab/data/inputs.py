@@ -14,6 +14,7 @@ from attnlab.data.compression import format_suffix, open_binary
 from attnlab.data.corpora import warn_of_lost_letters
 from attnlab.data.tables.reading import TABLE_SUFFIXES, open_table
 from attnlab.data.text import stream_blocks
+from attnlab.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +37,12 @@ def input_chunks(
     line before giving the next.
     """
     name = "standard input" if path is None else str(path)
+    if path is None and as_table:
+        raise UserError("A table cannot come from standard input. Name its file with --input.")
     if path is not None and (as_table or format_suffix(path) in TABLE_SUFFIXES):
-        chunks = in_chunks((row.cells[0] for row in open_table(path, data, ["source"])()), size)
+        chunks = in_chunks(
+            (row.cells[0] for row in open_table(path, data, ["source"]).rows()), size
+        )
     else:
         chunks = _line_chunks(path, name, data.encoding, size)
     for index, chunk in enumerate(chunks):

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
+from attnlab.config.settings import MAX_TOKENS
 from attnlab.data.batches import Sequences
-from attnlab.data.corpora import SIDES, corpus_files, open_corpus
+from attnlab.data.corpora import SIDES, Corpus, corpus_files, open_corpus
 from attnlab.data.inputs import in_chunks
 from attnlab.data.pairs import Pair, fingerprint
 from attnlab.data.summary import Summary
@@ -44,7 +45,10 @@ class Preparation:
                 require_rereadable(path)
         self._data = data
         self._corpus = open_corpus(data.train, data)
-        self._given = {n: open_corpus(data[n], data).load() for n in ("dev", "test") if data[n]}
+        others = {name: open_corpus(data[name], data) for name in ("dev", "test") if data[name]}
+        for other in others.values():
+            _require_same_direction(self._corpus, other)
+        self._given = {name: corpus.load() for name, corpus in others.items()}
         wanted = ("dev", "test") if data.hold_out_test else ("dev",)
         self._held = [name for name in wanted if name not in self._given]
         self._survey = survey(self._read("pair read"), data, self._held)
@@ -75,7 +79,7 @@ class Preparation:
                 stack.enter_context(contextlib.closing(TokenWriter(folder / side, tokenizer.size)))
                 for side, tokenizer in zip(SIDES, tokenizers, strict=True)
             ]
-            for chunk in in_chunks(self._training_pairs(splits, summary), _CHUNK):
+            for chunk in in_chunks(self._training_pairs(vocabulary, splits, summary), _CHUNK):
                 ids = [t.encode_all([p[at] for _, p in chunk]) for at, t in enumerate(tokenizers)]
                 fits = np.max([list(map(len, side)) for side in ids], axis=0) <= summary.max_length
                 for index in np.flatnonzero(~fits):
@@ -90,13 +94,15 @@ class Preparation:
                 f"Every pair is longer than data.max_length={summary.max_length} tokens. Raise it."
             )
         for name, pairs in splits.items():  # a row that cannot be scored must not wait for the end
+            if not pairs:
+                raise UserError(f"No pair that was held out is short enough. Give data.{name}.")
             for at, side in enumerate(SIDES):
                 encode_lines(tokenizers[at], [pair[at] for pair in pairs], f"In {name}, {side}")
         summary.finish(lengths, splits, vocabulary.sizes)
         return Tokenised(splits, summary)
 
     def _training_pairs(
-        self, splits: dict[str, list[Pair]], summary: Summary
+        self, vocabulary: Vocabulary, splits: dict[str, list[Pair]], summary: Summary
     ) -> Iterator[tuple[int, Pair]]:
         """With their numbers. Blank pairs are counted, and held-out ones go to `splits`."""
         watched = {pair.source for pairs in self._given.values() for pair in pairs}
@@ -108,7 +114,9 @@ class Preparation:
                 summary.examples.append(list(pair))
             if not (pair.source and pair.target):
                 summary.drop("blank", number)
-            elif split := self._survey.held_out.get(pair.source):
+            elif (split := self._survey.held_out.get(pair.source)) and _can_be_scored(
+                pair, vocabulary
+            ):
                 splits[split].append(pair)
             else:
                 if pair.source in watched:
@@ -125,6 +133,20 @@ class Preparation:
             for chunk in in_chunks(self._corpus, _CHUNK):
                 yield from chunk
                 progress.advance(len(chunk))
+
+
+def _require_same_direction(train: Corpus, other: Corpus) -> None:
+    ours, theirs = ([label.casefold() for label in corpus.labels] for corpus in (train, other))
+    if ours != theirs and ours == theirs[::-1]:
+        raise UserError(
+            f"{train.name} has the columns {ours}, and {other.name} has them the other way round. "
+            f"Set data.source_column and data.target_column to their names."
+        )
+
+
+def _can_be_scored(pair: Pair, vocabulary: Vocabulary) -> bool:
+    source, target = vocabulary.source.encode(pair.source), vocabulary.target.encode(pair.target)
+    return max(len(source), len(target)) <= MAX_TOKENS
 
 
 def length_ratio(source: Sequences, target: Sequences, margin: int) -> float:

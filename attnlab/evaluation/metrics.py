@@ -7,6 +7,7 @@ from typing import Any
 from rapidfuzz.distance import Levenshtein
 from sacrebleu.metrics import BLEU, CHRF
 
+from attnlab.data.languages import language_code
 from attnlab.errors import UserError
 
 HIGHER_IS_BETTER = ("bleu", "chrf")
@@ -21,7 +22,7 @@ LABELS = {
 
 def make_bleu(target_lang: str) -> BLEU:
     """With sacreBLEU's tokenizer for the language."""
-    language = re.split("[-_]", target_lang.lower())[0]
+    language = language_code(target_lang) or re.split("[-_]", target_lang.lower())[0]
     try:
         return BLEU(trg_lang=language, force=True)  # force: no warning on tokenised text
     except (RuntimeError, ImportError) as error:

@@ -12,10 +12,12 @@ class History:
     planned_steps: int = 0  # train.steps at the time
     seconds: float = 0.0
     stale_evaluations: int = 0  # since the best
-    # A "step", a "cost" (the dev metric, negated if more is better) and a "perplexity" each.
+    # A "step", a "cost" (the dev metric, negated if more is better) and a "perplexity" each,
+    # and "extra" if it was made because the run stopped, and not by train.eval_every.
     evaluations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
-    def ranked_steps(self) -> list[int]:
+    def ranked_steps(self, extra: bool = True) -> list[int]:
         """The evaluated steps, best first."""
-        ranked = sorted(self.evaluations, key=lambda row: (row["cost"], row["perplexity"]))
+        rows = [row for row in self.evaluations if extra or "extra" not in row]
+        ranked = sorted(rows, key=lambda row: (row["cost"], row["perplexity"]))
         return [row["step"] for row in ranked]

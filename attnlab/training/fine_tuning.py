@@ -4,7 +4,7 @@ import logging
 
 from ml_collections import ConfigDict
 
-from attnlab.config.settings import flatten, nest
+from attnlab.config.settings import SETTINGS, flatten, nest
 from attnlab.errors import UserError
 from attnlab.runs.workdir import Workdir
 
@@ -30,7 +30,8 @@ def inherit_model(config: ConfigDict, parent: Workdir) -> ConfigDict:
             f"{parent} needs the code in {', '.join(map(str, parent.plugin_copies()))}. If you "
             f"trust it, list it in --config.plugins."
         )
-    own = {key: value for key, value in flatten(config).items() if not _is_inherited(key)}
+    # A misspelt key stays, so that it is reported.
+    own = {k: v for k, v in flatten(config).items() if not (_is_inherited(k) and k in SETTINGS)}
     inherited = {k: v for k, v in flatten(parent.read_config()).items() if _is_inherited(k)}
     log.info("The tokenizer and all model settings but dropout are those of %s.", parent)
     return nest(own | inherited)

@@ -106,25 +106,31 @@ class Trainer:
                 self._take_step(batch)
                 bar.advance()
 
-                step, interrupted = history.step, bool(signals)
+                step = history.step
                 out_of_time = 0 < 60 * train.max_minutes <= time.monotonic() - started
                 on_schedule = step % train.eval_every == 0
                 evaluates = on_schedule or out_of_time or step == train.steps
                 overdue = 0 < 60 * train.checkpoint_minutes <= time.monotonic() - last_save
-                saves = step % train.checkpoint_every == 0 or overdue or interrupted
+                saves = step % train.checkpoint_every == 0 or overdue or bool(signals)
                 if evaluates or saves or step % train.log_every == 0:
                     self._log_training(metrics, bar)
                 if not (evaluates or saves):
                     continue
                 with self._meter.untimed():
                     if evaluates:
-                        self._evaluate(metrics, counts_for_patience=on_schedule)
+                        self._evaluate(metrics, on_schedule)
                     reason = self.finished() or ("train.max_minutes" if out_of_time else None)
-                    if saves or reason or step in history.ranked_steps()[: train.keep_best]:
+                    interrupted = bool(signals)  # one that comes later waits for the next step
+                    if (
+                        saves
+                        or reason
+                        or interrupted
+                        or step in history.ranked_steps()[: train.keep_best]
+                    ):
                         history.seconds = earlier_seconds + time.monotonic() - started
                         self._save()
                         last_save = time.monotonic()
-                if interrupted:
+                if interrupted or (signals and reason):
                     raise Interrupted(f"Saved step {step}. The same command resumes.", signals[0])
         log.info("Reached %s at step %d, after %s.", reason, step, duration(history.seconds))
         return reason
@@ -166,21 +172,20 @@ class Trainer:
         speed = values["target_tokens_per_second"]
         bar.status(f"loss {values['loss']:.3f}, {speed:,.0f} tokens/s, {duration(left)} left")
 
-    def _evaluate(self, metrics: MetricsLog, counts_for_patience: bool) -> None:
-        """An evaluation that the clock caused does not use up patience."""
+    def _evaluate(self, metrics: MetricsLog, on_schedule: bool) -> None:
+        """An evaluation that the clock caused neither uses up patience nor restores it."""
         history, metric = self.history, self._train.metric
         self.translator.engine.use([self._state.params])
         scores = evaluate(self.translator, self._run.data.splits["dev"], search_options()).metrics
         self._require_finite(scores["loss"])
         metrics.write("dev", history.step, {name: scores[name] for name in ("loss", *LABELS)})
         cost = -scores[metric] if metric in HIGHER_IS_BETTER else scores[metric]
-        history.evaluations.append(
-            {"step": history.step, "cost": cost, "perplexity": scores["perplexity"]}
-        )
+        row = {"step": history.step, "cost": cost, "perplexity": scores["perplexity"]}
+        history.evaluations.append(row if on_schedule else row | {"extra": True})
         is_best = history.ranked_steps()[0] == history.step
-        history.stale_evaluations = (
-            0 if is_best else history.stale_evaluations + counts_for_patience
-        )
+        if on_schedule:
+            improved = history.ranked_steps(extra=False)[0] == history.step
+            history.stale_evaluations = 0 if improved else history.stale_evaluations + 1
         log.info(
             "step %d  dev loss %.3f, %s %.2f%s",
             *(history.step, scores["loss"], metric, scores[metric]),
@@ -198,5 +203,6 @@ class Trainer:
         if not np.isfinite(value).all():
             raise UserError(
                 f"Training diverged by step {self.history.step}: the loss or the weights are not "
-                f"finite. Earlier checkpoints are intact. Try a lower train.learning_rate."
+                f"finite. Earlier checkpoints are intact. Start a run in another --workdir with a "
+                f"lower train.learning_rate; train.init_from can give it this one's best weights."
             )

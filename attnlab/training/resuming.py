@@ -25,7 +25,7 @@ _FREE = {
         f"train.{name}"
         for name in ("log_every", "eval_every", "checkpoint_every", "checkpoint_minutes")
     ),
-    *(f"train.{name}" for name in ("parallelism", "microbatches", "dtype", "init_from")),
+    *(f"train.{name}" for name in ("parallelism", "microbatches", "dtype")),
 }
 
 

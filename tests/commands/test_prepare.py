@@ -66,3 +66,19 @@ def test_own_and_separate_vocabularies(prepare, tmp_path):
 def test_a_refused_corpus_leaves_no_workdir(prepare, tmp_path):
     assert "no file" in prepare(tmp_path / "absent.tsv").refusal
     assert not list(tmp_path.iterdir())
+
+
+def test_dev_in_the_other_direction_is_refused(prepare, tmp_path):
+    (train := tmp_path / "train.csv").write_text("en,de\na,x\n")
+    (dev := tmp_path / "dev.csv").write_text("DE,EN\ny,b\n")
+    assert "the other way round" in prepare(train, data__dev=dev).refusal
+    assert prepare(train, data__dev=dev, data__source_lang="en").status == 0
+
+
+def test_an_overlong_pair_is_dropped_even_if_its_source_is_held_out(prepare, tmp_path):
+    (corpus := tmp_path / "a.tsv").write_text(
+        "".join(f"{s}\tx\n{s}\t{'y ' * 5000}\n" for s in "ab")
+    )
+    outcome = prepare(corpus)
+    assert "Pairs: 1 train, 1 dev (held out from train)." in outcome.lines
+    assert "2 over data.max_length=256 tokens (pair 2, 4)" in outcome.out

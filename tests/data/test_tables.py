@@ -54,6 +54,9 @@ FORMS = {
     "hinted.csv": "sep=;\n" + _delimited(MESSY, ";", quoting=csv.QUOTE_ALL),
     "packed.csv.gz": gzip.compress(_delimited(MESSY, ",").encode()),
     "names.csv": _delimited([["id", "English", "German"], *[[1, t, s] for s, t in PAIRS]], ","),
+    "wide title.csv": _delimited(
+        [["Corpus", "2024"], ["text_en", "German sentence"], *MESSY[3:]], ","
+    ),
     "excel.txt": _delimited(MESSY, "\t").encode("utf-16"),
     "book.xlsx": _workbook(pairs=MESSY),
     "book.xlsx.gz": gzip.compress(_workbook(pairs=MESSY)),
@@ -90,6 +93,8 @@ def test_each_form_gives_the_same_pairs_and_the_same_input(saved, name):
         ('"a, b"\t"say ""x"""\n', [("a, b", 'say "x"')]),
         ('"a\tb"\tx\nc\ty\n', [("a\tb", "x"), ("c", "y")]),
         ("Liste\n\nSatz\tSinn\nEr geht.\tHe goes.\n", [("Er geht.", "He goes.")]),
+        ("Hund\t\ncat\tKatze\nA b c.\tD.\n", [("Hund", ""), ("cat", "Katze"), ("A b c.", "D.")]),
+        ("source\ttarget\tnote\na\tx\nb\ty\nc\tz\tok\n", [("a", "x"), ("b", "y"), ("c", "z")]),
         ("a\tx\t\nb\ty\t\n", [("a", "x"), ("b", "y")]),
         ("de\tD EY\nen\tEH N\n", [("de", "D EY"), ("en", "EH N")]),
         ("de\ten\na\tx\nde\ten\nb\ty\n", [("a", "x"), ("b", "y")]),
@@ -116,6 +121,8 @@ def test_a_third_column_throughout_gets_a_note(saved, caplog):
         ("a.txt", "only\none side\n", r"line 1: .*SOURCE,TARGET"),
         ("a.tsv", "1\ta\tx\n2\tb\ty\n", "which to read.*source_column"),
         ("a.tsv", "links\trechts\tmehr\nEr geht.\tHe goes.\tOK!\n", "which to read"),
+        ("a.tsv", "1.25\ta\tx\n1.1\tb\ty\n\tc\tz\n", "which to read"),
+        ("a.tsv", "source\ttarget\tnote\na\tx\tok\nb y\tok\nc\tz\tok\n", "line 3: has 2 columns"),
         ("a.csv", "de,en,fr\na,b,c\n", "which to read"),
         ("a.csv", 'a,x\n"b,y\nc,z\n', r"a\.csv, line 2: .*quotes"),
         ("a.jsonl", '{"de": "a", "en": "x"}\n{"de": "b"}\n', "line 2: has no text for 'en'"),
@@ -145,6 +152,8 @@ def test_columns_by_name_or_number(saved):
 def test_a_header_of_other_languages_is_refused(saved):
     with pytest.raises(UserError, match="no column for de"):
         read(saved("a.csv", "fr,en\na,x\n"), **LANGUAGES)
+    with pytest.raises(UserError, match="no column for mt"):
+        read(saved("a.jsonl", '{"gd": "a", "en": "x"}'), source_lang="mt", target_lang="en")
 
 
 def test_a_sheet_by_name_and_cells_that_are_numbers(saved):

@@ -24,8 +24,9 @@ def test_error_rates_count_against_the_closest_reference():
     assert text_metrics(["cot"], [["cats"]], by_character=True)["token_error_rate"] == 50
 
 
-def test_chinese_gets_its_own_tokenizer():
-    metrics = text_metrics(["我今天很高兴见到你"], [["我今天很高兴见到他"]], target_lang="zh-CN")
+@pytest.mark.parametrize("language", ["zh", "zh-CN", "zho_Hans", "Chinese"])
+def test_chinese_gets_its_own_tokenizer(language):
+    metrics = text_metrics(["我今天很高兴见到你"], [["我今天很高兴见到他"]], target_lang=language)
     assert "tok:zh" in metrics["bleu_signature"]
     assert metrics["bleu"] > 80
 

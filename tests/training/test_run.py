@@ -56,6 +56,7 @@ def test_repeating_a_finished_run_changes_nothing(cli, corpus, finished):
     [
         ({"model__features": 32}, "model.features is 16 there and 32 here"),
         ({"seed": 1}, "seed"),
+        ({"train__init_from": TRANSFORMER}, "train.init_from"),
         ({"train__steps": 4}, "has trained for 6 steps"),
         ({"data__test": "reverse:dev"}, "data.test has changed"),
     ],
@@ -103,6 +104,8 @@ def test_the_clock_stops_a_run_and_takes_checkpoints(corpus, tmp_path, undisturb
     attnlab.train(tiny_config(corpus, train__checkpoint_minutes=1e-9, train__keep=9), tmp_path)
     assert Workdir(tmp_path).steps() == [1, 2, 3, 4, 5, 6]
     assert_identical(stored_params(tmp_path), stored_params(undisturbed))
+    stopped, wanted = (load_history(Workdir(one)) for one in (tmp_path, undisturbed))
+    assert stopped.stale_evaluations == wanted.stale_evaluations
 
 
 def test_pmap_trains_as_shard_map_does(corpus, tmp_path, undisturbed):

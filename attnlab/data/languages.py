@@ -1,4 +1,4 @@
-"""The names under which a language heads a column."""
+"""The codes and names that people use for a language."""
 
 import re
 
