@@ -20,6 +20,8 @@ with root_logger_kept():
 
 log = logging.getLogger(__name__)
 
+_SPARE_BYTES = 1 << 20
+
 
 class DamagedCheckpointError(UserError):
     def __init__(self, workdir: Workdir, step: int, reason: str) -> None:
@@ -33,6 +35,7 @@ def save(workdir: Workdir, history: History, arrays: Mapping[str, Any]) -> None:
     checksums = {name: _checksum(tree) for name, tree in arrays.items()}
     parts = {**arrays, "history": dataclasses.asdict(history) | {"checksums": checksums}}
     _remove_leftovers(workdir)
+    _require_room(workdir, arrays)
     try:
         with root_logger_kept():
             ocp.save_checkpointables(workdir.checkpoints / str(history.step), parts)
@@ -149,6 +152,14 @@ def _load(workdir: Workdir, step: int, shapes: Mapping[str, Any]) -> tuple[Histo
     if history.step != step or any(_checksum(parts[n]) != checksums.get(n) for n in shapes):
         raise DamagedCheckpointError(workdir, step, "it does not match its checksums")
     return history, parts
+
+
+def _require_room(workdir: Workdir, arrays: Any) -> None:
+    """A write that fails halfway is safe too, but TensorStore's threads then print tracebacks."""
+    needed = sum(leaf.nbytes for leaf in jax.tree.leaves(arrays)) + _SPARE_BYTES
+    disk = shutil.disk_usage(workdir.path)
+    if disk.total and disk.free < needed:  # some mounts report no size at all
+        raise OSError(f"No space left on device, where a checkpoint needs {needed / 1e6:,.0f} MB")
 
 
 def _checksum(tree: Any) -> int:

@@ -130,6 +130,10 @@ def test_a_full_disk(cli, corpus, tmp_path, undisturbed, monkeypatch):
         message = cli(*tiny_flags(corpus, tmp_path)).refusal
     assert "No space left on device. The checkpoint of step 2 is intact" in message
     assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["2"]
+    with monkeypatch.context() as patch:
+        full = shutil.disk_usage(tmp_path)._replace(free=1000)
+        patch.setattr(shutil, "disk_usage", lambda path: full)
+        assert "needs 1 MB. The checkpoint of step 2" in cli(*tiny_flags(corpus, tmp_path)).refusal
     assert cli(*tiny_flags(corpus, tmp_path)).status == 0
     _assert_same_run(tmp_path, undisturbed)
 
