@@ -19,3 +19,9 @@ def keep_freed_memory() -> None:
     mallopt(_M_TRIM_THRESHOLD, 2**30)
     mallopt(_M_TOP_PAD, 2**26)
     mallopt(_M_ARENA_MAX, 1)
+
+
+def release_freed_memory() -> None:
+    """Returns it after all: what compiling or planning has freed is too scattered to use again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

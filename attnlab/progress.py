@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -14,6 +15,14 @@ _SECONDS_BEFORE_BAR = 1
 
 def duration(seconds: float) -> str:
     return tqdm.format_interval(seconds)
+
+
+def _bar_size() -> dict[str, int]:
+    """Some terminals report a size of 0, at which tqdm would show nothing."""
+    with contextlib.suppress(OSError, ValueError):
+        if all(os.get_terminal_size(sys.stderr.fileno())):
+            return {"dynamic_ncols": True}
+    return {"ncols": 100, "nrows": 24}
 
 
 @contextlib.contextmanager
@@ -57,9 +66,9 @@ class Progress:
                 initial=done,
                 unit=f" {unit}",
                 leave=False,
-                dynamic_ncols=True,
                 delay=0 if own_status else _SECONDS_BEFORE_BAR,
                 bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt}{postfix}" if own_status else None,
+                **_bar_size(),
             )
 
     def advance(self, count: int = 1) -> None:

@@ -3,12 +3,21 @@
 python experiments/large_corpus.py FOLDER        (it needs 2 GB of disk)
 """
 
+import dataclasses
+import json
+import shutil
 import statistics
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 from processes import measure
+
+from attnlab.models.build import build_blueprint
+from attnlab.runs import checkpoints
+from attnlab.runs.workdir import Workdir
+from attnlab.training.optimizer import make_optimizer
 
 SIZES = (45_000, 450_000, 4_500_000)
 ROUNDS = 3
@@ -38,16 +47,6 @@ def generate(path: Path, pairs: int) -> None:
 
 def move_to_step(folder: Path, step: int) -> None:
     """Renumbers the last checkpoint, with the place in the data and the log of that step."""
-    import dataclasses
-    import json
-
-    import jax
-
-    from attnlab.models.build import build_blueprint
-    from attnlab.runs import checkpoints
-    from attnlab.runs.workdir import Workdir
-    from attnlab.training.optimizer import make_optimizer
-
     workdir = Workdir(folder)
     config = workdir.read_config()
     shapes = build_blueprint(config, *workdir.read_vocabulary().sizes).shapes
@@ -55,6 +54,7 @@ def move_to_step(folder: Path, step: int) -> None:
     history, arrays = checkpoints.restore(workdir, {"params": shapes, "optimizer": optimizer})
     tokens = max(side["total"] for side in workdir.read_stamp()["summary"]["lengths"])
     epoch, batch = divmod(step, tokens // config.train.batch_tokens)
+    shutil.rmtree(workdir.checkpoints)
     checkpoints.save(
         workdir, dataclasses.replace(history, step=step, epoch=epoch, batch=batch), arrays
     )
@@ -65,37 +65,47 @@ def move_to_step(folder: Path, step: int) -> None:
 
 def main(folder: Path) -> None:
     folder.mkdir(parents=True)
-    flags = {
-        size: [*FLAGS, f"--workdir={folder}/{size}", f"--config.data.train={folder}/{size}.tsv"]
-        for size in SIZES
-    }
+    time_preparation(folder)
+    time_training(folder)
+    time_resuming(folder, SIZES[-1])
+
+
+def flags(folder: Path, size: int) -> list[str]:
+    return [*FLAGS, f"--workdir={folder}/{size}", f"--config.data.train={folder}/{size}.tsv"]
+
+
+def time_preparation(folder: Path) -> None:
     for size in SIZES:
         generate(folder / f"{size}.tsv", size)
-        run = measure("prepare", *flags[size])
+        run = measure("prepare", *flags(folder, size))
         print(
             f"{size:>9,} pairs: prepared in {run.seconds:.0f} s, {run.peak_gigabytes:.2f} GB",
             flush=True,
         )
 
-    # The sizes take turns, so that a slow spell of the machine falls on all.
+
+def time_training(folder: Path) -> None:
+    """The sizes take turns, so that a slow spell of the machine falls on all."""
     runs = {size: [] for size in SIZES}
     for _ in range(ROUNDS):
         for size in SIZES:
-            runs[size].append(measure(*flags[size], "--config.train.max_minutes=0.7"))
+            runs[size].append(measure(*flags(folder, size), "--config.train.max_minutes=0.7"))
     for size, own in runs.items():
         lines = [line for run in own for _, line in run.log if "tokens/s" in line]
         speed = statistics.median(int(line.split()[4].replace(",", "")) for line in lines)
         peak = max(run.peak_gigabytes for run in own)
         print(f"{size:>9,} pairs: {speed:,.0f} tokens/s, {peak:.2f} GB", flush=True)
 
-    largest = SIZES[-1]
-    for step in (None, 100_000):
-        if step:
-            move_to_step(folder / str(largest), step)
-        own = [measure(*flags[largest], "--config.train.max_minutes=1e-9") for _ in range(ROUNDS)]
-        resumed = next(line for _, line in own[0].log if "Resuming" in line).strip()
-        seconds = sorted(round(run.time_of("tokens/s"), 1) for run in own)
-        print(f"{resumed} Seconds to the end of the next step: {seconds}", flush=True)
+
+def time_resuming(folder: Path, size: int) -> None:
+    seconds = {100: [], 100_000: []}
+    for _ in range(ROUNDS):
+        for step, own in seconds.items():
+            move_to_step(folder / str(size), step)
+            run = measure(*flags(folder, size), "--config.train.max_minutes=1e-9")
+            own.append(round(run.time_of(f"step {step + 1}/"), 1))
+    for step, own in seconds.items():
+        print(f"resuming at step {step:,}: {sorted(own)} s to the end of the next step")
 
 
 if __name__ == "__main__":

@@ -106,6 +106,8 @@ class Batcher:
             plan = self.plan(epoch)
             for index in range(start.batch if epoch == start.epoch else 0, len(plan)):
                 yield self.make(plan[index]), Cursor(epoch, index + 1)
+                for side in self._sides:
+                    side.release()
 
     def fill(self, epoch: int = 0) -> tuple[float, float]:
         """The share of real tokens in an epoch's batches: source, then target."""

@@ -24,6 +24,9 @@ class Sequences:
     def lengths(self) -> np.ndarray:
         return np.diff(self.offsets)
 
+    def release(self) -> None:
+        """Leaves what was read from a file to the system's cache, out of this process's memory."""
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 

@@ -1,6 +1,8 @@
 """Tokenised text on disk, which training maps into memory instead of loading."""
 
+import dataclasses
 import itertools
+import mmap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -36,14 +38,24 @@ class TokenWriter:
             pass
 
 
+@dataclasses.dataclass(frozen=True)
+class _MappedSequences(Sequences):
+    mapping: mmap.mmap
+
+    def release(self) -> None:
+        self.mapping.madvise(mmap.MADV_DONTNEED)
+
+
 def map_tokens(stem: Path, vocab_size: int, count: int) -> Sequences | None:
     """None unless the files hold exactly `count` whole sequences."""
     tokens_path, lengths_path = _paths(stem)
     try:
         lengths = np.fromfile(lengths_path, _LENGTH)
-        tokens = np.memmap(tokens_path, _token_type(vocab_size), mode="r")
+        with tokens_path.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        tokens = np.frombuffer(mapping, _token_type(vocab_size))
     except (OSError, ValueError):
         return None
     offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
     whole = len(lengths) == count and offsets[-1] == len(tokens)
-    return Sequences(np.asarray(tokens), offsets) if whole else None
+    return _MappedSequences(tokens, offsets, mapping) if whole else None

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import jax
 
+from attnlab.allocator import release_freed_memory
 from attnlab.training.step import StepMetrics
 
 # The host runs this many steps ahead. The device then always has work queued, and a request to
@@ -35,8 +36,10 @@ class Meter:
         """Leaves the time inside out of the speed, along with any step that is taken there."""
         self._collect()
         started, steps, tokens = time.perf_counter(), self._steps, self._tokens
+        release_freed_memory()  # such work has buffers of other sizes than the steps around it
         yield
         self._collect()
+        release_freed_memory()
         self._untimed_seconds += time.perf_counter() - started
         self._untimed_steps += self._steps - steps
         self._untimed_tokens += self._tokens - tokens
