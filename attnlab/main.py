@@ -14,6 +14,7 @@ from absl import flags
 from attnlab.allocator import keep_freed_memory
 from attnlab.errors import UserError, did_you_mean
 from attnlab.progress import LogHandler
+from attnlab.storage import cloud_errors
 
 COMMANDS = {
     "train": "train",
@@ -116,7 +117,8 @@ def main(arguments: Sequence[str]) -> int:
     log.addHandler(handler)
     log.propagate = False
     try:
-        _dispatch(list(arguments))
+        with cloud_errors():
+            _dispatch(list(arguments))
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
@@ -139,6 +141,7 @@ def run() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     keep_freed_memory()
+    os.environ.setdefault("EPATH_USE_TF", "0")  # TFDS would read gs:// through TensorFlow
     # Orbax and TFDS log through it, with tracebacks of failures that we report ourselves.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     sys.exit(main(sys.argv[1:]))

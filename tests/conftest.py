@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import hypothesis
@@ -18,6 +19,10 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="attnlab-tests-")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+
+_stand_ins = str(Path(__file__).parent / "stand_ins")
+sys.path.insert(0, _stand_ins)
+os.environ["PYTHONPATH"] = os.pathsep.join([_stand_ins, str(Path(__file__).parents[1])])
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -47,6 +52,15 @@ def only_loopback(request, monkeypatch):
         monkeypatch.setenv("no_proxy", "*")
     yield
     assert not asked
+
+
+@pytest.fixture
+def bucket(tmp_path_factory, monkeypatch):
+    """An empty bucket of the stand-in for gcsfs."""
+    cloud = tmp_path_factory.mktemp("cloud")
+    (cloud / "bucket").mkdir()
+    monkeypatch.setenv("STAND_IN_GCS", str(cloud))
+    return "gs://bucket"
 
 
 class Outcome(NamedTuple):

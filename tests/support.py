@@ -71,7 +71,7 @@ def start(*arguments, environment=None, **options):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen(
         [sys.executable, "-m", "attnlab.main", *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": str(ROOT)} | (environment or {}),
+        env=os.environ | (environment or {}),
         encoding="utf-8",
         **pipes | options,
     )

@@ -1,6 +1,5 @@
 """The flags that several commands share, and what they stand for."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
@@ -9,6 +8,7 @@ from ml_collections import ConfigDict
 from attnlab.config.resolve import override
 from attnlab.errors import UserError
 from attnlab.search.options import OPTIONS, SearchOptions, search_options
+from attnlab.storage import locate
 
 if TYPE_CHECKING:
     from attnlab.inference.translator import Translator
@@ -57,7 +57,7 @@ def workdirs(values: flags.FlagValues) -> list[str]:
     return [
         path
         for given in values.workdir
-        for path in ([given] if Path(given).expanduser().exists() else given.split(","))
+        for path in ([given] if "," not in given or locate(given).exists() else given.split(","))
     ]
 
 

@@ -6,15 +6,16 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 from attnlab.errors import UserError
+from attnlab.storage import is_remote, locate, open_for_writing
 
 CHUNK = 2048  # lines that are sorted by length and run together
 
 
 def path_or_standard(name: str | None) -> Path | None:
-    return None if name in (None, "-") else Path(str(name)).expanduser()
+    return None if name in (None, "-") else locate(str(name))
 
 
 def check_output(output: Path | None, inputs: Iterable[Path | None]) -> None:
@@ -26,8 +27,10 @@ def check_output(output: Path | None, inputs: Iterable[Path | None]) -> None:
         raise UserError(f"The output {output or 'stream'} is also the input. Name another file.")
 
 
-def _identity(path: Path | None, standard: TextIO) -> tuple[int, int] | None:
-    """Of a regular file, through any link or redirection."""
+def _identity(path: Path | None, standard: TextIO) -> object:
+    """Of a regular file, through any link or redirection; else None."""
+    if is_remote(path):
+        return str(path)
     try:
         place = standard.fileno() if path is None else path
         facts = os.stat(place)  # noqa: PTH116 (it may be a descriptor)
@@ -40,10 +43,9 @@ def write_lines(output: Path | None, chunks: Iterator[list[str]]) -> None:
     """Writes each chunk as it comes. A file stays as it was until the first one is ready."""
     chunk = next(chunks, [])
     with contextlib.ExitStack() as stack:
-        file: TextIO = sys.stdout
+        file: IO[str] = sys.stdout
         if output is not None:
-            output.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(output.open("w", encoding="utf-8"))
+            file = stack.enter_context(open_for_writing(output))
         while chunk:
             file.writelines(line + "\n" for line in chunk)
             file.flush()

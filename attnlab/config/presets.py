@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from attnlab.config.resolve import override, with_defaults
 from attnlab.errors import UserError, did_you_mean
+from attnlab.storage import local_copy, locate
 
 
 def _preset_folder() -> Path:
@@ -31,19 +32,20 @@ def load_config(
     `overrides` maps dotted keys to values, as in `{"train.steps": 500}`.
     """
     name, names = os.fspath(name), preset_names()
-    path = _preset_folder() / f"{name}.py" if name in names else Path(name).expanduser()
+    path = _preset_folder() / f"{name}.py" if name in names else locate(name)
     if path.suffix != ".py" or not path.is_file():
         raise UserError(
             f"The config {name!r} is neither a Python file nor a preset."
             f"{did_you_mean(path.stem, names)} The presets are {', '.join(names)}."
         )
-    try:
-        get_config = runpy.run_path(str(path)).get("get_config")
-        config = get_config() if get_config else None
-    except UserError:
-        raise
-    except Exception as error:
-        raise failure_in(path, error) from error
+    with local_copy(path) as file:
+        try:
+            get_config = runpy.run_path(str(file)).get("get_config")
+            config = get_config() if get_config else None
+        except UserError:
+            raise
+        except Exception as error:
+            raise failure_in(file, error) from error
     if not isinstance(config, ConfigDict):
         raise UserError(f"{path} must define get_config(), which returns the config.")
     return override(with_defaults(config), overrides or {})

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from attnlab.errors import UserError
+from attnlab.storage import open_buffered
 
 _SUFFIXES = {".gz", ".bz2", ".xz", ".zip"}
 _CHUNK = 1 << 16
@@ -32,9 +33,9 @@ DAMAGE = (EOFError, OSError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.B
 
 def format_suffix(path: Path) -> str:
     """The suffix under those of compression: ".csv" for a.CSV.gz, or for a zip file of a.csv."""
-    if path.suffix.lower() == ".zip" and path.is_file() and zipfile.is_zipfile(path):
+    if path.suffix.lower() == ".zip" and path.is_file():
         try:
-            with zipfile.ZipFile(path) as archive:
+            with open_buffered(path) as file, zipfile.ZipFile(file) as archive:
                 return Path(_only_member(archive, str(path))).suffix.lower()
         except DAMAGE:
             pass  # reading it will say so
@@ -44,11 +45,11 @@ def format_suffix(path: Path) -> str:
 
 def open_binary(path: Path) -> io.BufferedReader:
     try:
-        return path.open("rb")
+        return open_buffered(path)
     except FileNotFoundError:
         raise UserError(f"There is no file {path}. Check the path.") from None
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
 def plain_chunks(stream: Any, name: str) -> Iterator[bytes]:

@@ -17,6 +17,7 @@ from attnlab.data.pairs import Pair
 from attnlab.data.tables.reading import Table, open_table, require_rereadable
 from attnlab.data.text import read_lines
 from attnlab.errors import UserError, did_you_mean
+from attnlab.storage import locate
 
 log = logging.getLogger(__name__)
 
@@ -92,13 +93,12 @@ def open_corpus(corpus: str, data: ConfigDict) -> Corpus:
 
 def corpus_files(corpus: str) -> list[Path]:
     """The one or two paths in a corpus string; none for a named corpus. A name may hold a comma."""
-    whole = Path(corpus).expanduser()
     if _scheme(corpus)[0] in (*BUILT_IN, *_TFDS):
         return []
-    if whole.exists() or "," not in corpus:
-        return [whole]
+    if "," not in corpus or locate(corpus).exists():
+        return [locate(corpus)]
     cuts = [
-        [Path(corpus[:at].strip()).expanduser(), Path(corpus[at + 1 :].strip()).expanduser()]
+        [locate(corpus[:at].strip()), locate(corpus[at + 1 :].strip())]
         for at, character in enumerate(corpus)
         if character == ","
     ]
@@ -140,7 +140,7 @@ def warn_of_lost_letters(name: str, lines: list[str]) -> None:
 def _scheme(corpus: str) -> tuple[str, str]:
     """("cmudict", "dev") for cmudict:dev. Blank for files."""
     name, colon, rest = corpus.partition(":")
-    named = name in (*BUILT_IN, *_TFDS) or (colon and name.isidentifier())
+    named = name in (*BUILT_IN, *_TFDS) or (colon and name.isidentifier() and rest[:2] != "//")
     return (name, rest) if named and not Path(corpus).is_file() else ("", "")
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from attnlab.data.compression import open_binary
 from attnlab.errors import UserError
+from attnlab.storage import locate
 
 _TIME_OUT = 30  # seconds of silence
 
@@ -30,7 +31,7 @@ def fetch(file: Remote, origin: str, folder: Path) -> Path:
                 f"Cannot download {place} ({getattr(error, 'reason', error)})."
             ) from None
     else:
-        with open_binary(Path(place).expanduser()) as local:
+        with open_binary(locate(place)) as local:
             content = local.read(file.size + 1)
     if hashlib.sha256(content).hexdigest() != file.sha256:
         fault = "is cut short" if len(content) < file.size else "has the wrong checksum"

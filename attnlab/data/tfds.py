@@ -18,6 +18,7 @@ from attnlab.data.tables.reading import Table, open_records
 from attnlab.data.tables.records import Record
 from attnlab.data.tfrecords import read_tfrecords
 from attnlab.errors import UserError, first_line
+from attnlab.storage import is_remote, local_copy, locate, staged
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,8 @@ def open_tfds(corpus: str, data: ConfigDict, sides: Sequence[str]) -> Table:
     name, split = _name_and_split(corpus)
     builder = _find(name, data)
     if builder is None and name == multi30k.NAME:
-        multi30k.prepare(_data_dir(data), data.download_dir)
+        with staged(_data_dir(data), last="dataset_info.json") as folder:
+            multi30k.prepare(folder, data.download_dir)
         builder = _find(name, data)
     if builder is None:
         raise UserError(
@@ -58,7 +60,7 @@ def prepared_files(corpus: str, data: ConfigDict) -> list[Path]:
         parts = builder.info.splits[split].file_instructions if builder else []
     except (KeyError, ValueError, AssertionError):
         return []
-    return [Path(part.filename) for part in parts]
+    return [locate(str(part.filename)) for part in parts]
 
 
 def _name_and_split(corpus: str) -> tuple[str, str]:
@@ -72,9 +74,7 @@ def _name_and_split(corpus: str) -> tuple[str, str]:
 
 def _data_dir(data: ConfigDict) -> Path:
     folder = data.tfds_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
-    if "://" in folder:
-        raise UserError(f"The TFDS folder must be local, not {folder}. Set data.tfds_dir.")
-    return Path(folder).expanduser().resolve()
+    return locate(folder) if is_remote(folder) else locate(folder).resolve()
 
 
 def _find(name: str, data: ConfigDict) -> Any:
@@ -98,7 +98,7 @@ def _records(corpus: str, builder: Any, parts: Sequence[Any]) -> Iterator[Record
         raise UserError(
             f"{corpus} is stored as {file_format.value}. Use --file_format=array_record."
         )
-    stored = (raw for part in parts for raw in _READERS[file_format.value](part))
+    stored = (raw for part in parts for raw in _read_part(part, file_format.value))
     try:
         for number, raw in enumerate(stored, start=1):
             yield number, features.deserialize_example_np(raw)
@@ -106,22 +106,24 @@ def _records(corpus: str, builder: Any, parts: Sequence[Any]) -> Iterator[Record
         raise _unreadable(corpus, error) from error
 
 
-def _array_records(part: Any) -> Iterator[bytes]:
+def _read_part(part: Any, file_format: str) -> Iterator[bytes]:
+    with local_copy(locate(str(part.filename))) as path:
+        yield from _READERS[file_format](path, part.skip, part.take)
+
+
+def _array_records(path: Path, skip: int, take: int) -> Iterator[bytes]:
     from array_record.python.array_record_module import ArrayRecordReader
 
-    reader = ArrayRecordReader(os.fspath(part.filename))
+    reader = ArrayRecordReader(str(path))
     try:
-        for indices in in_chunks(range(part.skip, part.skip + part.take), _READ_AT_ONCE):
+        for indices in in_chunks(range(skip, skip + take), _READ_AT_ONCE):
             yield from reader.read(indices[0], indices[-1] + 1)
     finally:
         if reader.ok():
             reader.close()
 
 
-_READERS = {
-    "array_record": _array_records,
-    "tfrecord": lambda part: read_tfrecords(Path(part.filename), part.skip, part.take),
-}
+_READERS = {"array_record": _array_records, "tfrecord": read_tfrecords}
 
 
 def _unreadable(name: str, error: Exception) -> UserError:

@@ -12,6 +12,7 @@ from attnlab.data.pairs import Pair
 from attnlab.data.subwords import SentencePieceTokenizer
 from attnlab.data.tokenizers import SymbolTokenizer, Tokenizer
 from attnlab.errors import UserError
+from attnlab.storage import locate
 
 _LARGEST_MODEL = 1 << 27  # bytes
 
@@ -50,7 +51,7 @@ class Vocabulary:
 
 def _make_tokenizer(side: str, texts: list[str], data: ConfigDict) -> Tokenizer:
     if path := data[f"{side}_sentencepiece_model"]:
-        return read_sentencepiece(Path(path).expanduser())
+        return read_sentencepiece(locate(path))
     if data[f"{side}_tokenizer"] == "sentencepiece":
         return SentencePieceTokenizer.train(texts, data.vocab_size)
     return SymbolTokenizer.train(data[f"{side}_tokenizer"], texts, data.vocab_size)

@@ -3,15 +3,14 @@
 import io
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from attnlab.errors import UserError
-from attnlab.files import write_atomically
 from attnlab.inspection.maps import SentenceAttention
 from attnlab.inspection.viewer import viewer_page
+from attnlab.storage import locate, write_atomically
 
 _FIGURES = ("png", "svg", "pdf")
 _MOST_WEIGHTS = {"html": 40_000_000, "npz": 500_000_000}  # a page of 100 MB; arrays of 2 GB
@@ -28,7 +27,7 @@ class Export:
         head: int | None = None,
         all_heads: bool = False,
     ) -> None:
-        self.path = Path(path).expanduser()
+        self.path = locate(path)
         self._format = self.path.suffix.lower().removeprefix(".")
         if self._format not in (*_FIGURES, *_MOST_WEIGHTS):
             raise UserError(

@@ -9,14 +9,15 @@ import numpy as np
 import safetensors
 
 from attnlab.errors import UserError, first_line
+from attnlab.storage import is_remote, local_copy, locate
 
 
 class ModelFiles:
     def __init__(self, model: str) -> None:
         self.name = model
-        folder = Path(model).expanduser()
+        folder = locate(model)
         self._folder = folder if folder.is_dir() else None
-        if not self._folder and (folder.exists() or model.startswith(("/", ".", "~"))):
+        if not self._folder and (folder.exists() or is_remote(model) or model[:1] in "/.~"):
             raise UserError(f"{model} is no folder. Give the one that holds config.json.")
 
     def find(self, name: str) -> Path | None:
@@ -63,7 +64,7 @@ class ModelFiles:
                     f"(.bin) are not read: convert them to safetensors."
                 )
             try:
-                with safetensors.safe_open(path, framework="numpy") as file:
+                with local_copy(path) as copy, safetensors.safe_open(copy, "numpy") as file:
                     for name in file.keys():  # noqa: SIM118 (it is no dict)
                         tensors[name] = file.get_tensor(name).astype(np.float32, copy=False)
             except (safetensors.SafetensorError, TypeError, AttributeError) as error:

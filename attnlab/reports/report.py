@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 from attnlab.config.settings import flatten
 from attnlab.evaluation.evaluate import Item
 from attnlab.evaluation.metrics import LABELS
-from attnlab.files import write_atomically
 from attnlab.inference.translator import Translator
 from attnlab.inspection.figures import heat_map, render
 from attnlab.progress import duration
@@ -18,6 +17,7 @@ from attnlab.reports.curves import learning_curves
 from attnlab.runs.metrics_log import read_metrics
 from attnlab.runs.workdir import Workdir
 from attnlab.search.options import SearchOptions
+from attnlab.storage import write_atomically
 
 _SAMPLES = 12
 _MAPS = 4

@@ -1,10 +1,12 @@
 """Orbax checkpoints: `params`, `optimizer` and `history` under each step's number."""
 
+import contextlib
 import dataclasses
 import logging
 import shutil
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,7 +15,8 @@ import numpy as np
 from attnlab.errors import UserError, first_line
 from attnlab.progress import root_logger_kept
 from attnlab.runs.history import History
-from attnlab.runs.workdir import Workdir
+from attnlab.runs.workdir import COMMITTED, Workdir
+from attnlab.storage import copy_file, files_under, local_copy, remove_file, remove_folder, staged
 
 with root_logger_kept():
     from orbax.checkpoint import v1 as ocp
@@ -21,6 +24,7 @@ with root_logger_kept():
 log = logging.getLogger(__name__)
 
 _SPARE_BYTES = 1 << 20
+_ARRAYS = ("params", "optimizer")
 
 
 class DamagedCheckpointError(UserError):
@@ -34,14 +38,18 @@ def save(workdir: Workdir, history: History, arrays: Mapping[str, Any]) -> None:
     arrays = jax.device_get(dict(arrays))
     checksums = {name: _checksum(tree) for name, tree in arrays.items()}
     parts = {**arrays, "history": dataclasses.asdict(history) | {"checksums": checksums}}
+    workdir.require_lock()
     _remove_leftovers(workdir)
-    _require_room(workdir, arrays)
-    try:
-        with root_logger_kept():
-            ocp.save_checkpointables(workdir.checkpoints / str(history.step), parts)
-    except Exception as error:  # Orbax and TensorStore raise many types
-        _remove_leftovers(workdir)
-        raise OSError(getattr(error, "strerror", None) or first_line(error)) from error
+    with staged(workdir.checkpoints / str(history.step), last=COMMITTED) as folder:
+        folder.parent.mkdir(exist_ok=True)
+        _require_room(folder.parent, arrays)
+        try:
+            with _orbax_alone():
+                ocp.save_checkpointables(folder, parts)
+        except Exception as error:  # Orbax and TensorStore raise many types
+            _remove_leftovers(workdir)
+            raise OSError(getattr(error, "strerror", None) or first_line(error)) from error
+        (folder / COMMITTED).touch()
 
 
 def prune(workdir: Workdir, history: History, keep: int, keep_best: int) -> None:
@@ -49,8 +57,12 @@ def prune(workdir: Workdir, history: History, keep: int, keep_best: int) -> None
     stored = workdir.steps()
     best = [step for step in history.ranked_steps() if step in stored][:keep_best]
     for step in set(stored[:-keep]) - set(best):
-        # Renamed first, so that a kill cannot leave half a checkpoint under a step's name.
-        (workdir.checkpoints / str(step)).rename(workdir.checkpoints / f"{step}.deleted-tmp")
+        # It ceases to count first, so that a kill cannot leave half a checkpoint that does.
+        folder = workdir.checkpoints / str(step)
+        if workdir.is_remote:
+            remove_file(folder / COMMITTED)
+        else:
+            folder.rename(folder.with_name(f"{step}.deleted-tmp"))
     _remove_leftovers(workdir)
 
 
@@ -64,9 +76,7 @@ def restore(workdir: Workdir, shapes: Mapping[str, Any]) -> tuple[History, dict[
             damaged.append(error)
             continue
         for fault in damaged:
-            folder = workdir.checkpoints / str(fault.step)
-            aside = f"{fault.step}.damaged{len(list(folder.parent.glob('*.damaged*'))) or ''}"
-            folder.rename(folder.with_name(aside))
+            aside = _set_aside(workdir, fault.step)
             log.warning("%s It is now named %s. Going back to step %d.", fault, aside, step)
         return history, arrays
     raise _none_left(damaged[0])
@@ -138,26 +148,55 @@ def _mean(workdir: Workdir, steps: Sequence[int], shapes: Mapping[str, Any]) -> 
 def _load(workdir: Workdir, step: int, shapes: Mapping[str, Any]) -> tuple[History, dict[str, Any]]:
     """The arrays come as NumPy's, whichever devices saved them."""
     like = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), dict(shapes))
-    folder = workdir.checkpoints / str(step)
-    try:
-        with root_logger_kept():
-            facts = ocp.load_checkpointables(folder, {"history": None})["history"]
-            parts = {
-                name: ocp.load_checkpointables(folder, {name: like[name]})[name] for name in like
-            }
-        checksums = facts.pop("checksums")
-        history = History(**facts)
-    except Exception as error:  # Orbax and TensorStore raise many types
-        raise DamagedCheckpointError(workdir, step, first_line(error)) from error
+    with contextlib.ExitStack() as stack:
+        try:  # a failing network is no damage, and is not caught
+            unused = tuple(name for name in _ARRAYS if name not in like)
+            folder = stack.enter_context(local_copy(workdir.checkpoints / str(step), unused))
+        except FileNotFoundError as error:
+            raise DamagedCheckpointError(workdir, step, "a file has gone") from error
+        try:
+            with _orbax_alone():
+                facts = ocp.load_checkpointables(folder, {"history": None})["history"]
+                parts = {n: ocp.load_checkpointables(folder, {n: like[n]})[n] for n in like}
+            checksums = facts.pop("checksums")
+            history = History(**facts)
+        except Exception as error:  # Orbax and TensorStore raise many types
+            raise DamagedCheckpointError(workdir, step, first_line(error)) from error
     if history.step != step or any(_checksum(parts[n]) != checksums.get(n) for n in shapes):
         raise DamagedCheckpointError(workdir, step, "it does not match its checksums")
     return history, parts
 
 
-def _require_room(workdir: Workdir, arrays: Any) -> None:
+@contextlib.contextmanager
+def _orbax_alone() -> Iterator[None]:
+    """Orbax would wait for every host. Ours agree among themselves, and each reads on its own."""
+    context = ocp.Context()
+    if jax.distributed.is_initialized():
+        context.multiprocessing.primary_host = jax.process_index()
+        context.multiprocessing.active_processes = {jax.process_index()}
+    with root_logger_kept(), context:
+        yield
+
+
+def _set_aside(workdir: Workdir, step: int) -> str:
+    """Returns the checkpoint's new name."""
+    folder = workdir.checkpoints / str(step)
+    earlier = sum(".damaged" in path.name for path in workdir.checkpoints.iterdir())
+    aside = folder.with_name(f"{step}.damaged{earlier or ''}")
+    if workdir.is_remote:
+        with local_copy(folder) as copy:
+            for name in files_under(copy):
+                copy_file(copy / name, aside / name)
+        remove_file(folder / COMMITTED)
+    else:
+        folder.rename(aside)
+    return aside.name
+
+
+def _require_room(folder: Path, arrays: Any) -> None:
     """A write that fails halfway is safe too, but TensorStore's threads then print tracebacks."""
     needed = sum(leaf.nbytes for leaf in jax.tree.leaves(arrays)) + _SPARE_BYTES
-    disk = shutil.disk_usage(workdir.path)
+    disk = shutil.disk_usage(folder)
     if disk.total and disk.free < needed:  # some mounts report no size at all
         raise OSError(f"No space left on device, where a checkpoint needs {needed / 1e6:,.0f} MB")
 
@@ -168,8 +207,13 @@ def _checksum(tree: Any) -> int:
 
 
 def _remove_leftovers(workdir: Workdir) -> None:
-    for folder in workdir.checkpoints.glob("*-tmp*"):
-        shutil.rmtree(folder, ignore_errors=True)
+    if workdir.is_remote:
+        begun = {name.partition("/")[0] for name in files_under(workdir.checkpoints)}
+        names = set(filter(str.isdecimal, begun)) - set(map(str, workdir.steps()))
+    else:
+        names = {folder.name for folder in workdir.checkpoints.glob("*-tmp*")}
+    for name in names:
+        remove_folder(workdir.checkpoints / name)
 
 
 def _none_left(error: DamagedCheckpointError) -> UserError:

@@ -2,11 +2,15 @@
 
 import contextlib
 import json
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
-from attnlab.files import write_atomically
 from attnlab.runs.workdir import Workdir
+from attnlab.storage import copy_file, files_under, write_atomically
+
+_SECONDS_BETWEEN_UPLOADS = 60
 
 
 def read_metrics(workdir: Workdir) -> list[dict[str, Any]]:
@@ -19,26 +23,41 @@ def read_metrics(workdir: Workdir) -> list[dict[str, Any]]:
 
 
 class MetricsLog:
-    """Goes on after `step`. Later rows are of work that was lost, and are dropped."""
+    """Goes on after `step`. Later rows are of work that was lost, and are dropped.
+
+    A bucket's objects cannot grow, so for one the files are written locally and uploaded.
+    """
 
     def __init__(self, workdir: Workdir, step: int) -> None:
         # Slow to import. Unlike SummaryWriter it has no thread, so a full disk is an error here.
         from tensorboardX.event_file_writer import EventsWriter
 
         kept = [row for row in read_metrics(workdir) if row["step"] <= step]
-        write_atomically(workdir.metrics, "".join(json.dumps(row) + "\n" for row in kept))
-        self._file = workdir.metrics.open("a", encoding="utf-8")
-        workdir.tensorboard.mkdir(exist_ok=True)
-        self._events = EventsWriter(str(workdir.tensorboard / "events"), f".{step}")
+        self._workdir, self._uploaded = workdir, time.monotonic()
+        self._staging = tempfile.TemporaryDirectory() if workdir.is_remote else None
+        local = Workdir(self._staging.name) if self._staging else workdir
+        write_atomically(local.metrics, "".join(json.dumps(row) + "\n" for row in kept))
+        self._file = local.metrics.open("a", encoding="utf-8")
+        local.tensorboard.mkdir(exist_ok=True)
+        self._events = EventsWriter(str(local.tensorboard / "events"), f".{step}")
         self._event(step + 1, session_log={"status": "START"})  # TensorBoard drops later steps
 
     def write(self, split: str, step: int, values: dict[str, float]) -> None:
         print(json.dumps({"split": split, "step": step, **values}), file=self._file, flush=True)
         scalars = [{"tag": f"{split}/{name}", "simple_value": x} for name, x in values.items()]
         self._event(step, summary={"value": scalars})
+        if time.monotonic() - self._uploaded > _SECONDS_BETWEEN_UPLOADS:
+            self.upload()
+
+    def upload(self) -> None:
+        """Due before each checkpoint, so that a resumed run has every row."""
+        if self._staging:
+            for name in files_under(folder := Path(self._staging.name)):
+                copy_file(folder / name, self._workdir.path / name)
+        self._uploaded = time.monotonic()
 
     def close(self) -> None:
-        with self._file:
+        with self._file, self._staging or contextlib.nullcontext():
             self._events.close()
 
     def _event(self, step: int, **content: Any) -> None:

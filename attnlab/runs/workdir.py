@@ -1,11 +1,9 @@
 """The files of a run. docs/workdirs.md describes the format."""
 
 import contextlib
-import fcntl
 import importlib.metadata
 import json
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,9 +15,11 @@ from attnlab.data.pairs import Pair
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.data.vocabulary import Vocabulary, stored_tokenizer
 from attnlab.errors import UserError
-from attnlab.files import write_atomically
+from attnlab.runs.locks import Lease, file_lock
+from attnlab.storage import files_under, is_remote, locate, remove_folder, write_atomically
 
 FORMAT_VERSION = 1
+COMMITTED = "commit_success.txt"  # the file of a checkpoint that goes into a bucket last
 _LIBRARIES = ("attnlab", "jax", "flax", "optax", "orbax-checkpoint", "sentencepiece", "sacrebleu")
 _MANIFEST = "manifest.json"
 _FOLDERS = ("tokenizers", "splits", "prepared", "plugins", "checkpoints", "tensorboard")
@@ -28,10 +28,13 @@ _FILES = ("config.json", "metrics.jsonl", "results.json", "report.html")
 
 class Workdir:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._name = os.fspath(path)
-        if not self._name or "://" in self._name:
-            raise UserError(f"The workdir must be a local folder, not {self._name!r}.")
-        self.path = Path(path).expanduser().resolve()  # Orbax takes only absolute paths
+        self._name = str(path)
+        if not self._name:
+            raise UserError("The workdir must be a folder's name, not ''.")
+        self.is_remote = is_remote(path)
+        # Orbax takes only absolute paths.
+        self.path = locate(path) if self.is_remote else locate(path).resolve()
+        self._lease: Lease | None = None
         self.checkpoints = self.path / "checkpoints"
         self.prepared = self.path / "prepared"
         self.metrics = self.path / "metrics.jsonl"
@@ -42,8 +45,11 @@ class Workdir:
         return self._name
 
     def steps(self) -> list[int]:
-        """Of the complete checkpoints: Orbax gives a folder its number for a name last."""
-        names = [path.name for path in self.checkpoints.glob("*")]
+        """Of the complete checkpoints. On a disk, Orbax gives a folder its number last."""
+        if self.is_remote:
+            names = [name.removesuffix(f"/{COMMITTED}") for name in files_under(self.checkpoints)]
+        else:
+            names = [path.name for path in self.checkpoints.glob("*")]
         return sorted(int(name) for name in names if name.isdecimal())
 
     def require_trained(self) -> None:
@@ -71,18 +77,14 @@ class Workdir:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other writers out. The system frees the lock when its process ends."""
+        """Keeps other writers out."""
+        if self.is_remote:
+            with Lease(self.path / ".lock") as self._lease:
+                yield
+            return
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(
-                    f"Another process is training in {self}. Stop it, or choose another --workdir."
-                ) from None
-            except OSError:
-                pass  # some network file systems have no locks
+        with file_lock(self.path / ".lock"):
             try:
                 yield
             finally:
@@ -91,6 +93,10 @@ class Workdir:
                         (self.path / ".lock").unlink()
                         for folder in made:
                             folder.rmdir()
+
+    def require_lock(self) -> None:
+        if self._lease:
+            self._lease.require_held()
 
     def claim(self) -> None:
         """Marks the folder as a workdir, before anything else is written to it."""
@@ -102,7 +108,7 @@ class Workdir:
     ) -> None:
         """Replaces those of an attempt that never reached a checkpoint."""
         for folder in ("tokenizers", "splits"):
-            shutil.rmtree(self.path / folder, ignore_errors=True)
+            remove_folder(self.path / folder)
         for side in ("shared",) if vocabulary.shared else ("source", "target"):
             tokenizer = vocabulary.source if side == "source" else vocabulary.target
             path = self.path / "tokenizers" / f"{side}{tokenizer.suffix}"
@@ -148,8 +154,9 @@ class Workdir:
     def read_vocabulary(self) -> Vocabulary:
         sides: dict[str, Tokenizer] = {}
         try:
-            for path in (self.path / "tokenizers").glob("[!.]*"):
-                sides[path.stem] = stored_tokenizer(path.suffix, path.read_bytes())
+            for name in files_under(folder := self.path / "tokenizers"):
+                if not (path := folder / name).name.startswith("."):
+                    sides[path.stem] = stored_tokenizer(path.suffix, path.read_bytes())
             if "shared" in sides:
                 return Vocabulary(sides["shared"], sides["shared"])
             return Vocabulary(sides["source"], sides["target"])

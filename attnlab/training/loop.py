@@ -128,6 +128,7 @@ class Trainer:
                         or step in history.ranked_steps()[: train.keep_best]
                     ):
                         history.seconds = earlier_seconds + time.monotonic() - started
+                        metrics.upload()
                         self._save()
                         last_save = time.monotonic()
                 if interrupted or (signals and reason):

@@ -3,8 +3,6 @@
 import dataclasses
 import hashlib
 import logging
-import shutil
-from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -18,6 +16,7 @@ from attnlab.data.token_store import map_tokens
 from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
 from attnlab.runs.workdir import Workdir
+from attnlab.storage import local_copy, locate, open_buffered, remove_folder, staged
 from attnlab.training.resuming import check_same_inputs
 
 log = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ def prepare_data(config: ConfigDict, workdir: Workdir) -> PreparedData:
     data, resumes = config.data, bool(workdir.steps())
     if resumes:
         check_same_inputs(_tokenizer_hashes(config, resumes), workdir)
-    if _is_current(workdir.read_stamp(), config, resumes) and (found := _open(workdir)):
+    if _is_current(workdir.read_stamp(), config, resumes) and (found := open_prepared(workdir)):
         log.info("Reusing the prepared data.")
         return found
 
@@ -61,14 +60,15 @@ def prepare_data(config: ConfigDict, workdir: Workdir) -> PreparedData:
     workdir.claim()
     workdir.write_stamp({})
     try:
-        tokenised = preparation.tokenise(vocabulary, workdir.prepared)
+        with staged(workdir.prepared) as folder:
+            tokenised = preparation.tokenise(vocabulary, folder)
     except BaseException:
-        shutil.rmtree(workdir.prepared, ignore_errors=True)  # it may be what filled the disk
+        remove_folder(workdir.prepared)  # it may be what filled the disk
         raise
     if not resumes:
         workdir.write_data(vocabulary, tokenised.splits, hashes)
     workdir.write_stamp(stamp | {"summary": dataclasses.asdict(tokenised.summary)})  # last
-    found = _open(workdir)
+    found = open_prepared(workdir)
     if found is None:
         raise UserError(f"Cannot read the data in {workdir} back. Restore it from a copy.")
     return found
@@ -92,8 +92,8 @@ def _tokenizer_hashes(config: ConfigDict, resumes: bool) -> dict[str, str]:
         return {"train.init_from": hashlib.sha256(content).hexdigest()}
     hashes = {}
     for key in ("data.source_sentencepiece_model", "data.target_sentencepiece_model"):
-        if (path := Path(config[key]).expanduser()).is_file():
-            with path.open("rb") as file:
+        if (path := locate(config[key])).is_file():
+            with open_buffered(path) as file:
                 hashes[key] = hashlib.file_digest(file, "sha256").hexdigest()
     return hashes
 
@@ -116,11 +116,12 @@ def _is_current(stamp: dict[str, Any], config: ConfigDict, resumes: bool) -> boo
     return True
 
 
-def _open(workdir: Workdir) -> PreparedData | None:
+def open_prepared(workdir: Workdir) -> PreparedData | None:
     summary = Summary(**workdir.read_stamp()["summary"])
     vocabulary, count = workdir.read_vocabulary(), summary.pairs["train"]
-    source = map_tokens(workdir.prepared / "source", vocabulary.source.size, count)
-    target = map_tokens(workdir.prepared / "target", vocabulary.target.size, count)
+    with local_copy(workdir.prepared) as folder:  # a mapping outlasts its file's name
+        source = map_tokens(folder / "source", vocabulary.source.size, count)
+        target = map_tokens(folder / "target", vocabulary.target.size, count)
     if source is None or target is None:
         return None
     splits = {name: workdir.read_split(name) for name in summary.pairs if name != "train"}

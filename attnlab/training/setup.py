@@ -19,6 +19,7 @@ from attnlab.models.blueprint import Blueprint
 from attnlab.models.build import build_blueprint, plugin_settings
 from attnlab.runs.plugins import run_plugin
 from attnlab.runs.workdir import Workdir
+from attnlab.storage import locate
 from attnlab.training.fine_tuning import inherit_model
 from attnlab.training.preparing import PreparedData, prepare_data
 from attnlab.training.resuming import check_same_plugins, check_same_settings, keep_warmup
@@ -79,8 +80,8 @@ def _checked(config: ConfigDict, workdir: Workdir, resumes: bool) -> tuple[Confi
         config = inherit_model(config, workdir if resumes else Workdir(config.train.init_from))
 
     names = config.plugins if isinstance(config.plugins, list | tuple) else [config.plugins]
-    plugins = [Path(str(name)).expanduser() for name in names]
-    config.plugins = tuple(plugins)
+    plugins = [locate(str(name)) for name in names]
+    config.plugins = tuple(map(str, plugins))
     for plugin in plugins:
         run_plugin(plugin)
     config = resolve(config, plugin_settings(config))

@@ -139,6 +139,12 @@ def test_multi30k_from_files_on_disk(mirror, tmp_path):
     assert pairs == [("train.de 0", "train.en 0")]
 
 
+def test_multi30k_in_a_bucket(mirror, bucket):
+    assert len(read("multi30k:train", tfds_dir=f"{bucket}/tfds")) == 5
+    mirror.clear()
+    assert read("multi30k:val[4:]", tfds_dir=f"{bucket}/tfds") == [("val.de 4", "val.en 4")]
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [(None, "Not Found"), (lambda x: x[:9], "cut short"), (lambda x: x[::-1], "wrong checksum")],

@@ -74,7 +74,9 @@ def _workbook(path: Path) -> Iterator[Any]:
 
     with contextlib.ExitStack() as stack:
         file: IO[bytes] = stack.enter_context(open_binary(path))
-        if not zipfile.is_zipfile(path) or path.suffix.lower() == ".zip":
+        is_zip = zipfile.is_zipfile(file)
+        file.seek(0)
+        if not is_zip or path.suffix.lower() == ".zip":
             chunks, file = (
                 plain_chunks(file, str(path)),
                 stack.enter_context(tempfile.TemporaryFile()),
