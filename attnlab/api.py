@@ -40,6 +40,7 @@ def load(
     average: int = 1,
     trust_code: bool = False,
     batch_size: int | None = None,
+    dtype: str = "float32",
 ) -> "Model":
     """A trained model, or an ensemble of several workdirs that share a vocabulary.
 
@@ -48,6 +49,7 @@ def load(
         average: takes the mean of this many best or last checkpoints.
         trust_code: runs the copies of plugins that the workdir holds.
         batch_size: sentences that are run at once; 64 for each device by default.
+        dtype: of the activations. "bfloat16" is for accelerators.
     """
     paths = [workdir] if isinstance(workdir, str | os.PathLike) else list(workdir)
     return Model(
@@ -57,6 +59,7 @@ def load(
             average=average,
             trust_code=trust_code,
             batch_size=batch_size,
+            dtype=dtype,
         )
     )
 

@@ -1,24 +1,100 @@
-"""Data parallelism: every device holds the parameters and takes a share of a batch's rows."""
+"""Where arrays live. Each device takes a share of a batch's rows."""
 
-from collections.abc import Sequence
+import contextlib
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from attnlab.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
 
 AXIS = "data"
 WHOLE = PartitionSpec()
 BY_ROWS = PartitionSpec(AXIS)
+_DEVICE_FILES = Path("/dev")
 
 
 def make_mesh(devices: Sequence[Any] | None = None) -> Mesh:
-    """A line of devices: all local ones by default."""
-    return Mesh(devices or jax.local_devices(), (AXIS,), axis_types=(AxisType.Auto,))
+    """A line of devices, host by host: all local ones by default."""
+    line = sorted(devices or jax.local_devices(), key=lambda device: device.process_index)
+    return Mesh(line, (AXIS,), axis_types=(AxisType.Auto,))
 
 
-def replicate(tree: Any, mesh: Mesh) -> Any:
-    return jax.device_put(tree, NamedSharding(mesh, WHOLE))
+def split_axis(shape: tuple[int, ...], devices: int) -> int | None:
+    """The axis along which a sharded array is cut: the first that the devices divide."""
+    return next((axis for axis, size in enumerate(shape) if size % devices == 0), None)
+
+
+def shardings(tree: Any, mesh: Mesh, sharded: bool = False) -> Any:
+    """For each array: whole on every device, or if `sharded`, a part on each where it can be."""
+
+    def of(array: Any) -> NamedSharding:
+        axis = split_axis(array.shape, mesh.size) if sharded else None
+        return NamedSharding(mesh, WHOLE if axis is None else PartitionSpec(*[None] * axis, AXIS))
+
+    return jax.tree.map(of, tree)
+
+
+def place(tree: Any, mesh: Mesh, sharded: bool = False) -> Any:
+    """Puts arrays on the devices. Every host must give the same ones."""
+    wanted = shardings(tree, mesh, sharded)
+    if not mesh.is_multi_process:
+        return jax.device_put(tree, wanted)
+
+    def put(array: Any, sharding: NamedSharding) -> jax.Array:
+        return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
+
+    return jax.tree.map(put, tree, wanted)
+
+
+def join_rows(tree: Any, mesh: Mesh) -> Any:
+    """Arrays whose rows are those of all hosts, from this host's own."""
+    if not mesh.is_multi_process:
+        return tree
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, BY_ROWS), tree)
+
+
+def fetch(tree: Any) -> Any:
+    """Whole NumPy arrays, on every host. One at a time, so that no device holds them all."""
+
+    def whole(array: jax.Array) -> np.ndarray:
+        if array.is_fully_addressable or array.is_fully_replicated:
+            return np.array(array)
+        return multihost_utils.process_allgather(array, tiled=True)
+
+    return jax.tree.map(whole, tree)
 
 
 def describe(mesh: Mesh) -> str:
-    return f"{mesh.size} x {mesh.devices.flat[0].device_kind}"
+    hosts = len({device.process_index for device in mesh.devices.flat})
+    return f"{mesh.size} x {mesh.devices.flat[0].device_kind}" + f" on {hosts} hosts" * (hosts > 1)
+
+
+def warn_of_unused_gpu() -> None:
+    hidden = os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    asked_for = hidden or os.getenv("JAX_PLATFORMS") == "cpu"
+    if jax.default_backend() == "cpu" and not asked_for and any(_DEVICE_FILES.glob("nvidia[0-9]*")):
+        log.warning(
+            "This machine has an NVIDIA GPU that JAX cannot use, so this runs on the CPU. Install "
+            'attnlab\'s extra, as in pip install ".[cuda]", and check the driver with nvidia-smi.'
+        )
+
+
+@contextlib.contextmanager
+def memory_errors(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:
+        signs = ("RESOURCE_EXHAUSTED", "Out of memory")
+        ran_out = isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+        if isinstance(error, UserError) or not ran_out:
+            raise
+        raise UserError(f"Out of memory ({first_line(error)}). {remedy}") from error

@@ -12,6 +12,7 @@ from types import ModuleType
 from absl import flags
 
 from attnlab.allocator import keep_freed_memory
+from attnlab.commands import cluster
 from attnlab.errors import UserError, did_you_mean
 from attnlab.progress import LogHandler
 from attnlab.storage import cloud_errors
@@ -24,6 +25,7 @@ COMMANDS = {
     "score": "score",
     "inspect": "inspect",
     "import": "import_model",
+    "check": "check",
 }
 _OVERRIDE = "--config."
 
@@ -144,7 +146,9 @@ def run() -> None:
     os.environ.setdefault("EPATH_USE_TF", "0")  # TFDS would read gs:// through TensorFlow
     # Orbax and TFDS log through it, with tracebacks of failures that we report ourselves.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
-    sys.exit(main(sys.argv[1:]))
+    if status := main(sys.argv[1:]):
+        cluster.leave_after_failure(status)
+    sys.exit(status)
 
 
 if __name__ == "__main__":

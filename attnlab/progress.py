@@ -58,7 +58,8 @@ class Progress:
     ) -> None:
         """With `own_status`, the caller tells the rate and the time left through `status`."""
         self._unit, self._total, self._done = unit, total, done
-        self._last_line, self._silent = time.monotonic(), own_status or hidden
+        self._last_line, self._silent = time.monotonic(), own_status
+        self._hidden = hidden
         self._bar = None
         if not hidden and (sys.stderr.isatty() or "ipykernel" in sys.modules):
             self._bar = tqdm(
@@ -79,6 +80,8 @@ class Progress:
             self.status("")
 
     def status(self, text: str) -> None:
+        if self._hidden:
+            return
         if self._bar is not None:
             self._bar.set_postfix_str(text)
             return

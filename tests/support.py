@@ -66,11 +66,11 @@ def tiny_flags(corpus, workdir, **values):
     return ["--config=transformer", f"--workdir={workdir}", *flags]
 
 
-def start(*arguments, environment=None, **options):
+def start(*arguments, module="attnlab.main", environment=None, **options):
     """A command as a process of its own."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen(
-        [sys.executable, "-m", "attnlab.main", *map(str, arguments)],
+        [sys.executable, "-m", module, *map(str, arguments)],
         env=os.environ | (environment or {}),
         encoding="utf-8",
         **pipes | options,
@@ -78,7 +78,7 @@ def start(*arguments, environment=None, **options):
 
 
 def finish(process, stdin=None, status=0):
-    out, err = process.communicate(stdin, timeout=300)
+    out, err = process.communicate(stdin, timeout=150)
     assert process.returncode == status, err
     assert "Traceback" not in err, err
     return out, err

@@ -10,12 +10,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from attnlab.attention import fused as fused_kernel
 from attnlab.attention.cache import KeyValueCache
 from attnlab.attention.dropout import DropoutKey, checked_rate, dropout
 from attnlab.attention.masks import checked_mask, distances
-from attnlab.attention.normalisers import NORMALISERS, Normaliser, normalise
+from attnlab.attention.normalisers import NORMALISERS, Normaliser, Softmax, normalise
 from attnlab.attention.rotary import rotate
-from attnlab.attention.scores import SCORES, Score, StatefulScore
+from attnlab.attention.scores import SCORES, DotScore, ScaledDotScore, Score, StatefulScore
 
 Positions = Int[Array, "#batch length"]
 
@@ -39,6 +40,7 @@ class MultiHeadAttention(nnx.Module):
         score, normaliser: registered names, or constructors.
         dropout: the rate on the weights. It applies in calls that pass a `dropout_key`.
         rotary: whether to rotate queries and keys by their positions.
+        fused: whether to use cuDNN's kernel wherever it applies.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class MultiHeadAttention(nnx.Module):
         dropout: float = 0.0,
         use_bias: bool = True,
         rotary: bool = False,
+        fused: bool = True,
         rngs: nnx.Rngs,
     ) -> None:
         if heads < 1 or (head_features is None and features % heads):
@@ -65,6 +68,7 @@ class MultiHeadAttention(nnx.Module):
         self.head_features = size = head_features or features // heads
         self.dropout = checked_rate(dropout)
         self.rotary = rotary
+        self.fused = fused
         if heads % self.key_value_heads:
             raise ValueError(f"key_value_heads ({key_value_heads}) must divide heads ({heads}).")
         if rotary and size % 2:
@@ -185,17 +189,33 @@ class MultiHeadAttention(nnx.Module):
             queries = rotate(queries, positions)
         # Query heads that share a key head are laid end to end, so its keys are never copied.
         by_group, by_head = (batch, self.key_value_heads, -1), (batch, self.heads, count)
-        queries = queries.reshape(*by_group, self.head_features)
-        scores = self._per_head(type(self.score).__call__, queries, memory.keys)
+        grouped = queries.reshape(*by_group, self.head_features)
+        scores = self._per_head(type(self.score).__call__, grouped, memory.keys)
         scores = scores.reshape(*by_head, memory.capacity)
         if bias is not None:
             scores += bias
         weights = normalise(self.normaliser, scores, mask[:, None], distance[:, None])
 
-        kept = dropout(weights, self.dropout, dropout_key).astype(memory.values.dtype)
-        heads = kept.reshape(*by_group, memory.capacity) @ memory.values
+        if self._fuses(queries, bias, dropout_key):  # under `jit`, unread weights are never made
+            scale = self.head_features**-0.5 if type(self.score) is ScaledDotScore else 1.0
+            heads = fused_kernel.attend(queries, memory.keys, memory.values, mask, scale)
+        else:
+            kept = dropout(weights, self.dropout, dropout_key).astype(memory.values.dtype)
+            heads = kept.reshape(*by_group, memory.capacity) @ memory.values
         joined = heads.reshape(*by_head, -1).swapaxes(1, 2).reshape(batch, count, -1)
         return self.output(joined), weights
+
+    def _fuses(self, queries: Array, bias: Array | None, dropout_key: DropoutKey) -> bool:
+        obstacles = {
+            "fused attention is turned off": not self.fused,
+            "the score is not dot or scaled_dot": type(self.score)
+            not in (DotScore, ScaledDotScore),
+            "the normaliser is not softmax": type(self.normaliser) is not Softmax,
+            "the weights have dropout": self.dropout > 0 and dropout_key is not None,
+            "the scores have a bias, as relative positions give": bias is not None,
+            "there is one query": queries.shape[2] == 1,
+        }
+        return fused_kernel.applies(queries, obstacles)
 
     def _split_heads(
         self, inputs: Float[Array, "batch length heads*features"]

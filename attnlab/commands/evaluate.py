@@ -5,7 +5,7 @@ import logging
 
 from absl import flags
 
-from attnlab.commands import shared_flags
+from attnlab.commands import cluster, shared_flags
 from attnlab.data.corpora import open_corpus
 from attnlab.data.pairs import Pair
 from attnlab.errors import UserError
@@ -20,10 +20,12 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("corpus", None, shared_flags.CORPUS_HELP + own, values)
     flags.DEFINE_bool("json", False, "Print one JSON object.", values)
     shared_flags.define_search_flags(values)
+    cluster.define_flags(values)
 
 
 def run(values: flags.FlagValues) -> None:
     shared_flags.chosen_search(values)
+    cluster.join(values)
     translator = shared_flags.load_model(values)
     if values.corpus in (None, "dev", "test"):
         name, pairs = _stored(Workdir(shared_flags.workdirs(values)[0]), values.corpus)
@@ -31,11 +33,15 @@ def run(values: flags.FlagValues) -> None:
         data = shared_flags.reading_settings(values, translator.config)
         name, pairs = values.corpus, open_corpus(values.corpus, data).load()
 
+    from attnlab import hosts
     from attnlab.evaluation.evaluate import evaluate
     from attnlab.evaluation.metrics import format_metrics
 
     options = shared_flags.chosen_search(values, translator.config)
-    metrics = evaluate(translator, pairs, options, show_progress=True).metrics
+    with hosts.contact_errors():
+        metrics = evaluate(translator, pairs, options, show_progress=True).metrics
+    if not hosts.is_first():
+        return
     if values.json:
         print(json.dumps(metrics))
     else:

@@ -4,10 +4,11 @@ import os
 
 from absl import flags
 
-from attnlab.commands.train import config_and_workdir
-from attnlab.commands.train import define_flags as define_flags
+from attnlab.commands.train import config_and_workdir, define_run_flags
 from attnlab.commands.train import settings_help as settings_help
 from attnlab.runs.workdir import Workdir
+
+define_flags = define_run_flags
 
 
 def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:

@@ -6,6 +6,7 @@ from absl import flags
 from ml_collections import ConfigDict
 
 from attnlab.config.resolve import override
+from attnlab.config.settings import SETTINGS
 from attnlab.errors import UserError
 from attnlab.search.options import OPTIONS, SearchOptions, search_options
 from attnlab.storage import locate
@@ -30,6 +31,8 @@ def define_model_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("trust_code", False, "Run the plugins that the workdir holds.", values)
     at_once = "Sentences run at once. By default 64 for each device."
     flags.DEFINE_integer("batch_size", None, at_once, lower_bound=1, flag_values=values)
+    dtypes = SETTINGS["train.dtype"].choices
+    flags.DEFINE_enum("dtype", dtypes[0], dtypes, "bfloat16 is for accelerators.", values)
     for name, meaning in _READING.items():
         flags.DEFINE_string(name, None, meaning, values)
 
@@ -71,6 +74,7 @@ def load_model(values: flags.FlagValues) -> "Translator":
         average=values.average,
         trust_code=values.trust_code,
         batch_size=values.batch_size,
+        dtype=values.dtype,
     )
 
 

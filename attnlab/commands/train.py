@@ -5,12 +5,18 @@ from pathlib import Path
 from absl import flags
 from ml_collections import ConfigDict
 
+from attnlab.commands import cluster
 from attnlab.config.presets import load_config, preset_names
 from attnlab.config.resolve import parse_value
 from attnlab.config.settings import SETTINGS
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    define_run_flags(values)
+    cluster.define_flags(values)
+
+
+def define_run_flags(values: flags.FlagValues) -> None:
     presets = ", ".join(preset_names())
     flags.DEFINE_string("config", "default", f"A Python file or a preset: {presets}.", values)
     flags.DEFINE_string("workdir", None, "The run's folder. By default runs/CONFIG_NAME.", values)
@@ -24,19 +30,27 @@ def settings_help() -> str:
     return "\n".join(lines)
 
 
+def chosen_config(values: flags.FlagValues, overrides: dict[str, str]) -> ConfigDict:
+    return load_config(values.config, {k: parse_value(k, text) for k, text in overrides.items()})
+
+
 def config_and_workdir(
     values: flags.FlagValues, overrides: dict[str, str]
 ) -> tuple[ConfigDict, str]:
-    config = load_config(values.config, {k: parse_value(k, text) for k, text in overrides.items()})
+    config = chosen_config(values, overrides)
     return config, f"runs/{Path(values.config).stem}" if values.workdir is None else values.workdir
 
 
 def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     config, workdir = config_and_workdir(values, overrides)
+    cluster.join(values)
 
+    from attnlab import hosts
     from attnlab.api import train
     from attnlab.evaluation.metrics import format_metrics
 
     results = train(config, workdir)
+    if not hosts.is_first():
+        return
     print(f"{results['split']} set, {results['items']:,} items, step {results['best_step']}")
     print(format_metrics(results))

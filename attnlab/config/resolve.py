@@ -125,6 +125,8 @@ def _check_together(config: ConfigDict) -> None:
                 f"{model} is given for a side whose tokenizer is {kind}. Set data.source_tokenizer "
                 f"or data.target_tokenizer to sentencepiece."
             )
+    if train.shard_state and train.parallelism != "shard_map":
+        raise UserError("train.shard_state needs train.parallelism=shard_map.")
     if train.warmup_steps > train.steps:
         raise UserError(
             f"train.warmup_steps ({train.warmup_steps}) is more than train.steps ({train.steps}). "

@@ -67,6 +67,8 @@ def _sister_split(split: str) -> Callable[[ConfigDict], str]:
 _MULTI30K = {"dev": "val", "test": "test_2016_flickr"}
 TOKENIZERS = ("sentencepiece", "character", "whitespace")
 METRICS = ("bleu", "chrf", "sequence_error_rate", "token_error_rate", "perplexity")
+# Of the settings under `model`, those that change how it is computed and not what.
+SPEED_SETTINGS = ("model.remat", "model.attention.fused")
 MAX_TOKENS = 4096  # in one line
 MAX_BEAM = 100
 MAX_VOCAB = 1_000_000
@@ -125,6 +127,7 @@ SETTINGS: dict[str, Setting] = {
     "model.embedding_features": _width("The width of the embeddings."),
     "model.tie_output": Setting(True, "Use the target embedding as the output layer."),
     "model.dropout": _rate(0.1, "On embeddings and on the output of each layer."),
+    "model.remat": Setting(False, "Compute each layer again for its gradient, to save memory."),
     "model.encoder.kind": Setting("transformer", "rnn, gru, lstm, transformer or a plugin's."),
     "model.encoder.layers": _count(3, "The encoder's depth."),
     "model.encoder.features": _width("The encoder's width, both directions together."),
@@ -144,6 +147,7 @@ SETTINGS: dict[str, Setting] = {
     "model.attention.head_features": _count(None, "The size of a head. None: width / heads."),
     "model.attention.mlp_features": _count(None, "The mlp score's hidden size. None: the query's."),
     "model.attention.dropout": _rate(0.0, "On the attention weights."),
+    "model.attention.fused": Setting(True, "Use cuDNN's kernel where a GPU and the model allow."),
     "model.transformer.feed_forward": _count(None, "The hidden size. None: 4 times the width."),
     "model.transformer.activation": _choice("In the feed-forward net.", "relu", "gelu", "silu"),
     "model.transformer.gated": Setting(False, "Multiply the activation by a linear gate."),
@@ -169,7 +173,10 @@ SETTINGS: dict[str, Setting] = {
         "The decay after the warm-up.", "linear", "cosine", "inverse_sqrt", "constant"
     ),
     "train.warmup_steps": _count(
-        None, "Follows train.steps: a tenth.", at_least=0, follows=lambda c: c.train.steps // 10
+        None,
+        "Follows train.steps: a tenth, up to 4,000.",
+        at_least=0,
+        follows=lambda c: min(c.train.steps // 10, 4000),
     ),
     "train.adam_b1": _rate(0.9, "Adam's decay of the mean."),
     "train.adam_b2": _rate(0.98, "Adam's decay of the variance."),
@@ -179,6 +186,7 @@ SETTINGS: dict[str, Setting] = {
     "train.label_smoothing": _rate(0.1, "Probability spread over the whole vocabulary."),
     "train.dtype": _choice("Of activations. Parameters stay float32.", "float32", "bfloat16"),
     "train.parallelism": _choice("How a step is spread over devices.", "shard_map", "pmap"),
+    "train.shard_state": Setting(False, "Spread parameters and optimizer state over the devices."),
     "train.log_every": _count(50, "Steps between rows of metrics.jsonl."),
     "train.eval_every": _count(
         None,

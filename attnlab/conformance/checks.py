@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 from attnlab.conformance.subject import VOCAB, Subject
 from attnlab.data.batches import Batch, fill_rows
-from attnlab.data.tokenizers import END, PAD, UNKNOWN
-from attnlab.models.interfaces import DecoderState
+from attnlab.data.tokenizers import END, UNKNOWN
 
 Pair = tuple[list[int], list[int]]
 _PAIRS: list[Pair] = [
@@ -42,24 +40,10 @@ def _require_close(got: np.ndarray, wanted: np.ndarray, fault: str) -> None:
 
 
 def step_equals_full_pass(subject: Subject) -> None:
-    @jax.jit
-    def stepwise(params: Any, batch: Batch) -> Any:
-        model = subject.blueprint.bind(params)
-        fixed, first = model.start(batch.source, _WIDTH)
-
-        def advance(carry: Any, token: Any) -> Any:
-            moving, previous = carry
-            logits, state = model.step(DecoderState(fixed, moving), previous)
-            return (state.moving, token), logits
-
-        start = jnp.full(len(batch.target.tokens), PAD, jnp.int32)
-        return jax.lax.scan(advance, (first, start), batch.target.tokens.T)[1].swapaxes(0, 1)
-
     batch = _plain(_PAIRS)
     real = batch.target.segments != 0
-    with jax.default_matmul_precision("highest"):
-        stepped = np.asarray(stepwise(subject.params, batch))
-    _require_close(stepped[real], subject.logits(batch)[real], "Steps differ from the full pass.")
+    stepped, full = subject.stepwise_logits(batch), subject.logits(batch)
+    _require_close(stepped[real], full[real], "Steps differ from the full pass.")
 
 
 def packed_equals_unpacked(subject: Subject) -> None:

@@ -1,13 +1,18 @@
 """A small model under test, with the programs that several checks share."""
 
 from functools import cached_property
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from attnlab.data.batches import Batch
+from attnlab.data.tokenizers import PAD
 from attnlab.models.blueprint import Blueprint, Params
+from attnlab.models.interfaces import DecoderState
+from attnlab.models.seq2seq import Seq2Seq
 from attnlab.training.loss import summed_loss
 
 VOCAB = 9
@@ -39,3 +44,22 @@ class Subject:
     def logits(self, batch: Batch) -> np.ndarray:
         with jax.default_matmul_precision("highest"):  # accelerators round to fewer bits otherwise
             return np.asarray(self._logits(self.params, batch))
+
+    def stepwise_logits(self, batch: Batch) -> np.ndarray:
+        run = jax.jit(lambda params, batch: stepwise_logits(self.blueprint.bind(params), batch))
+        with jax.default_matmul_precision("highest"):
+            return np.asarray(run(self.params, batch))
+
+
+def stepwise_logits(model: Seq2Seq, batch: Batch) -> Array:
+    """What `model(batch)` gives, but one token at a time, as in search. Rows are not packed."""
+    rows, width = batch.target.tokens.shape
+    fixed, first = model.start(batch.source, width)
+
+    def advance(carry: Any, token: Array) -> Any:
+        moving, previous = carry
+        logits, state = model.step(DecoderState(fixed, moving), previous)
+        return (state.moving, token), logits
+
+    start = jnp.full(rows, PAD, jnp.int32)
+    return jax.lax.scan(advance, (first, start), batch.target.tokens.T)[1].swapaxes(0, 1)

@@ -5,6 +5,7 @@ import dataclasses
 import math
 from typing import Any
 
+from attnlab import hosts
 from attnlab.data.pairs import Pair
 from attnlab.evaluation.metrics import text_metrics
 from attnlab.inference.translator import Translator
@@ -42,15 +43,27 @@ def evaluate(
     *,
     show_progress: bool = False,
 ) -> Evaluation:
-    """Every row counts. Perplexity is per target token, end tokens included, without smoothing."""
-    data = translator.config.data
-    scored = dataclasses.replace(translator, notes=None).score(pairs)  # search gives the notes
-    loss = -sum(one.log_prob for one in scored) / sum(len(one.tokens) for one in scored)
+    """Every row counts once. Each host takes a share of them, and all get the same result.
 
+    Perplexity is per target token, end tokens included, without smoothing.
+    """
+    data = translator.config.data
     sources, references = map(list, zip(*group_references(pairs, data.lexicon), strict=True))
-    with contextlib.closing(Progress("line", len(sources), hidden=not show_progress)) as progress:
-        n_bests = translator.search(sources, options, on_progress=progress.advance)
-    outputs = [n_best[0].text for n_best in n_bests]
+
+    def own_part() -> tuple[float, int, list[str]]:
+        rows, items = hosts.share(len(pairs)), hosts.share(len(sources))
+        quiet = dataclasses.replace(translator, notes=None)  # search gives the notes
+        scored = quiet.score(pairs[rows], rows.start + 1)
+        hidden = not (show_progress and hosts.is_first())
+        with contextlib.closing(Progress("line", len(sources[items]), hidden=hidden)) as progress:
+            n_bests = translator.search(
+                sources[items], options, first=items.start + 1, on_progress=progress.advance
+            )
+        log_prob, tokens = sum(s.log_prob for s in scored), sum(len(s.tokens) for s in scored)
+        return log_prob, tokens, [n_best[0].text for n_best in n_bests]
+
+    log_probs, tokens, parts = zip(*hosts.gather(hosts.together(own_part)), strict=True)
+    loss, outputs = -sum(log_probs) / sum(tokens), [text for part in parts for text in part]
     metrics = text_metrics(
         outputs,
         references,

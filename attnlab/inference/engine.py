@@ -9,7 +9,7 @@ import numpy as np
 
 from attnlab.config.settings import MAX_TOKENS
 from attnlab.data.batches import Batch, fill_rows
-from attnlab.devices import make_mesh, replicate
+from attnlab.devices import make_mesh, memory_errors, place
 from attnlab.inference import programs
 from attnlab.inference.grouping import Group, group_by_length
 from attnlab.models.blueprint import Blueprint, Params
@@ -18,6 +18,9 @@ from attnlab.search.options import SearchOptions
 
 Ids = Sequence[Sequence[int]]
 ROWS_PER_DEVICE = 64
+_TO_SAVE_MEMORY = (
+    "Lower --batch_size or --beam_size (in training, search.beam_size), or split very long lines."
+)
 
 
 class Found(NamedTuple):
@@ -42,9 +45,10 @@ class Engine:
         length_ratio: float,
         length_margin: int,
         batch_size: int | None = None,
+        dtype: str = "float32",
     ) -> None:
         self.blueprints = blueprints
-        self._mesh = make_mesh()
+        self._mesh, self._dtype = make_mesh(), dtype
         self._length_ratio, self._length_margin = length_ratio, length_margin
         self._batch_size = batch_size or ROWS_PER_DEVICE * self._mesh.size
         self._compiled: dict[Any, Callable[..., Any]] = {}
@@ -52,7 +56,7 @@ class Engine:
 
     def use(self, params: Sequence[Params]) -> None:
         """Takes other parameters, and keeps what is compiled."""
-        self._params = replicate(list(params), self._mesh)
+        self._params = place(list(params), self._mesh)
 
     def search(
         self,
@@ -158,9 +162,10 @@ class Engine:
         key = (program, *static.items())
         if key not in self._compiled:
             self._compiled[key] = programs.compile_program(
-                program, self.blueprints, self._mesh, **static
+                program, self.blueprints, self._mesh, self._dtype, **static
             )
-        return jax.device_get(self._compiled[key](self._params, inputs))
+        with memory_errors(_TO_SAVE_MEMORY):
+            return jax.device_get(self._compiled[key](self._params, inputs))
 
 
 def _read_row(result: SearchResult, row: int) -> list[Found]:

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
-from attnlab.config.resolve import resolve
+from attnlab.config.resolve import checked, resolve
+from attnlab.config.settings import SETTINGS
 from attnlab.data.vocabulary import Vocabulary
+from attnlab.devices import warn_of_unused_gpu
 from attnlab.errors import UserError
 from attnlab.inference.engine import Engine
 from attnlab.inference.notes import LineNotes
@@ -34,12 +36,15 @@ def load_translator(
     average: int = 1,
     trust_code: bool = False,
     batch_size: int | None = None,
+    dtype: str = "float32",
 ) -> Translator:
     """Several workdirs make an ensemble, which takes its search settings from the first."""
     if not paths:
         raise UserError("Give at least one workdir.")
     if batch_size is not None and batch_size < 1:
         raise UserError(f"batch_size must be at least 1, not {batch_size}.")
+    checked("dtype", dtype, SETTINGS["train.dtype"])
+    warn_of_unused_gpu()
     members = [_load(Workdir(path), checkpoint, average, trust_code) for path in paths]
     config, vocabulary = members[0].config, members[0].vocabulary
     for path, member in zip(paths[1:], members[1:], strict=True):
@@ -54,6 +59,7 @@ def load_translator(
         length_ratio=config.search.length_ratio,
         length_margin=config.search.length_margin,
         batch_size=batch_size,
+        dtype=dtype,
     )
     return Translator(config, vocabulary, engine, LineNotes(config.data.max_length))
 

@@ -22,12 +22,16 @@ Models = Sequence[Seq2Seq]
 
 
 def compile_program(
-    program: Callable[..., Any], blueprints: Sequence[Blueprint], mesh: Mesh, **static: Any
+    program: Callable[..., Any],
+    blueprints: Sequence[Blueprint],
+    mesh: Mesh,
+    dtype: str,
+    **static: Any,
 ) -> Callable[..., Any]:
     """`program(models, *inputs)` as a function of `(params, inputs)`, with rows over devices."""
 
     def on_device(params: Sequence[Params], inputs: tuple[Any, ...]) -> Any:
-        models = [blueprint.bind(p) for blueprint, p in zip(blueprints, params, strict=True)]
+        models = [b.bind(p, dtype) for b, p in zip(blueprints, params, strict=True)]
         return program(models, *inputs, **static)
 
     spread = partial(jax.shard_map, mesh=mesh, in_specs=(WHOLE, BY_ROWS), out_specs=BY_ROWS)
@@ -78,4 +82,4 @@ def attend_rows(models: Models, batch: Batch) -> dict[str, Weights]:
 
 def embed_rows(models: Models, source: Rows) -> Float[Array, "batch features"]:
     (model,) = models
-    return model.encode(source).summary
+    return model.encode(source).summary.astype(jnp.float32)

@@ -82,6 +82,7 @@ def build_blueprint(
         key_value_heads=model.attention.key_value_heads,
         head_features=model.attention.head_features,
         dropout=model.attention.dropout,
+        fused=model.attention.fused,
     )
     make_encoder = _constructor(config, "model.encoder.kind")
     make_decoder = _constructor(config, "model.decoder.kind")

@@ -76,6 +76,7 @@ class AttentionSpec:
     key_value_heads: int | None
     head_features: int | None
     dropout: float
+    fused: bool = True
     use_bias: bool = True
 
     def single_head(self, features: int, memory: MemorySpec, rngs: nnx.Rngs) -> Attention | None:
@@ -124,6 +125,7 @@ class AttentionSpec:
             dropout=self.dropout,
             use_bias=self.use_bias,
             rotary=rotary,
+            fused=self.fused,
             rngs=rngs,
         )
 

@@ -30,10 +30,17 @@ def _keep_where(real: Bool[Array, "batch"], new: Any, old: Any) -> Any:
     )
 
 
+def _scan(advance: Any, first: Any, steps: Any, remat: bool, reverse: bool = False) -> Any:
+    """With `remat`, only the state is kept for the gradient, and each step is computed again."""
+    advance = jax.checkpoint(advance, prevent_cse=False) if remat else advance
+    return jax.lax.scan(advance, first, steps, reverse=reverse)
+
+
 def _run_cell(
     cell: Cell,
     inputs: Float[Array, "length batch input_features"],
     real: Bool[Array, "length batch"],
+    remat: bool,
     reverse: bool,
 ) -> tuple[CellState, Float[Array, "length batch features"]]:
     def advance(state: CellState, step: tuple[Array, Array]) -> tuple[CellState, Array]:
@@ -42,7 +49,7 @@ def _run_cell(
         return state, state[0]
 
     zeros = (jnp.zeros((inputs.shape[1], cell.features), inputs.dtype),) * cell.state_arrays
-    return jax.lax.scan(advance, zeros, (cell.input(inputs), real), reverse=reverse)
+    return _scan(advance, zeros, (cell.input(inputs), real), remat, reverse)
 
 
 class RecurrentEncoder(Encoder):
@@ -59,6 +66,7 @@ class RecurrentEncoder(Encoder):
         layers: int,
         bidirectional: bool,
         dropout: float,
+        remat: bool,
         rngs: nnx.Rngs,
     ) -> None:
         directions = 2 if bidirectional else 1
@@ -69,6 +77,7 @@ class RecurrentEncoder(Encoder):
             )
         self.features = features
         self.dropout = dropout
+        self.remat = remat
         self.layers = nnx.List(
             nnx.List(self.cell(size, features // directions, rngs=rngs) for _ in range(directions))
             for size in [input_features] + [features] * (layers - 1)
@@ -83,7 +92,9 @@ class RecurrentEncoder(Encoder):
         last_state = []
         for cells, key in zip(self.layers, split_key(dropout_key, len(self.layers)), strict=True):
             x = dropout(x, self.dropout, key)
-            passes = [_run_cell(cell, x, real, reverse=i == 1) for i, cell in enumerate(cells)]
+            passes = [
+                _run_cell(cell, x, real, self.remat, reverse=i == 1) for i, cell in enumerate(cells)
+            ]
             last, x = jax.tree.map(lambda *halves: jnp.concatenate(halves, axis=-1), *passes)
             last_state.append(last)
         return Memory(
@@ -128,9 +139,11 @@ class RecurrentDecoder(Decoder):
         layers: int,
         input_feeding: bool,
         dropout: float,
+        remat: bool,
         rngs: nnx.Rngs,
     ) -> None:
         self.dropout = dropout
+        self.remat = remat
         self.layers = nnx.List(
             self.cell(size, features, rngs=rngs)
             for size in [input_features] + [features] * (layers - 1)
@@ -166,7 +179,7 @@ class RecurrentDecoder(Decoder):
             return _keep_where(is_real, new, carry), (new.cells[-1][0], new.context, weights)
 
         steps = (self.layers[0].input(x), (inputs.segments != 0).T, step_keys)
-        carry, (states, contexts, weights) = jax.lax.scan(advance, carry or first, steps)
+        carry, (states, contexts, weights) = _scan(advance, carry or first, steps, self.remat)
         outputs = self._output(states, contexts, output_key).swapaxes(0, 1)
         cross_weights = () if weights is None else (jnp.moveaxis(weights, 0, 2),)
         return Decoded(outputs, carry, cross_weights=cross_weights)

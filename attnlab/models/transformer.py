@@ -3,9 +3,10 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.attention import KeyValueCache, segment_mask
 from attnlab.attention.dropout import DropoutKey, dropout, split_key
@@ -59,6 +60,16 @@ class Source(NamedTuple):
     summary: Float[Array, "batch features"] | None  # only without attention
 
 
+class View(NamedTuple):
+    """What each position may see, which is the same in every layer."""
+
+    positions: Int[Array, "batch length"]
+    mask: Bool[Array, "batch length length"] | None
+    bias: Float[Array, "#batch heads length key"] | None
+    source_positions: Int[Array, "batch source"] | None = None
+    source_mask: Bool[Array, "batch length source"] | None = None
+
+
 class Residual(nnx.Module):
     """Pre-norm: x + f(norm(x)). Post-norm: norm(x + f(x))."""
 
@@ -78,7 +89,7 @@ class Residual(nnx.Module):
 
 
 class Layer(nnx.Module):
-    """The parameters of self-attention, attention to the source if any, and a feed-forward net."""
+    """Self-attention, attention to the source if any, and a feed-forward net."""
 
     def __init__(
         self,
@@ -102,6 +113,44 @@ class Layer(nnx.Module):
             features, hidden, settings.activation, settings.gated, settings.bias, rngs
         )
         self.feed_forward_residual = Residual(features, rate, settings, rngs)
+        self.causal = memory is not None
+
+    def __call__(
+        self,
+        x: States,
+        view: View,
+        memory: KeyValueCache | None,
+        cache: KeyValueCache | None,
+        dropout_key: DropoutKey,
+    ) -> tuple[States, KeyValueCache | None, Array | None, Array | None]:
+        """Returns the states, the cache, and the weights of self- and of cross-attention."""
+        keys, cross_weights = split_key(dropout_key, 5), None
+        update, cache, self_weights = self.self_attention(
+            self.self_residual.enter(x),
+            mask=view.mask,
+            causal=self.causal,
+            bias=view.bias,
+            cache=cache,
+            positions=view.positions,
+            dropout_key=keys[0],
+            return_weights=True,
+        )
+        x = self.self_residual.leave(x, update, keys[1])
+
+        if memory and self.cross_attention and self.cross_residual:
+            update, cross_weights = self.cross_attention.attend(
+                self.cross_residual.enter(x),
+                memory,
+                mask=view.source_mask,
+                positions=view.positions,
+                key_positions=view.source_positions,
+                dropout_key=keys[2],
+            )
+            x = self.cross_residual.leave(x, update, keys[3])
+
+        update = self.feed_forward(self.feed_forward_residual.enter(x))
+        x = self.feed_forward_residual.leave(x, update, keys[4])
+        return x, cache, self_weights, cross_weights
 
 
 class Stack(nnx.Module):
@@ -116,17 +165,18 @@ class Stack(nnx.Module):
         attention: AttentionSpec,
         rate: float,
         settings: TransformerSettings,
+        remat: bool,
         rngs: nnx.Rngs,
     ) -> None:
-        self.causal = memory is not None
         self.rate = rate
+        self.remat = remat
         self.resize = Resize(input_features, features, rngs=rngs)
         self.positions = AbsolutePositions(
             settings.positions, features, settings.max_positions, rngs
         )
         buckets, reach = settings.relative_buckets, settings.relative_max_distance
         self.relative_bias = (
-            RelativeBias(attention.heads, buckets, reach, self.causal, rngs)
+            RelativeBias(attention.heads, buckets, reach, memory is not None, rngs)
             if settings.positions == "relative"
             else None
         )
@@ -152,6 +202,10 @@ class Stack(nnx.Module):
             mask = None
             distance = distances(inputs.positions, jnp.arange(caches[0].capacity)[None])
         bias = self.relative_bias(distance) if self.relative_bias else None
+        view = View(inputs.positions, mask, bias)
+        if source is not None:
+            source_mask = segment_mask(inputs.segments, source.segments)
+            view = view._replace(source_positions=source.positions, source_mask=source_mask)
 
         input_key, *layer_keys = split_key(dropout_key, 1 + len(self.layers))
         x = self.positions(self.resize(inputs.vectors), inputs.positions)
@@ -159,42 +213,19 @@ class Stack(nnx.Module):
             x += source.summary[:, None]
         x = dropout(x, self.rate, input_key)
 
-        new_caches, cross_weights = [], []
-        self_weights: list[Any] = []
+        outputs = []
         for index, layer in enumerate(self.layers):
-            keys = split_key(layer_keys[index], 5)
-            update, cache, weights = layer.self_attention(
-                layer.self_residual.enter(x),
-                mask=mask,
-                causal=self.causal,
-                bias=bias,
-                cache=caches[index] if caches else None,
-                positions=inputs.positions,
-                dropout_key=keys[0],
-                return_weights=True,
-            )
-            x = layer.self_residual.leave(x, update, keys[1])
-            new_caches.append(cache)
-            self_weights.append(weights)
-
-            if source and layer.cross_attention and layer.cross_residual:
-                update, weights = layer.cross_attention.attend(
-                    layer.cross_residual.enter(x),
-                    source.projected[index],
-                    mask=segment_mask(inputs.segments, source.segments),
-                    positions=inputs.positions,
-                    key_positions=source.positions,
-                    dropout_key=keys[2],
-                )
-                x = layer.cross_residual.leave(x, update, keys[3])
-                cross_weights.append(weights)
-
-            update = layer.feed_forward(layer.feed_forward_residual.enter(x))
-            x = layer.feed_forward_residual.leave(x, update, keys[4])
+            memory = source.projected[index] if source and source.projected else None
+            run = jax.checkpoint(Layer.__call__) if self.remat else Layer.__call__
+            cache = caches[index] if caches else None
+            x, *more = run(layer, x, view, memory, cache, layer_keys[index])
+            outputs.append(more)
 
         x = self.final_norm(x) if self.final_norm else x
-        carry = tuple(new_caches) if caches else None
-        return Decoded(x, carry, tuple(self_weights), tuple(cross_weights))
+        new_caches, self_weights, cross_weights = (
+            tuple(one for one in kind if one is not None) for kind in zip(*outputs, strict=True)
+        )
+        return Decoded(x, new_caches or None, self_weights, cross_weights)
 
 
 @register_encoder("transformer")
@@ -211,13 +242,14 @@ class TransformerEncoder(Encoder):
         features: int,
         layers: int,
         dropout: float,
+        remat: bool,
         transformer: dict[str, Any],
         rngs: nnx.Rngs,
     ) -> None:
         settings = TransformerSettings(**transformer)
         self.features = features
         self.stack = Stack(
-            input_features, features, layers, None, attention, dropout, settings, rngs
+            input_features, features, layers, None, attention, dropout, settings, remat, rngs
         )
 
     def __call__(self, inputs: Inputs, dropout_key: DropoutKey = None) -> Memory:
@@ -239,6 +271,7 @@ class TransformerDecoder(Decoder):
         features: int,
         layers: int,
         dropout: float,
+        remat: bool,
         transformer: dict[str, Any],
         rngs: nnx.Rngs,
     ) -> None:
@@ -248,7 +281,7 @@ class TransformerDecoder(Decoder):
         self.takes_packed_rows = attends  # a row has only one summary
         self.bridge = None if attends else nnx.Linear(memory.features, features, rngs=rngs)
         self.stack = Stack(
-            input_features, features, layers, memory, attention, dropout, settings, rngs
+            input_features, features, layers, memory, attention, dropout, settings, remat, rngs
         )
 
     def __call__(

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from attnlab import hosts
 from attnlab.errors import UserError, first_line
 from attnlab.progress import root_logger_kept
 from attnlab.runs.history import History
@@ -19,6 +20,7 @@ from attnlab.runs.workdir import COMMITTED, Workdir
 from attnlab.storage import copy_file, files_under, local_copy, remove_file, remove_folder, staged
 
 with root_logger_kept():
+    import orbax.checkpoint as ocp_v0
     from orbax.checkpoint import v1 as ocp
 
 log = logging.getLogger(__name__)
@@ -45,7 +47,8 @@ def save(workdir: Workdir, history: History, arrays: Mapping[str, Any]) -> None:
         _require_room(folder.parent, arrays)
         try:
             with _orbax_alone():
-                ocp.save_checkpointables(folder, parts)
+                save_parts = _save_alone if hosts.count() > 1 else ocp.save_checkpointables
+                save_parts(folder, parts)
         except Exception as error:  # Orbax and TensorStore raise many types
             _remove_leftovers(workdir)
             raise OSError(getattr(error, "strerror", None) or first_line(error)) from error
@@ -66,7 +69,9 @@ def prune(workdir: Workdir, history: History, keep: int, keep_best: int) -> None
     _remove_leftovers(workdir)
 
 
-def restore(workdir: Workdir, shapes: Mapping[str, Any]) -> tuple[History, dict[str, Any]]:
+def restore(
+    workdir: Workdir, shapes: Mapping[str, Any], set_aside: bool = True
+) -> tuple[History, dict[str, Any]]:
     """The newest whole checkpoint, to resume from. Damaged newer ones are renamed, not deleted."""
     damaged: list[DamagedCheckpointError] = []
     for step in reversed(workdir.steps()):
@@ -75,7 +80,7 @@ def restore(workdir: Workdir, shapes: Mapping[str, Any]) -> tuple[History, dict[
         except DamagedCheckpointError as error:
             damaged.append(error)
             continue
-        for fault in damaged:
+        for fault in damaged if set_aside else ():
             aside = _set_aside(workdir, fault.step)
             log.warning("%s It is now named %s. Going back to step %d.", fault, aside, step)
         return history, arrays
@@ -171,11 +176,23 @@ def _load(workdir: Workdir, step: int, shapes: Mapping[str, Any]) -> tuple[Histo
 def _orbax_alone() -> Iterator[None]:
     """Orbax would wait for every host. Ours agree among themselves, and each reads on its own."""
     context = ocp.Context()
-    if jax.distributed.is_initialized():
-        context.multiprocessing.primary_host = jax.process_index()
-        context.multiprocessing.active_processes = {jax.process_index()}
+    if hosts.count() > 1:
+        context.multiprocessing.primary_host = hosts.index()
+        context.multiprocessing.active_processes = {hosts.index()}
     with root_logger_kept(), context:
         yield
+
+
+def _save_alone(folder: Path, parts: dict[str, Any]) -> None:
+    """The same files through the older interface: v1's `save` calls on every host regardless."""
+    alone = ocp_v0.options.MultiprocessingOptions(hosts.index(), {hosts.index()})
+    handler = ocp_v0.CompositeCheckpointHandler(
+        composite_options=ocp_v0.CompositeOptions(multiprocessing_options=alone),
+        **{n: ocp_v0.PyTreeCheckpointHandler(multiprocessing_options=alone) for n in parts},
+    )
+    items = {name: ocp_v0.args.PyTreeSave(tree) for name, tree in parts.items()}
+    with ocp_v0.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+        checkpointer.save(folder, args=ocp_v0.args.Composite(**items))
 
 
 def _set_aside(workdir: Workdir, step: int) -> str:

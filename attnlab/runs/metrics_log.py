@@ -65,3 +65,16 @@ class MetricsLog:
 
         self._events.write_event(Event(wall_time=time.time(), step=step, **content))
         self._events.flush()
+
+
+class NoLog(MetricsLog):
+    """For the hosts that do not write."""
+
+    def __init__(self) -> None:
+        pass
+
+    def write(self, split: str, step: int, values: dict[str, float]) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -4,7 +4,7 @@ import logging
 
 from ml_collections import ConfigDict
 
-from attnlab.config.settings import SETTINGS, flatten, nest
+from attnlab.config.settings import SETTINGS, SPEED_SETTINGS, flatten, nest
 from attnlab.errors import UserError
 from attnlab.runs.workdir import Workdir
 
@@ -19,7 +19,8 @@ _TOKENIZER_KEYS = {
 
 
 def _is_inherited(key: str) -> bool:
-    return key in _TOKENIZER_KEYS or (key.startswith("model.") and not key.endswith(".dropout"))
+    is_free = key.endswith(".dropout") or key in SPEED_SETTINGS
+    return key in _TOKENIZER_KEYS or (key.startswith("model.") and not is_free)
 
 
 def inherit_model(config: ConfigDict, parent: Workdir) -> ConfigDict:

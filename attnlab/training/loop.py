@@ -8,10 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from attnlab import hosts
+from attnlab.attention import fused
 from attnlab.data.batcher import Batcher, Cursor
 from attnlab.data.batches import Batch
 from attnlab.data.prefetch import prefetch
-from attnlab.devices import describe, make_mesh, replicate
+from attnlab.devices import describe, fetch, make_mesh
 from attnlab.errors import Interrupted, UserError
 from attnlab.evaluation.evaluate import evaluate
 from attnlab.evaluation.metrics import HIGHER_IS_BETTER, LABELS
@@ -19,15 +21,14 @@ from attnlab.inference.engine import Engine
 from attnlab.inference.translator import Translator
 from attnlab.progress import Progress, duration
 from attnlab.runs import checkpoints
-from attnlab.runs.history import History
-from attnlab.runs.metrics_log import MetricsLog
-from attnlab.runs.workdir import Workdir
+from attnlab.runs.metrics_log import MetricsLog, NoLog
 from attnlab.search.options import search_options
+from attnlab.training.first_state import first_state
 from attnlab.training.interrupts import deferred_interrupts
 from attnlab.training.meter import Meter
 from attnlab.training.optimizer import make_optimizer, make_schedule
 from attnlab.training.setup import Run
-from attnlab.training.step import TrainState, make_train_step
+from attnlab.training.step import configured_step, state_mesh
 
 log = logging.getLogger(__name__)
 
@@ -38,41 +39,21 @@ class Trainer:
         self._optimizer = make_optimizer(self._train)
         self._meter = Meter()
         self._compiled_shapes: set[Any] = set()
-        self.mesh = make_mesh()
-        self.history, state = self._first_state()
+        self.mesh = make_mesh(jax.devices())
+        self.history, self._state = first_state(
+            run, self._optimizer, state_mesh(self.mesh, self._train.parallelism)
+        )
         if self._train.steps > self.history.planned_steps:
             self.history.stale_evaluations = 0
         self.history.planned_steps = self._train.steps
-        self._state = replicate(state, self.mesh)
-        self._step = make_train_step(
-            run.blueprint,
-            self._optimizer,
-            self.mesh,
-            seed=run.config.seed,
-            label_smoothing=self._train.label_smoothing,
-            microbatches=self._train.microbatches,
-            dtype=self._train.dtype,
-            parallelism=self._train.parallelism,
-        )
+        self._step = configured_step(run.config, run.blueprint, self._optimizer, self.mesh)
         engine = Engine(
             [run.blueprint],
-            [self._state.params],
+            [],
             length_ratio=run.config.search.length_ratio,
             length_margin=run.config.search.length_margin,
         )
         self.translator = Translator(run.config, run.data.vocabulary, engine)
-
-    def _first_state(self) -> tuple[History, TrainState]:
-        run, shapes = self._run, self._run.blueprint.shapes
-        if run.workdir.steps():
-            wanted = {"params": shapes, "optimizer": jax.eval_shape(self._optimizer.init, shapes)}
-            history, arrays = checkpoints.restore(run.workdir, wanted)
-            return history, TrainState(jax.numpy.int32(history.step), **arrays)
-        if self._train.init_from:
-            _, params = checkpoints.load_params(Workdir(self._train.init_from), shapes)
-        else:
-            params = run.blueprint.initialise(run.config.seed)
-        return History(), TrainState(jax.numpy.int32(0), params, self._optimizer.init(params))
 
     def finished(self) -> str | None:
         """The setting that ends the run for good, if one does."""
@@ -92,13 +73,15 @@ class Trainer:
         if history.step:
             log.info("Resuming from step %d.", history.step)
         started = last_save = time.monotonic()
-        earlier_seconds = history.seconds
-        self._meter = Meter()
+        earlier_seconds, saved_step = history.seconds, history.step
+        self._meter, ballot, quiet = Meter(), hosts.Ballot(), not hosts.is_first()
 
         with (
             contextlib.closing(batches),
-            contextlib.closing(MetricsLog(workdir, history.step)) as metrics,
-            contextlib.closing(Progress("step", train.steps, history.step, own_status=True)) as bar,
+            contextlib.closing(NoLog() if quiet else MetricsLog(workdir, history.step)) as metrics,
+            contextlib.closing(
+                Progress("step", train.steps, history.step, own_status=True, hidden=quiet)
+            ) as bar,
             deferred_interrupts() as signals,
         ):
             while not reason:
@@ -106,12 +89,18 @@ class Trainer:
                 self._take_step(batch)
                 bar.advance()
 
-                step = history.step
-                out_of_time = 0 < 60 * train.max_minutes <= time.monotonic() - started
+                # Signals and clocks differ from host to host, and all must act at the same step.
+                step, now = history.step, time.monotonic()
+                signal, out_of_time, overdue_at = ballot.vote(
+                    [
+                        max(signals, default=0),
+                        0 < 60 * train.max_minutes <= now - started,
+                        (0 < 60 * train.checkpoint_minutes <= now - last_save) * step,
+                    ]
+                )
                 on_schedule = step % train.eval_every == 0
                 evaluates = on_schedule or out_of_time or step == train.steps
-                overdue = 0 < 60 * train.checkpoint_minutes <= time.monotonic() - last_save
-                saves = step % train.checkpoint_every == 0 or overdue or bool(signals)
+                saves = step % train.checkpoint_every == 0 or overdue_at > saved_step or signal
                 if evaluates or saves or step % train.log_every == 0:
                     self._log_training(metrics, bar)
                 if not (evaluates or saves):
@@ -120,19 +109,16 @@ class Trainer:
                     if evaluates:
                         self._evaluate(metrics, on_schedule)
                     reason = self.finished() or ("train.max_minutes" if out_of_time else None)
-                    interrupted = bool(signals)  # one that comes later waits for the next step
-                    if (
-                        saves
-                        or reason
-                        or interrupted
-                        or step in history.ranked_steps()[: train.keep_best]
-                    ):
+                    signal = max(hosts.gather(max(signals, default=0)))
+                    is_kept = step in history.ranked_steps()[: train.keep_best]
+                    if saves or reason or signal or is_kept:
                         history.seconds = earlier_seconds + time.monotonic() - started
-                        metrics.upload()
-                        self._save()
-                        last_save = time.monotonic()
-                if interrupted or (signals and reason):
-                    raise Interrupted(f"Saved step {step}. The same command resumes.", signals[0])
+                        self._save(metrics)
+                        last_save, saved_step = time.monotonic(), step
+                if reason:  # else a signal that came while saving waits for the next step
+                    signal = max(hosts.gather(max(signals, default=0)))
+                if signal:
+                    raise Interrupted(f"Saved step {step}. The same command resumes.", signal)
         log.info("Reached %s at step %d, after %s.", reason, step, duration(history.seconds))
         return reason
 
@@ -145,6 +131,8 @@ class Trainer:
             packed=run.blueprint.takes_packed_rows,
             seed=run.config.seed,
             row_multiple=self.mesh.size * self._train.microbatches,
+            host=hosts.index(),
+            hosts=hosts.count(),
         )
         log.info(
             "Batches: %d an epoch, %s, %d shapes; real tokens: %.1f%% source, %.1f%% target.",
@@ -158,10 +146,16 @@ class Trainer:
 
     def _take_step(self, batch: Batch) -> None:
         shape = batch.source.tokens.shape, batch.target.tokens.shape
-        with contextlib.nullcontext() if shape in self._compiled_shapes else self._meter.untimed():
+        if shape in self._compiled_shapes:
             self._state, metrics = self._step(self._state, batch)
             self._meter.add(metrics)
-        self._compiled_shapes.add(shape)
+        else:
+            with self._meter.untimed(), fused.paths_taken() as paths:
+                self._state, metrics = self._step(self._state, batch)
+                self._meter.add(metrics)
+            if not self._compiled_shapes:
+                log.info("Attention path: %s.", "; ".join(sorted(paths)) or "plain")
+            self._compiled_shapes.add(shape)
         self.history.step += 1
 
     def _log_training(self, metrics: MetricsLog, bar: Progress) -> None:
@@ -176,8 +170,9 @@ class Trainer:
     def _evaluate(self, metrics: MetricsLog, on_schedule: bool) -> None:
         """An evaluation that the clock caused neither uses up patience nor restores it."""
         history, metric = self.history, self._train.metric
-        self.translator.engine.use([self._state.params])
+        self.translator.engine.use([fetch(self._state.params)])
         scores = evaluate(self.translator, self._run.data.splits["dev"], search_options()).metrics
+        self.translator.engine.use([])  # frees the devices of that copy
         self._require_finite(scores["loss"])
         metrics.write("dev", history.step, {name: scores[name] for name in ("loss", *LABELS)})
         cost = -scores[metric] if metric in HIGHER_IS_BETTER else scores[metric]
@@ -193,12 +188,19 @@ class Trainer:
             " (best)" if is_best else "",
         )
 
-    def _save(self) -> None:
-        arrays = jax.device_get({"params": self._state.params, "optimizer": self._state.optimizer})
+    def _save(self, metrics: MetricsLog) -> None:
+        """All hosts bring their parts together, and wait until the first has written them."""
+        arrays = fetch({"params": self._state.params, "optimizer": self._state.optimizer})
         for array in jax.tree.leaves(arrays):
             self._require_finite(array)
-        checkpoints.save(self._run.workdir, self.history, arrays)
-        checkpoints.prune(self._run.workdir, self.history, self._train.keep, self._train.keep_best)
+
+        def write() -> None:
+            workdir, train = self._run.workdir, self._train
+            metrics.upload()
+            checkpoints.save(workdir, self.history, arrays)
+            checkpoints.prune(workdir, self.history, train.keep, train.keep_best)
+
+        hosts.on_first(write)
 
     def _require_finite(self, value: float | np.ndarray) -> None:
         if not np.isfinite(value).all():

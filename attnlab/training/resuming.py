@@ -7,7 +7,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from attnlab.config.resolve import override
-from attnlab.config.settings import flatten
+from attnlab.config.settings import SPEED_SETTINGS, flatten
 from attnlab.errors import UserError
 from attnlab.runs.checkpoints import load_history
 from attnlab.runs.workdir import Workdir
@@ -25,7 +25,8 @@ _FREE = {
         f"train.{name}"
         for name in ("log_every", "eval_every", "checkpoint_every", "checkpoint_minutes")
     ),
-    *(f"train.{name}" for name in ("parallelism", "microbatches", "dtype")),
+    *(f"train.{name}" for name in ("parallelism", "microbatches", "dtype", "shard_state")),
+    *SPEED_SETTINGS,
 }
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from attnlab import hosts
+from attnlab.devices import describe, memory_errors, warn_of_unused_gpu
 from attnlab.evaluation.evaluate import evaluate
 from attnlab.reports.report import write_report
 from attnlab.runs.checkpoints import load_params
@@ -15,18 +17,25 @@ from attnlab.training.setup import Run, set_up
 
 log = logging.getLogger(__name__)
 
+TO_SAVE_MEMORY = (
+    "Raise train.microbatches, or set model.remat=True, train.dtype=bfloat16 or, on several "
+    "devices, train.shard_state=True: a run resumes with any of these. For a new run, lower "
+    "train.batch_tokens, data.max_length or the model's size."
+)
+
 
 def train(config: ConfigDict, workdir: Workdir) -> dict[str, Any]:
     """Returns the content of `results.json`."""
-    with set_up(config, workdir) as run:
+    with hosts.contact_errors(), memory_errors(TO_SAVE_MEMORY), set_up(config, workdir) as run:
+        warn_of_unused_gpu()
         for line in run.data.summary.lines():
             log.info("%s", line)
         log.info("Parameters: %s.", f"{run.blueprint.parameter_count:,}")
         trainer = Trainer(run)
         stopped_by = trainer.train()
-        results = workdir.read_results()
+        results = hosts.gather(workdir.read_results() if workdir.report.exists() else {})[0]
         wanted = {"step": trainer.history.step, "search": run.config.search.to_dict()}
-        if not workdir.report.exists() or any(results.get(k) != v for k, v in wanted.items()):
+        if any(results.get(k) != v for k, v in wanted.items()):
             results = _finish(run, trainer, wanted | {"stopped_by": stopped_by})
     log.info("Report: %s", workdir.report)
     return results
@@ -34,7 +43,7 @@ def train(config: ConfigDict, workdir: Workdir) -> dict[str, Any]:
 
 def _finish(run: Run, trainer: Trainer, facts: dict[str, Any]) -> dict[str, Any]:
     translator, options = trainer.translator, search_options(run.config.search)
-    (best_step,), params = load_params(run.workdir, run.blueprint.shapes)
+    (best_step,), params = hosts.together(lambda: load_params(run.workdir, run.blueprint.shapes))
     translator.engine.use([params])
     split = "test" if "test" in run.data.splits else "dev"
     if split == "dev":
@@ -49,7 +58,12 @@ def _finish(run: Run, trainer: Trainer, facts: dict[str, Any]) -> dict[str, Any]
         "parameters": run.blueprint.parameter_count,
         "training_seconds": round(trainer.history.seconds, 1),
         "device_count": trainer.mesh.size,
+        "devices": describe(trainer.mesh),
     }
-    write_report(run.workdir, translator, options, results, evaluation.items)
-    run.workdir.write_results(results)  # last: it marks the report as current
-    return results
+
+    def write() -> None:
+        write_report(run.workdir, translator, options, results, evaluation.items)
+        run.workdir.write_results(results)  # last: it marks the report as current
+
+    hosts.on_first(write)
+    return hosts.gather(results)[0]

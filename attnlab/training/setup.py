@@ -11,7 +11,9 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from attnlab import hosts
 from attnlab.config.resolve import resolve, with_defaults
+from attnlab.config.settings import flatten
 from attnlab.data.prepare import length_ratio
 from attnlab.errors import UserError
 from attnlab.evaluation.metrics import make_bleu
@@ -21,7 +23,7 @@ from attnlab.runs.plugins import run_plugin
 from attnlab.runs.workdir import Workdir
 from attnlab.storage import locate
 from attnlab.training.fine_tuning import inherit_model
-from attnlab.training.preparing import PreparedData, prepare_data
+from attnlab.training.preparing import PreparedData, open_prepared, prepare_data
 from attnlab.training.resuming import check_same_plugins, check_same_settings, keep_warmup
 
 log = logging.getLogger(__name__)
@@ -37,11 +39,27 @@ class Run:
 
 @contextlib.contextmanager
 def set_up(config: ConfigDict, workdir: Workdir) -> Iterator[Run]:
-    """Holds the workdir's lock, and says what is intact if writing fails."""
-    workdir.require_ours_or_free()
+    """Holds the workdir's lock, and says what is intact if writing fails.
+
+    The first host prepares the workdir, and the others read it.
+    """
+    _require_one_config(config)
+
+    def lead() -> Run:
+        workdir.require_ours_or_free()
+        stack.enter_context(workdir.locked())
+        return _set_up(config, workdir)
+
     try:
-        with workdir.locked():
-            yield _set_up(config, workdir)
+        with contextlib.ExitStack() as stack:
+            run = hosts.on_first(lead)
+            seen = hosts.gather([workdir.read_stamp(), workdir.steps()])
+            if any(one != seen[0] for one in seen):
+                raise UserError(
+                    f"The hosts see different files in {workdir}. Give a workdir that all of them "
+                    f"share: one on a network file system, or gs://BUCKET/NAME."
+                )
+            yield hosts.together(lambda: run or _follow(workdir))
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -72,13 +90,28 @@ def _set_up(config: ConfigDict, workdir: Workdir) -> Run:
     return Run(config, workdir, data, build_blueprint(config, *data.vocabulary.sizes))
 
 
-def _checked(config: ConfigDict, workdir: Workdir, resumes: bool) -> tuple[ConfigDict, list[Path]]:
-    if resumes:
-        workdir.require_trained()
-        config = keep_warmup(config, workdir.read_config())
-    if config.train.init_from:
-        config = inherit_model(config, workdir if resumes else Workdir(config.train.init_from))
+def _follow(workdir: Workdir) -> Run:
+    for plugin in workdir.plugin_copies():  # of the files that this host's command names too
+        run_plugin(plugin)
+    config, data = workdir.read_config(), open_prepared(workdir)
+    if data is None:
+        raise UserError(f"Cannot read the prepared data in {workdir}.")
+    config = resolve(config, plugin_settings(config))
+    return Run(config, workdir, data, build_blueprint(config, *data.vocabulary.sizes))
 
+
+def _require_one_config(config: ConfigDict) -> None:
+    first, *others = hosts.gather({key: str(value) for key, value in flatten(config).items()})
+    for host, other in enumerate(others, start=1):
+        if differing := sorted({key for key, _ in first.items() ^ other.items()}):
+            raise UserError(
+                f"Hosts 0 and {host} differ in {', '.join(differing)}. Every host must run the "
+                f"same command."
+            )
+
+
+def checked_model(config: ConfigDict) -> tuple[ConfigDict, list[Path]]:
+    """Runs the plugins, and returns the resolved config and their files."""
     names = config.plugins if isinstance(config.plugins, list | tuple) else [config.plugins]
     plugins = [locate(str(name)) for name in names]
     config.plugins = tuple(map(str, plugins))
@@ -86,7 +119,18 @@ def _checked(config: ConfigDict, workdir: Workdir, resumes: bool) -> tuple[Confi
         run_plugin(plugin)
     config = resolve(config, plugin_settings(config))
     build_blueprint(config, None, config.data.vocab_size)  # for its checks
-    make_bleu(config.data.target_lang)  # likewise
+    return config, plugins
+
+
+def _checked(config: ConfigDict, workdir: Workdir, resumes: bool) -> tuple[ConfigDict, list[Path]]:
+    if resumes:
+        workdir.require_trained()
+        config = keep_warmup(config, workdir.read_config())
+    if config.train.init_from:
+        config = inherit_model(config, workdir if resumes else Workdir(config.train.init_from))
+
+    config, plugins = checked_model(config)
+    make_bleu(config.data.target_lang)  # for its checks
     if not config.data.train:
         raise UserError(
             "This config needs your corpus. Add --config.data.train=SOURCE_FILE,TARGET_FILE or "

@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 
-from attnlab.devices import make_mesh, replicate
+from attnlab.devices import make_mesh, place
 from attnlab.models.build import build_blueprint
 from attnlab.training.loss import summed_loss
 from attnlab.training.optimizer import make_schedule
@@ -28,7 +28,7 @@ def _gradient(blueprint, devices, batch, **options):
         blueprint.initialise(0),
     )
     first = jax.tree.map(np.array, before)
-    state = replicate(TrainState(jnp.int32(0), before, optimizer.init(before)), mesh)
+    state = place(TrainState(jnp.int32(0), before, optimizer.init(before)), mesh)
     after, metrics = make_train_step(blueprint, optimizer, mesh, **options)(state, batch)
     assert all(array.is_deleted() for array in state.params.values())  # donated
     assert metrics.tokens == 10

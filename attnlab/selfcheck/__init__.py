@@ -1,0 +1,1 @@
+"""What to run first on a new accelerator: its results against the CPU's, and its speed."""

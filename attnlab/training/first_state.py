@@ -1,0 +1,51 @@
+"""The state that training starts from: a checkpoint, another run's weights, or new ones."""
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh
+
+from attnlab import hosts
+from attnlab.devices import place, shardings
+from attnlab.errors import UserError
+from attnlab.models.blueprint import Params
+from attnlab.runs import checkpoints
+from attnlab.runs.history import History
+from attnlab.runs.workdir import Workdir
+from attnlab.training.setup import Run
+from attnlab.training.step import TrainState, state_shapes
+
+
+def first_state(
+    run: Run, optimizer: optax.GradientTransformation, mesh: Mesh
+) -> tuple[History, TrainState]:
+    shapes, sharded = state_shapes(run.blueprint.shapes, optimizer), run.config.train.shard_state
+    if not run.workdir.steps():
+        params = hosts.together(lambda: _first_params(run))
+        return History(), new_state(params, optimizer, mesh, sharded)
+
+    def restore() -> tuple[History, dict]:
+        wanted = {"params": shapes.params, "optimizer": shapes.optimizer}
+        return checkpoints.restore(run.workdir, wanted, set_aside=hosts.is_first())
+
+    restored = hosts.on_first(restore)  # before the others, since it may rename damaged ones
+    history, arrays = hosts.together(lambda: restored or restore())
+    if len(set(hosts.gather(history.step))) > 1:
+        raise UserError(f"Not every host can read the newest checkpoint in {run.workdir}.")
+    return history, place(TrainState(np.int32(history.step), **arrays), mesh, sharded)  # type: ignore[arg-type]
+
+
+def new_state(
+    params: Params, optimizer: optax.GradientTransformation, mesh: Mesh, sharded: bool
+) -> TrainState:
+    """The optimizer's part is made in place, so that no device ever holds all of it."""
+    params = place(params, mesh, sharded)
+    layout = shardings(state_shapes(params, optimizer).optimizer, mesh, sharded)
+    zeros = jax.jit(optimizer.init, out_shardings=layout)(params)
+    return TrainState(place(np.int32(0), mesh), params, zeros)
+
+
+def _first_params(run: Run) -> Params:
+    if parent := run.config.train.init_from:
+        return checkpoints.load_params(Workdir(parent), run.blueprint.shapes)[1]
+    return run.blueprint.initialise(run.config.seed)

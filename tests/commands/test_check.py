@@ -1,0 +1,32 @@
+import re
+
+import jax.numpy as jnp
+
+from attnlab.attention import fused
+from attnlab.selfcheck import agreement
+
+SMALL = ["--config.model.features=16", "--config.data.vocab_size=50"]
+SMALL += [f"--config.model.{side}.layers=1" for side in ("encoder", "decoder")]
+
+
+def test_it_passes_and_gives_a_speed(cli, monkeypatch):
+    monkeypatch.setattr(fused, "kernel", lambda: "xla")
+    first, note, *rows, speed = cli("check", *SMALL).lines
+    assert first.endswith("2 x cpu")
+    assert "no accelerator" in note
+    assert [row[36:38] for row in rows] == ["ok"] * 8
+    assert rows[3].endswith("attention path: fused (cuDNN)")
+    assert re.fullmatch(r"transformer in float32 trains on [1-9][\d,]* target tokens/s\.", speed)
+
+
+def test_a_wrong_kernel_and_a_crash_are_found(cli, monkeypatch):
+    def crash(model, batch):
+        raise RuntimeError("INTERNAL: no such kernel")
+
+    monkeypatch.setattr(fused, "kernel", lambda: "xla")
+    monkeypatch.setattr(fused, "attend", lambda queries, keys, *more: jnp.tanh(queries))
+    monkeypatch.setattr(agreement, "stepwise_logits", crash)
+    outcome = cli("check", *SMALL)
+    assert "3 of the checks failed" in outcome.refusal
+    assert re.search(r"transformer: gradients in bfloat16 +FAILED", outcome.out)
+    assert re.search(r"lstm: cached decoding +FAILED +INTERNAL: no such kernel", outcome.out)

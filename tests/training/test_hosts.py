@@ -1,0 +1,163 @@
+"""Two real processes of two CPU devices each, on loopback."""
+
+import contextlib
+import json
+import signal
+import socket
+import time
+
+import numpy as np
+import pytest
+
+import attnlab
+from attnlab.runs.metrics_log import read_metrics
+from attnlab.runs.workdir import Workdir
+from tests.support import (
+    TRANSFORMER,
+    assert_identical,
+    finish,
+    start,
+    stored_params,
+    tiny_flags,
+    write_reversals,
+)
+
+
+def _host_flags(number, port):
+    return [f"--coordinator=127.0.0.1:{port}", "--hosts=2", f"--host={number}"]
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextlib.contextmanager
+def _hosts(*flags, second=()):
+    port = _free_port()
+    processes = [
+        start(*flags, *own, *_host_flags(number, port), module="host")
+        for number, own in enumerate([(), second])
+    ]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+
+
+def _run(*flags, second=(), status=0):
+    with _hosts(*flags, second=second) as processes:
+        return [finish(process, status=status) for process in processes]
+
+
+def _wait_for_step(workdir, step, processes):
+    while max(Workdir(workdir).steps(), default=0) < step:
+        assert all(process.poll() is None for process in processes), processes[0].stderr.read()
+        time.sleep(0.01)
+
+
+# With so large an epsilon, Adam's update is the gradient / 1000, and so one step is plain descent.
+DESCENT = {
+    "model__dropout": 0,
+    "train__adam_epsilon": 1e3,
+    "train__learning_rate": 1e3,
+    "train__weight_decay": 0,
+    "train__clip_norm": 0,
+    "train__warmup_steps": 0,
+    "train__steps": 1,
+    "data__hold_out": 5,
+}
+
+
+@pytest.fixture(scope="module")
+def one_device(corpus, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("one_device")
+    finish(start(*tiny_flags(corpus, workdir, **DESCENT), environment={"JAX_NUM_CPU_DEVICES": "1"}))
+    return workdir
+
+
+@pytest.mark.parametrize("how", [{"train__parallelism": "pmap"}, {"train__shard_state": True}])
+def test_they_match_one_device(corpus, tmp_path, one_device, how):
+    (out, log), second = _run(*tiny_flags(corpus, tmp_path, **DESCENT, **how))
+    assert out.startswith("dev set, 5 items")
+    assert "4 x cpu on 2 hosts" in log
+    assert second[0] == ""
+    assert "step" not in second[1]
+
+    got, wanted = stored_params(tmp_path), stored_params(one_device)
+    first = attnlab.load(tmp_path)._translator.engine.blueprints[0].initialise(0)
+    assert max(np.abs(got[name] - first[name]).max() for name in got) > 0.01
+    for name in wanted:
+        np.testing.assert_allclose(got[name], wanted[name], atol=1e-5, rtol=0, err_msg=name)
+    results, alone = (Workdir(one).read_results() for one in (tmp_path, one_device))
+    assert (results["device_count"], alone["device_count"]) == (4, 1)
+    for key in ("items", "loss", "chrf", "token_error_rate"):
+        assert results[key] == pytest.approx(alone[key], rel=1e-5)
+
+
+def test_a_signal_or_the_death_of_one_ends_both_and_the_restart_is_exact(
+    cli, corpus, tmp_path, bucket
+):
+    long = {"train__steps": 300, "train__eval_every": 300, "train__checkpoint_every": 50}
+    long |= {"train__log_every": 50, "train__shard_state": True}
+    _run(*tiny_flags(corpus, f"{bucket}/calm", **long))
+
+    flags = tiny_flags(corpus, tmp_path, **long)
+    with _hosts(*flags) as processes:
+        _wait_for_step(tmp_path, 50, processes)
+        processes[1].send_signal(signal.SIGTERM)
+        logs = [finish(process, status=143)[1] for process in processes]
+    assert all(f"Saved step {Workdir(tmp_path).steps()[-1]}." in log for log in logs)
+    with _hosts(*flags) as processes:
+        _wait_for_step(tmp_path, 150, processes)
+        processes[1].kill()
+        assert "error: Lost contact with another host" in finish(processes[0], status=1)[1]
+    assert "Resuming from step" in _run(*flags)[0][1]
+    assert_identical(stored_params(tmp_path), stored_params(f"{bucket}/calm"))
+    losses = [
+        [row["loss"] for row in read_metrics(Workdir(one)) if row["split"] == "dev"]
+        for one in (tmp_path, f"{bucket}/calm")
+    ]
+    assert losses[0] == losses[1]
+
+    alone = cli(*flags, "--config.train.steps=302", "--config.train.shard_state=False")
+    assert "Resuming from step 300" in alone.err
+    assert Workdir(tmp_path).read_results()["device_count"] == 2
+
+
+def test_evaluate_counts_every_example_once(cli, tmp_path):
+    corpus = write_reversals(tmp_path / "pairs.tsv", count=7, longest=14)
+    flags = ["evaluate", f"--workdir={TRANSFORMER}", f"--corpus={corpus}", "--json", "--top_k=3"]
+    (out, _), (nothing, _) = _run(*flags)
+    assert json.loads(out) == pytest.approx(json.loads(cli(*flags).out), rel=1e-5)
+    assert nothing == ""
+
+
+def test_a_mistake_on_one_host_is_told_on_both(corpus, tmp_path):
+    flags = tiny_flags(corpus, tmp_path / "a")
+    for _, log in _run(*flags, second=["--config.seed=1"], status=1):
+        assert "Hosts 0 and 1 differ in seed" in log
+    for _, log in _run(*flags, second=[f"--workdir={tmp_path / 'b'}"], status=1):
+        assert "workdir that all of them share" in log
+    for _, log in _run(*tiny_flags(tmp_path / "absent.tsv", tmp_path / "c"), status=1):
+        assert "There is no file" in log
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_one_of_two_hosts_times_out(corpus, tmp_path, number):
+    flags = [*tiny_flags(corpus, tmp_path), *_host_flags(number, _free_port()), "--join_seconds=1"]
+    assert "Every host must run the command" in finish(start(*flags, module="host"), status=1)[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--hosts=2"], "Give all of"),
+        (["--coordinator=a", "--hosts=2", "--host=0"], "ADDRESS:PORT"),
+        (["--coordinator=127.0.0.1:1", "--hosts=2", "--host=2"], "below 2"),
+    ],
+)
+def test_bad_flags(cli, flags, message):
+    assert message in cli(*flags).refusal
