@@ -1,0 +1,90 @@
+"""Calls gcloud, and turns each of its failures into one message with the remedy."""
+
+import re
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from attnlab.errors import UserError
+
+
+class NotFound(UserError):
+    pass
+
+
+class AlreadyExists(UserError):
+    pass
+
+
+class Temporary(UserError):
+    """The same call may work later."""
+
+
+_SSH_FAILED = 255
+_UNREACHABLE = (
+    "A new VM takes a few minutes to accept ssh, so repeat the command. If it lasts, check that "
+    "the firewall lets port 22 through."
+)
+# The first that matches counts.
+_FAILURES: list[tuple[str, type[UserError], str]] = [
+    ("auth login|active account selected", UserError, "Log in with `gcloud auth login`."),
+    (r"\[project\]|specify.* project", UserError, "Add --project."),
+    (r"\[(compute/)?zone\]|\[--zone\]", UserError, "Add --zone, such as --zone=us-central2-b."),
+    (
+        "SERVICE_DISABLED|has not been used in project",
+        UserError,
+        "Run `gcloud services enable tpu.googleapis.com` for the project.",
+    ),
+    (
+        "[Qq]uota (limit|exceeded|'.*' exceeded)",
+        UserError,
+        "Ask for quota in the Cloud console, or choose another --zone or --accelerator_type. Spot "
+        "VMs have a quota of their own.",
+    ),
+    ("capacity|RESOURCE_EXHAUSTED", Temporary, "Try again later, or in another --zone."),
+    ("ALREADY_EXISTS", AlreadyExists, "Repeat the command to use it."),
+    ("NOT_FOUND|was not found", NotFound, "Check --name, --zone and --project."),
+    ("PREEMPTED|TERMINATED", Temporary, "Launch again: that replaces the VM and resumes."),
+    ("PERMISSION_DENIED", UserError, "Check --project and --zone, and your TPU Admin role there."),
+    ("INVALID_ARGUMENT", UserError, "Check that the --zone offers this --accelerator_type."),
+    ("SSH agent", UserError, "Start ssh-agent, and run `ssh-add ~/.ssh/google_compute_engine`."),
+    (r"return code \[255\]", Temporary, _UNREACHABLE),
+    ("has state|maintenance|UNAVAILABLE|ConnectionError", Temporary, "Try again later."),
+]
+
+
+def run(command: Sequence[str], folder: Path | None = None) -> str:
+    """Returns the standard output. No shell of this machine ever sees the command."""
+    try:
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+        )
+    except FileNotFoundError:
+        raise UserError(
+            "gcloud is not installed. Get it from https://cloud.google.com/sdk/docs/install, and "
+            "run `gcloud auth login`."
+        ) from None
+    if done.returncode:
+        raise _failure(done)
+    return done.stdout
+
+
+def _failure(done: subprocess.CompletedProcess[str]) -> UserError:
+    own = re.search(r"ERROR: (?:\(gcloud\S*\) |(?=gcloud))(.*)", done.stderr, re.DOTALL)
+    if own is None and done.returncode == _SSH_FAILED:  # all that gcloud tells of several workers
+        return Temporary(f"ssh cannot reach every worker. {_UNREACHABLE}")
+    if own is None:
+        lines = [line for line in (done.stdout + done.stderr).splitlines() if line.strip()]
+        last = "\n  ".join(lines[-25:])
+        return UserError(f"A command failed on the VM. Mend the cause, and repeat it:\n  {last}")
+    text = " ".join(own[1].split())
+    quoted = f"gcloud failed: {text[:300].rstrip('.')}."
+    for pattern, kind, remedy in _FAILURES:
+        if re.search(pattern, text):
+            return kind(f"{quoted} {remedy}")
+    return UserError(f"{quoted} --dry_run prints the commands, to try them by hand.")
