@@ -26,6 +26,7 @@ COMMANDS = {
     "inspect": "inspect",
     "import": "import_model",
     "check": "check",
+    "tpu": "tpu",
 }
 _OVERRIDE = "--config."
 
@@ -47,7 +48,8 @@ def _overview() -> str:
 
 
 def _help(command: str, module: ModuleType, values: flags.FlagValues) -> str:
-    lines = [f"usage: attnlab {command} FLAGS", "", str(module.__doc__), ""]
+    actions = f" {'|'.join(module.ACTIONS)}" if hasattr(module, "ACTIONS") else ""
+    lines = [f"usage: attnlab {command}{actions} FLAGS", "", str(module.__doc__), ""]
     for name in values:
         flag = values[name]
         default = "" if flag.default in (None, False, "") else f"={flag.default}"
@@ -73,6 +75,14 @@ def _take_overrides(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]
     return overrides, rest
 
 
+def _take_action(command: str, actions: Sequence[str], arguments: list[str]) -> str:
+    action = arguments.pop(0) if arguments else ""
+    if action not in actions:
+        hint = did_you_mean(action, actions)
+        raise UserError(f"`attnlab {command}` must be followed by {'|'.join(actions)}.{hint}")
+    return action
+
+
 def _parse(command: str, values: flags.FlagValues, arguments: list[str]) -> None:
     see_help = f"`attnlab {command} --help` lists the flags."
     try:
@@ -80,7 +90,7 @@ def _parse(command: str, values: flags.FlagValues, arguments: list[str]) -> None
     except flags.UnrecognizedFlagError as error:
         name = error.flagname
         hint = did_you_mean(f"--{name}", [f"--{known}" for known in values])
-        if command in ("train", "prepare") and "." in name:
+        if command in ("train", "prepare", "tpu") and "." in name:
             hint = f" Did you mean {_OVERRIDE}{name}?"
         raise UserError(f"{command} has no flag --{name}.{hint} {see_help}") from None
     except flags.Error as error:
@@ -104,9 +114,11 @@ def _dispatch(arguments: list[str]) -> None:
     if wants_help:
         print(_help(command, module, values))
     elif hasattr(module, "settings_help"):
+        actions = getattr(module, "ACTIONS", ())
+        action = [_take_action(command, actions, arguments)] if actions else []
         overrides, arguments = _take_overrides(arguments)
         _parse(command, values, arguments)
-        module.run(values, overrides)
+        module.run(values, overrides, *action)
     else:
         _parse(command, values, arguments)
         module.run(values)
