@@ -13,6 +13,7 @@ from attnlab.launch import starting, watching
 from attnlab.launch.workers import JOB
 
 PROGRAMS = Path(__file__).parent / "programs"
+SHALLOW = {"model.encoder.layers": 1, "model.decoder.layers": 1}
 
 
 class Cloud:
@@ -96,5 +97,8 @@ def cloud(tmp_path, monkeypatch):
 def launch(cli, cloud):
     """A later flag replaces an earlier one."""
     (Path.cwd() / "pairs.tsv").write_text("a b\tb a\nc d\td c\n")
-    usual = ["--config=transformer", "--config.data.train=pairs.tsv", "--zone=us-central2-b"]
+    (Path.cwd() / "transformer.py").write_text(  # a small model is checked sooner
+        f"import attnlab\nget_config = lambda: attnlab.load_config('transformer', {SHALLOW})"
+    )
+    usual = ["--config=transformer.py", "--config.data.train=pairs.tsv", "--zone=us-central2-b"]
     return lambda *flags: cli("tpu", "launch", *usual, "--accelerator_type=v4-8", "--yes", *flags)
