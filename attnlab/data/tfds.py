@@ -72,8 +72,12 @@ def _name_and_split(corpus: str) -> tuple[str, str]:
     return match[1], match[2]
 
 
+def folder_name(data: ConfigDict) -> str:
+    return data.tfds_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+
+
 def _data_dir(data: ConfigDict) -> Path:
-    folder = data.tfds_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    folder = folder_name(data)
     return locate(folder) if is_remote(folder) else locate(folder).resolve()
 
 

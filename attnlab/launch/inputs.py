@@ -1,7 +1,6 @@
 """Checks the files that a config names, and gives the local ones a place in the bundle."""
 
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
@@ -86,10 +85,10 @@ class Inputs:
             self.moved[key] = ",".join(self._add(f"{key}{i}", n) for i, n in enumerate(names))
 
     def _add_data_set(self, corpus: str, is_prepared: bool) -> None:
-        from attnlab.data.tfds import prepared_files  # slow to import
+        from attnlab.data.tfds import folder_name, prepared_files  # slow to import
 
         data = self._config.data
-        folder = data.tfds_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+        folder = folder_name(data)
         self.moved["data.tfds_dir"] = folder if is_remote(folder) else f"{JOB}/inputs/tfds"
         if self._offline and is_remote(folder):
             return

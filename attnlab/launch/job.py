@@ -10,14 +10,11 @@ from ml_collections import ConfigDict
 from attnlab.config.resolve import override, resolve
 from attnlab.config.settings import SETTINGS, flatten, nest
 from attnlab.errors import UserError
-from attnlab.evaluation.metrics import make_bleu
 from attnlab.launch.inputs import Inputs
-from attnlab.models.build import build_blueprint, plugin_settings
-from attnlab.runs.plugins import run_plugin
 from attnlab.runs.workdir import Workdir
 from attnlab.storage import is_remote, locate
-from attnlab.training.fine_tuning import inherit_model
-from attnlab.training.resuming import check_same_plugins, check_same_settings, keep_warmup
+from attnlab.training.resuming import check_same_plugins, check_same_settings
+from attnlab.training.setup import checked_run
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +42,7 @@ def make_job(config: ConfigDict, workdir: str, overridden: list[str], offline: b
     if offline and any(map(is_remote, (config.train.init_from, *config.plugins))):
         resolved = resolve(nest({k: v for k, v in flatten(config).items() if k in SETTINGS}))
     else:
-        resolved = _checked(config, resumed)
+        resolved, _ = checked_run(config, resumed)
 
     inputs = Inputs(resolved, offline)
     inputs.add_plugins()
@@ -60,20 +57,6 @@ def make_job(config: ConfigDict, workdir: str, overridden: list[str], offline: b
     settings = {k: v if v is None else plain.get(k, v) for k, v in flatten(config).items()}
     changed = [key for key in settings if key in overridden or key in inputs.moved]
     return Job(settings | inputs.moved, changed, inputs.files, _on_the_vm(workdir))
-
-
-def _checked(config: ConfigDict, resumed: Workdir | None) -> ConfigDict:
-    """As `train` will check it."""
-    if resumed:
-        config = keep_warmup(config, resumed.read_config())
-    if config.train.init_from:
-        config = inherit_model(config, resumed or Workdir(config.train.init_from))
-    for name in config.plugins:
-        run_plugin(locate(name))
-    config = resolve(config, plugin_settings(config))
-    build_blueprint(config, None, config.data.vocab_size)
-    make_bleu(config.data.target_lang)
-    return config
 
 
 def _open_bucket(name: str) -> Workdir:

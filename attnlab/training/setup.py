@@ -73,7 +73,7 @@ def set_up(config: ConfigDict, workdir: Workdir) -> Iterator[Run]:
 
 def _set_up(config: ConfigDict, workdir: Workdir) -> Run:
     resumes = bool(workdir.steps())
-    config, plugins = _checked(with_defaults(config), workdir, resumes)
+    config, plugins = checked_run(with_defaults(config), workdir if resumes else None)
     if resumes:
         check_same_settings(config, workdir.read_config(), workdir)
         check_same_plugins(plugins, workdir)
@@ -122,13 +122,13 @@ def checked_model(config: ConfigDict) -> tuple[ConfigDict, list[Path]]:
     return config, plugins
 
 
-def _checked(config: ConfigDict, workdir: Workdir, resumes: bool) -> tuple[ConfigDict, list[Path]]:
-    if resumes:
-        workdir.require_trained()
-        config = keep_warmup(config, workdir.read_config())
+def checked_run(config: ConfigDict, resumed: Workdir | None) -> tuple[ConfigDict, list[Path]]:
+    """As `checked_model`, with what a run takes over from the one it resumes or fine-tunes."""
+    if resumed:
+        resumed.require_trained()
+        config = keep_warmup(config, resumed.read_config())
     if config.train.init_from:
-        config = inherit_model(config, workdir if resumes else Workdir(config.train.init_from))
-
+        config = inherit_model(config, resumed or Workdir(config.train.init_from))
     config, plugins = checked_model(config)
     make_bleu(config.data.target_lang)  # for its checks
     if not config.data.train:

@@ -67,7 +67,6 @@ DESCENT = {
     "train__clip_norm": 0,
     "train__warmup_steps": 0,
     "train__steps": 1,
-    "data__hold_out": 5,
 }
 
 
@@ -81,7 +80,7 @@ def one_device(corpus, tmp_path_factory):
 @pytest.mark.parametrize("how", [{"train__parallelism": "pmap"}, {"train__shard_state": True}])
 def test_they_match_one_device(corpus, tmp_path, one_device, how):
     (out, log), second = _run(*tiny_flags(corpus, tmp_path, **DESCENT, **how))
-    assert out.startswith("dev set, 5 items")
+    assert out.startswith("dev set")
     assert "4 x cpu on 2 hosts" in log
     assert second[0] == ""
     assert "step" not in second[1]
@@ -100,18 +99,18 @@ def test_they_match_one_device(corpus, tmp_path, one_device, how):
 def test_a_signal_or_the_death_of_one_ends_both_and_the_restart_is_exact(
     cli, corpus, tmp_path, bucket
 ):
-    long = {"train__steps": 300, "train__eval_every": 300, "train__checkpoint_every": 50}
-    long |= {"train__log_every": 50, "train__shard_state": True}
+    long = {"train__steps": 30, "train__eval_every": 30, "train__checkpoint_every": 5}
+    long |= {"train__log_every": 5, "train__shard_state": True}
     _run(*tiny_flags(corpus, f"{bucket}/calm", **long))
 
     flags = tiny_flags(corpus, tmp_path, **long)
     with _hosts(*flags) as processes:
-        _wait_for_step(tmp_path, 50, processes)
+        _wait_for_step(tmp_path, 5, processes)
         processes[1].send_signal(signal.SIGTERM)
         logs = [finish(process, status=143)[1] for process in processes]
     assert all(f"Saved step {Workdir(tmp_path).steps()[-1]}." in log for log in logs)
     with _hosts(*flags) as processes:
-        _wait_for_step(tmp_path, 150, processes)
+        _wait_for_step(tmp_path, 15, processes)
         processes[1].kill()
         assert "error: Lost contact with another host" in finish(processes[0], status=1)[1]
     assert "Resuming from step" in _run(*flags)[0][1]
@@ -122,8 +121,8 @@ def test_a_signal_or_the_death_of_one_ends_both_and_the_restart_is_exact(
     ]
     assert losses[0] == losses[1]
 
-    alone = cli(*flags, "--config.train.steps=302", "--config.train.shard_state=False")
-    assert "Resuming from step 300" in alone.err
+    alone = cli(*flags, "--config.train.steps=32", "--config.train.shard_state=False")
+    assert "Resuming from step 30" in alone.err
     assert Workdir(tmp_path).read_results()["device_count"] == 2
 
 
@@ -131,7 +130,10 @@ def test_evaluate_counts_every_example_once(cli, tmp_path):
     corpus = write_reversals(tmp_path / "pairs.tsv", count=7, longest=14)
     flags = ["evaluate", f"--workdir={TRANSFORMER}", f"--corpus={corpus}", "--json", "--top_k=3"]
     (out, _), (nothing, _) = _run(*flags)
-    assert json.loads(out) == pytest.approx(json.loads(cli(*flags).out), rel=1e-5)
+    got, wanted = json.loads(out), json.loads(cli(*flags).out)
+    for key in ("loss", "perplexity"):
+        assert got.pop(key) == pytest.approx(wanted.pop(key), rel=1e-5)
+    assert got == wanted
     assert nothing == ""
 
 

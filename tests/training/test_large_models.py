@@ -51,7 +51,7 @@ def test_sharded_state_on_four_devices_and_restored_on_fewer(corpus, tmp_path, m
         "def measured(trainer, train=Trainer.train):\n"
         "    reason, held = train(trainer), collections.Counter()\n"
         "    for array in (leaves := jax.tree.leaves(trainer._state)):\n"
-        "        held.update({part.device: part.data.nbytes for part in array.addressable_shards})\n"
+        "        held.update({s.device: s.data.nbytes for s in array.addressable_shards})\n"
         "    print([size / sum(x.nbytes for x in leaves) for size in held.values()])\n"
         "    return reason\n"
         "Trainer.train = measured\n"
@@ -74,12 +74,11 @@ def test_sharded_state_on_four_devices_and_restored_on_fewer(corpus, tmp_path, m
         np.testing.assert_allclose(got[name], wanted[name], atol=1e-6, rtol=0, err_msg=name)
 
     monkeypatch.setattr(loop.Trainer, "train", loop.Trainer.train)  # undoes the plugin afterwards
+    saved = Workdir(tmp_path / "True")
     for count in (1, 2):
         with monkeypatch.context() as patch:
             patch.setattr(jax, "devices", lambda count=count: jax.local_devices()[:count])
-            with set_up(
-                Workdir(tmp_path / "True").read_config(), Workdir(tmp_path / "True")
-            ) as run:
+            with set_up(saved.read_config(), saved) as run:
                 trainer = loop.Trainer(run)
         assert trainer.mesh.size == count
         assert_identical(devices.fetch(trainer._state.params), got)
