@@ -13,6 +13,7 @@ from absl import flags
 
 from attnlab.allocator import keep_freed_memory
 from attnlab.commands import cluster
+from attnlab.compilation_cache import use_compilation_cache
 from attnlab.errors import UserError, did_you_mean
 from attnlab.progress import LogHandler
 from attnlab.storage import cloud_errors
@@ -155,6 +156,7 @@ def run() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     keep_freed_memory()
+    use_compilation_cache()
     os.environ.setdefault("EPATH_USE_TF", "0")  # TFDS would read gs:// through TensorFlow
     # Orbax and TFDS log through it, with tracebacks of failures that we report ourselves.
     logging.getLogger("absl").setLevel(logging.CRITICAL)

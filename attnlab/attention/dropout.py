@@ -1,5 +1,6 @@
 """Dropout as a pure function of a random key. Without a key there is none."""
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -10,13 +11,35 @@ DropoutKey = PRNGKeyArray | None
 
 
 def split_key(key: DropoutKey, count: int) -> Sequence[DropoutKey]:
-    return [None] * count if key is None else list(jax.random.split(key, count))
+    if key is None:
+        return [None] * count
+    data = _random_bits(key, (count, 2))
+    return [jax.random.wrap_key_data(data[index], impl="threefry2x32") for index in range(count)]
 
 
 def dropout(inputs: Array, rate: float, key: DropoutKey) -> Array:
     if key is None or rate == 0:
         return inputs
-    return jnp.where(jax.random.bernoulli(key, 1 - rate, inputs.shape), inputs / (1 - rate), 0)
+    kept = _random_bits(key, inputs.shape) >= jnp.uint32(rate * 2**32)
+    return jnp.where(kept, inputs * (1 / (1 - rate)), 0)
+
+
+def _random_bits(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    """A hash of the key and each element's index: two rounds of MurmurHash3's finaliser.
+
+    Unlike JAX's own generator it is a few operations, which compile quickly and fuse into their
+    reader, so that no mask is ever stored.
+    """
+    bits, words = (
+        jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape),
+        jax.random.key_data(key),
+    )
+    for word in (words[0], words[-1]):
+        bits ^= word
+        bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
+        bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+        bits ^= bits >> 16
+    return bits
 
 
 def checked_rate(rate: float) -> float:

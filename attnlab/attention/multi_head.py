@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from attnlab.attention import fused as fused_kernel
 from attnlab.attention.cache import KeyValueCache
 from attnlab.attention.dropout import DropoutKey, checked_rate, dropout
+from attnlab.attention.linear import Linear
 from attnlab.attention.masks import checked_mask, distances
 from attnlab.attention.normalisers import NORMALISERS, Normaliser, Softmax, normalise
 from attnlab.attention.rotary import rotate
@@ -74,7 +75,7 @@ class MultiHeadAttention(nnx.Module):
         if rotary and size % 2:
             raise ValueError(f"Rotary positions need an even head size, not {size}.")
 
-        linear = partial(nnx.Linear, use_bias=use_bias, rngs=rngs)
+        linear = partial(Linear, use_bias=use_bias, rngs=rngs)
         self.query = linear(features, heads * size)
         self.key = linear(key_features or features, self.key_value_heads * size)
         self.value = linear(key_features or features, self.key_value_heads * size)

@@ -1,11 +1,14 @@
 """Score functions: how well each key answers each query."""
 
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from attnlab.attention.linear import Linear
 from attnlab.attention.registry import Registry
 
 Queries = Float[Array, "*batch query features"]
@@ -92,7 +95,7 @@ class BilinearScore(Score):
     def __init__(self, query_features: int, key_features: int, *, rngs: nnx.Rngs) -> None:
         # Scores start with the variance of scaled_dot's, so the softmax is not saturated.
         init = nnx.initializers.normal((query_features * key_features) ** -0.5)
-        self.key_layer = nnx.Linear(
+        self.key_layer = Linear(
             key_features, query_features, use_bias=False, kernel_init=init, rngs=rngs
         )
 
@@ -116,13 +119,18 @@ class MLPScore(Score):
         rngs: nnx.Rngs,
     ) -> None:
         hidden = mlp_features or query_features
-        self.query_layer = nnx.Linear(query_features, hidden, use_bias=False, rngs=rngs)
-        self.key_layer = nnx.Linear(key_features, hidden, use_bias=False, rngs=rngs)
+        self.query_layer = Linear(query_features, hidden, use_bias=False, rngs=rngs)
+        self.key_layer = Linear(key_features, hidden, use_bias=False, rngs=rngs)
         self.vector = nnx.Param(nnx.initializers.normal(hidden**-0.5)(rngs.params(), (hidden,)))
 
     def prepare(self, keys: Keys) -> Keys:
         return self.key_layer(keys)
 
     def __call__(self, queries: Queries, keys: Keys) -> Scores:
-        hidden = jnp.tanh(self.query_layer(queries)[..., :, None, :] + keys[..., None, :, :])
-        return hidden @ self.vector[...]
+        return _additive(self.query_layer(queries), keys, self.vector[...])
+
+
+@partial(jax.checkpoint, prevent_cse=False)  # the hidden units of all pairs are too many to keep
+def _additive(queries: Queries, keys: Keys, vector: Float[Array, "features"]) -> Scores:
+    hidden = jnp.tanh(queries[..., :, None, :] + keys[..., None, :, :])
+    return jnp.sum(hidden * vector, axis=-1, dtype=jnp.promote_types(keys.dtype, jnp.float32))

@@ -45,10 +45,14 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     config, workdir = config_and_workdir(values, overrides)
     cluster.join(values)
 
+    import jax
+
     from attnlab import hosts
     from attnlab.api import train
     from attnlab.evaluation.metrics import format_metrics
 
+    # On a CPU, a step that is queued ahead gains nothing, and holds as much memory as a running one.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     results = train(config, workdir)
     if not hosts.is_first():
         return

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from attnlab.attention.linear import Linear
+
 # (h,) or (h, c): the output comes first.
 CellState = tuple[Float[Array, "batch features"], ...]
 Projected = Float[Array, "batch gates*features"]
@@ -24,10 +26,10 @@ class Cell(nnx.Module):
 
     def __init__(self, input_features: int, features: int, *, rngs: nnx.Rngs) -> None:
         self.features = features
-        self.input = nnx.Linear(input_features, self.gates * features, rngs=rngs)
+        self.input = Linear(input_features, self.gates * features, rngs=rngs)
         # Gain below 1, so that a state fades rather than turns chaotic before training shapes it.
         init = nnx.initializers.variance_scaling(0.5, "fan_in", "uniform")
-        self.recurrent = nnx.Linear(
+        self.recurrent = Linear(
             features, self.gates * features, use_bias=False, kernel_init=init, rngs=rngs
         )
 

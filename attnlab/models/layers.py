@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from attnlab.attention.linear import Linear
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "gelu": jax.nn.gelu,  # the tanh approximation
@@ -19,7 +21,7 @@ class Resize(nnx.Module):
 
     def __init__(self, in_features: int, out_features: int, *, rngs: nnx.Rngs) -> None:
         differ = in_features != out_features
-        self.linear = nnx.Linear(in_features, out_features, rngs=rngs) if differ else None
+        self.linear = Linear(in_features, out_features, rngs=rngs) if differ else None
 
     def __call__(self, inputs: Array) -> Array:
         return inputs if self.linear is None else self.linear(inputs)
@@ -32,9 +34,9 @@ class FeedForward(nnx.Module):
         self, features: int, hidden: int, activation: str, gated: bool, bias: bool, rngs: nnx.Rngs
     ) -> None:
         self.activation = activation
-        self.expand = nnx.Linear(features, hidden, use_bias=bias, rngs=rngs)
-        self.gate = nnx.Linear(features, hidden, use_bias=bias, rngs=rngs) if gated else None
-        self.contract = nnx.Linear(hidden, features, use_bias=bias, rngs=rngs)
+        self.expand = Linear(features, hidden, use_bias=bias, rngs=rngs)
+        self.gate = Linear(features, hidden, use_bias=bias, rngs=rngs) if gated else None
+        self.contract = Linear(hidden, features, use_bias=bias, rngs=rngs)
 
     def __call__(self, inputs: Array) -> Array:
         hidden = ACTIVATIONS[self.activation](self.expand(inputs))

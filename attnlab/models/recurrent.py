@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.attention.dropout import DropoutKey, dropout, split_key
+from attnlab.attention.linear import Linear
 from attnlab.models.cells import Cell, CellState, GRUCell, LSTMCell, Projected, TanhCell
 from attnlab.models.interfaces import (
     AttentionSpec,
@@ -150,18 +151,18 @@ class RecurrentDecoder(Decoder):
         )
         fits = memory.extras.get("last_state") == (self.cell, layers, features)
         state_size = layers * self.cell.state_arrays * features
-        self.bridge = None if fits else nnx.Linear(memory.features, state_size, rngs=rngs)
+        self.bridge = None if fits else Linear(memory.features, state_size, rngs=rngs)
 
         self.attention = attention.single_head(features, memory, rngs)
         attends = self.attention is not None
         # The part of the first cell's input matrix that reads c_{t-1}.
         self.feed = (
-            nnx.Linear(memory.features, self.cell.gates * features, use_bias=False, rngs=rngs)
+            Linear(memory.features, self.cell.gates * features, use_bias=False, rngs=rngs)
             if attends and input_feeding
             else None
         )
         self.combine = (
-            nnx.Linear(features + memory.features, input_features, rngs=rngs) if attends else None
+            Linear(features + memory.features, input_features, rngs=rngs) if attends else None
         )
         self.output_features = input_features if attends else features
 

@@ -51,9 +51,20 @@ class Seq2Seq(nnx.Module):
         self, batch: Batch, dropout_key: DropoutKey = None
     ) -> Float[Array, "batch target vocab"]:
         """The teacher-forced logits for `batch.target.tokens`."""
+        return self._project(self.states(batch, dropout_key))
+
+    def states(
+        self, batch: Batch, dropout_key: DropoutKey = None
+    ) -> Float[Array, "batch target features"]:
+        """What the output layer reads."""
         encoder_key, decoder_key = split_key(dropout_key, 2)
         memory = self.encode(batch.source, encoder_key)
-        return self.logits(self.decode(batch.target, memory, decoder_key).states)
+        return self.resize(self.decode(batch.target, memory, decoder_key).states)
+
+    def output_layer(self) -> tuple[Float[Array, "vocab features"], Float[Array, "vocab"]]:
+        """W and b"""
+        table = self.target_table if self.output_table is None else self.output_table
+        return jnp.asarray(table[...]), jnp.asarray(self.output_bias[...])
 
     def encode(self, source: Rows, dropout_key: DropoutKey = None) -> Memory:
         table = self.target_table if self.source_table is None else self.source_table
@@ -77,15 +88,12 @@ class Seq2Seq(nnx.Module):
         return self.logits(output), state
 
     def logits(self, states: Float[Array, "*shape features"]) -> Float[Array, "*shape vocab"]:
-        table = self.target_table if self.output_table is None else self.output_table
-        states = self.resize(states)
-        products = jnp.einsum(
-            "...f,vf->...v",
-            states,
-            table[...].astype(states.dtype),
-            preferred_element_type=jnp.float32,
-        )
-        return products + self.output_bias[...]
+        return self._project(self.resize(states))
+
+    def _project(self, states: Array) -> Array:
+        table, bias = self.output_layer()
+        table = table.astype(states.dtype)
+        return jnp.einsum("...f,vf->...v", states, table, preferred_element_type=jnp.float32) + bias
 
     def _embed(self, table: nnx.Param, tokens: Int[Array, "*shape"]) -> Array:
         # Scaled to unit variance, while the table itself stays small enough to serve as W.

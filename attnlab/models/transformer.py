@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.attention import KeyValueCache, segment_mask
 from attnlab.attention.dropout import DropoutKey, dropout, split_key
+from attnlab.attention.linear import Linear
 from attnlab.attention.masks import distances
 from attnlab.models.interfaces import (
     AttentionSpec,
@@ -279,7 +280,7 @@ class TransformerDecoder(Decoder):
         attends = attention.score is not None
         self.output_features = features
         self.takes_packed_rows = attends  # a row has only one summary
-        self.bridge = None if attends else nnx.Linear(memory.features, features, rngs=rngs)
+        self.bridge = None if attends else Linear(memory.features, features, rngs=rngs)
         self.stack = Stack(
             input_features, features, layers, memory, attention, dropout, settings, remat, rngs
         )

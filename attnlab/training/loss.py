@@ -1,17 +1,85 @@
-"""Cross-entropy with label smoothing."""
+"""The output layer and cross-entropy in one, without ever holding a whole batch's logits."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from attnlab.data.batches import Rows
+from attnlab.attention.dropout import DropoutKey
+from attnlab.data.batches import Batch
+from attnlab.models.seq2seq import Seq2Seq
+
+States = Float[Array, "tokens features"]
+Table = Float[Array, "vocab features"]
+Bias = Float[Array, "vocab"]
+# Logits in a chunk: on a CPU few enough for its cache, elsewhere enough to keep the device busy.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**22, 2**28
+_FEWEST_TOKENS = 256  # each chunk reads all of W and adds to all of its gradient
 
 
 def summed_loss(
-    logits: Float[Array, "batch target vocab"], target: Rows, smoothing: float
+    model: Seq2Seq, batch: Batch, smoothing: float, dropout_key: DropoutKey = None
 ) -> Float[Array, ""]:
-    """The sum over real tokens of -(1 - e) log p(y) - e mean_v log p(v), for smoothing e."""
-    right = jnp.take_along_axis(logits, target.tokens[..., None], axis=-1)[..., 0]
-    loss = jax.nn.logsumexp(logits, axis=-1) - (1 - smoothing) * right
-    loss -= smoothing * logits.mean(axis=-1)
-    return jnp.sum(loss, where=target.segments != 0)
+    """The sum over real tokens of -(1 - e) log p(y) - e mean_v log p(v), for smoothing e.
+
+    With logits z = W s + b, that is logsumexp(z) - (1 - e) z_y - e mean(z). Only the first term
+    needs all of z.
+    """
+    table, bias = model.output_layer()
+    states = model.states(batch, dropout_key).reshape(-1, table.shape[1])
+    tokens, real = batch.target.tokens.ravel(), jnp.ravel(batch.target.segments != 0)
+    vectors = (1 - smoothing) * table[tokens] + smoothing * table.mean(axis=0)
+    biases = (1 - smoothing) * bias[tokens] + smoothing * bias.mean()
+    wanted = jnp.sum((states * vectors).sum(axis=1) + biases, where=real)
+    return _summed_logsumexp(states, table, bias, real) - wanted
+
+
+@jax.custom_vjp
+def _summed_logsumexp(states: States, table: Table, bias: Bias, real: Array) -> Array:
+    return _with_gradients(states, table, bias, real)[0]
+
+
+def _with_gradients(states: States, table: Table, bias: Bias, real: Array) -> tuple[Array, Any]:
+    """The gradient by z is softmax(z), so each chunk's is taken at once, while z is at hand."""
+    count, features = states.shape
+    most = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
+    chunks = -(-count // max(most // len(table), _FEWEST_TOKENS))
+    padding = -count % chunks
+    rounded = table.astype(states.dtype)
+    transposed = rounded.T
+
+    def product(left: Array, right: Array) -> Array:
+        return jnp.dot(left, right, preferred_element_type=jnp.float32)
+
+    def add(sums: Any, chunk: tuple[Array, Array]) -> tuple[Any, Array]:
+        states, real = chunk
+        # With the vocabulary as the first axis, no product needs the logits transposed.
+        logits = product(rounded, states.T) + bias[:, None]
+        highest = logits.max(axis=0)
+        odds = jnp.exp(logits - highest)
+        total = odds.sum(axis=0)
+        scale = real / total  # odds x scale is the softmax; it is cheaper to scale the others
+        odds = odds.astype(states.dtype)
+        parts = (
+            jnp.sum(highest + jnp.log(total), where=real),
+            product(odds, (states * scale[:, None]).astype(states.dtype)),
+            product(odds, scale.astype(states.dtype)),
+        )
+        return jax.tree.map(jnp.add, sums, parts), (product(transposed, odds) * scale).T
+
+    zeros = jnp.zeros(()), jnp.zeros_like(table), jnp.zeros_like(bias)
+    steps = (
+        jnp.pad(states, [(0, padding), (0, 0)]).reshape(chunks, -1, features),
+        jnp.pad(real, (0, padding)).reshape(chunks, -1),
+    )
+    (value, by_table, by_bias), by_states = jax.lax.scan(add, zeros, steps)
+    by_states = by_states.reshape(-1, features)[:count].astype(states.dtype)
+    return value, (by_states, by_table, by_bias)
+
+
+def _scaled(gradients: Any, factor: Array) -> Any:
+    return *((factor * gradient).astype(gradient.dtype) for gradient in gradients), None
+
+
+_summed_logsumexp.defvjp(_with_gradients, _scaled)

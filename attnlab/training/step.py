@@ -56,8 +56,7 @@ def make_train_step(
     }
 
     def loss_of(params: Params, batch: Batch, dropout_key: Array) -> Array:
-        logits = blueprint.bind(params, dtype)(batch, dropout_key)
-        return summed_loss(logits, batch.target, label_smoothing)
+        return summed_loss(blueprint.bind(params, dtype), batch, label_smoothing, dropout_key)
 
     def accumulate(params: Params, batch: Batch, dropout_key: Array) -> tuple[Array, Params]:
         if microbatches == 1:

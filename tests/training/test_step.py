@@ -6,7 +6,7 @@ import pytest
 
 from attnlab.devices import make_mesh, place
 from attnlab.models.build import build_blueprint
-from attnlab.training.loss import summed_loss
+from attnlab.training import loss
 from attnlab.training.optimizer import make_schedule
 from attnlab.training.step import TrainState, make_train_step
 from tests.support import batch_of, config_of
@@ -75,12 +75,24 @@ def test_bfloat16_keeps_float32_parameters_and_nearly_the_gradient(kind):
     assert 0 < np.linalg.norm(rough - exact) < 0.15 * np.linalg.norm(exact)
 
 
-def test_label_smoothing_equals_optax():
-    target = batch_of(PAIRS).target
-    logits = np.random.default_rng(0).normal(size=(2, 12, 9)).astype(np.float32)
-    labels = optax.smooth_labels(jax.nn.one_hot(target.tokens, 9), 0.2)
-    wanted = optax.softmax_cross_entropy(logits, labels)[target.segments != 0].sum()
-    np.testing.assert_allclose(summed_loss(logits, target, 0.2), wanted, rtol=1e-5)
+@pytest.mark.parametrize("chunk", [5, 24])  # 5 does not divide the 24 positions
+def test_the_loss_and_its_gradient_equal_optax(chunk, monkeypatch):
+    monkeypatch.setattr(loss, "_CPU_CHUNK", 1)
+    monkeypatch.setattr(loss, "_FEWEST_TOKENS", chunk)
+    config = config_of(**SMALL, model__embedding_features=6, model__tie_output=False)
+    blueprint, batch = build_blueprint(config, None, 9), batch_of(PAIRS)
+    params = blueprint.initialise(0) | {"output_bias": jnp.linspace(-1, 2, 9)}
+
+    def plain(params):
+        labels = optax.smooth_labels(jax.nn.one_hot(batch.target.tokens, 9), 0.2)
+        losses = optax.softmax_cross_entropy(blueprint.bind(params)(batch), labels)
+        return 3 * losses.sum(where=batch.target.segments != 0)
+
+    def chunked(params):
+        return 3 * loss.summed_loss(blueprint.bind(params), batch, 0.2)
+
+    got, wanted = (jax.jit(jax.value_and_grad(one))(params) for one in (chunked, plain))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), got, wanted)
 
 
 @pytest.mark.parametrize(
