@@ -51,7 +51,7 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     from attnlab.api import train
     from attnlab.evaluation.metrics import format_metrics
 
-    # On a CPU, a step that is queued ahead gains nothing, and holds as much memory as a running one.
+    # On a CPU, a step that is queued ahead gains nothing, and takes a running one's memory.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     results = train(config, workdir)
     if not hosts.is_first():

@@ -43,14 +43,16 @@ def _summed_logsumexp(states: States, table: Table, bias: Bias, real: Array) -> 
 def _with_gradients(states: States, table: Table, bias: Bias, real: Array) -> tuple[Array, Any]:
     """The gradient by z is softmax(z), so each chunk's is taken at once, while z is at hand."""
     count, features = states.shape
-    most = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
+    on_cpu = jax.default_backend() == "cpu"
+    most = _CPU_CHUNK if on_cpu else _ACCELERATOR_CHUNK
     chunks = -(-count // max(most // len(table), _FEWEST_TOKENS))
     padding = -count % chunks
-    rounded = table.astype(states.dtype)
+    dtype = jnp.float32 if on_cpu else states.dtype  # XLA lacks some mixed products on a CPU
+    rounded = table.astype(dtype)
     transposed = rounded.T
 
     def product(left: Array, right: Array) -> Array:
-        return jnp.dot(left, right, preferred_element_type=jnp.float32)
+        return jnp.dot(left.astype(dtype), right.astype(dtype), preferred_element_type=jnp.float32)
 
     def add(sums: Any, chunk: tuple[Array, Array]) -> tuple[Any, Array]:
         states, real = chunk
@@ -60,11 +62,10 @@ def _with_gradients(states: States, table: Table, bias: Bias, real: Array) -> tu
         odds = jnp.exp(logits - highest)
         total = odds.sum(axis=0)
         scale = real / total  # odds x scale is the softmax; it is cheaper to scale the others
-        odds = odds.astype(states.dtype)
         parts = (
             jnp.sum(highest + jnp.log(total), where=real),
-            product(odds, (states * scale[:, None]).astype(states.dtype)),
-            product(odds, scale.astype(states.dtype)),
+            product(odds, states * scale[:, None]),
+            product(odds, scale),
         )
         return jax.tree.map(jnp.add, sums, parts), (product(transposed, odds) * scale).T
 
