@@ -12,8 +12,9 @@ from attnlab.data.batches import Batch, fill_rows
 from attnlab.devices import make_mesh, memory_errors, place
 from attnlab.inference import programs
 from attnlab.inference.grouping import Group, group_by_length
+from attnlab.inference.pooling import Queue, search_group
 from attnlab.models.blueprint import Blueprint, Params
-from attnlab.search.loop import Requests, SearchResult
+from attnlab.search.loop import SearchResult
 from attnlab.search.options import SearchOptions
 
 Ids = Sequence[Sequence[int]]
@@ -77,23 +78,19 @@ class Engine:
         # A step costs in proportion to the cache's capacity, and few outputs come near their
         # limit. So rows are searched in a small cache, and those that outgrow it in a larger one.
         waiting, room = {index: len(source) for index, source in enumerate(sources)}, 1.5
+        queue, devices = Queue(sources, prefixes, limits, numbers), self._mesh.size
         while waiting:
-            for group in self._groups(waiting):
+            for group in list(group_by_length(waiting, self._batch_size, devices)):
                 forced = max(len(prefixes[index]) for index in group.indices)
                 capacity = self._capacity(group.width, forced, room, options)
-                requests = (
-                    group.column(limits),
-                    group.rows(prefixes, capacity).tokens,
-                    group.column(numbers),
-                )
-                inputs = group.rows(sources), Requests(*requests)  # type: ignore[arg-type]
-                result = self._run(programs.search_rows, *inputs, options=options)
-                done = [(row, i) for row, i in enumerate(group.indices) if result.complete[row]]
-                for row, index in done:
-                    found[index] = _read_row(result, row)
-                    del waiting[index]
-                if on_progress:
-                    on_progress(len(done))
+                ended = search_group(self._call, queue, group, capacity, devices, options)
+                with memory_errors(_TO_SAVE_MEMORY):
+                    for index, result, row in ended:
+                        if result.complete[row]:
+                            found[index] = _read_row(result, row)
+                            del waiting[index]
+                            if on_progress:
+                                on_progress(1)
             room *= 4
         return found
 
@@ -145,7 +142,8 @@ class Engine:
 
     def _groups(self, lengths: dict[int, int], share: int = 1) -> list[Group]:
         """A batch has 1 / `share` of the usual rows."""
-        return list(group_by_length(lengths, max(self._batch_size // share, 1), self._mesh.size))
+        groups = group_by_length(lengths, max(self._batch_size // share, 1), self._mesh.size)
+        return [batch for group in groups for batch in group.batches()]
 
     def _for_pairs(
         self, program: Callable[..., Any], sources: Ids, targets: Ids, share: int = 1
@@ -158,14 +156,17 @@ class Engine:
             for row, index in enumerate(group.indices):
                 yield index, jax.tree.map(lambda rows, row=row: rows[row], result)
 
-    def _run(self, program: Callable[..., Any], *inputs: Any, **static: Any) -> Any:
+    def _run(self, program: Callable[..., Any], *inputs: Any) -> Any:
+        with memory_errors(_TO_SAVE_MEMORY):
+            return jax.device_get(self._call(program, *inputs))
+
+    def _call(self, program: Callable[..., Any], *inputs: Any, **static: Any) -> Any:
         key = (program, *static.items())
         if key not in self._compiled:
             self._compiled[key] = programs.compile_program(
                 program, self.blueprints, self._mesh, self._dtype, **static
             )
-        with memory_errors(_TO_SAVE_MEMORY):
-            return jax.device_get(self._compiled[key](self._params, inputs))
+        return self._compiled[key](self._params, *inputs)
 
 
 def _read_row(result: SearchResult, row: int) -> list[Found]:

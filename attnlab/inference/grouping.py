@@ -12,28 +12,39 @@ _FULL_BATCH_WIDTH = 64  # wider batches have fewer rows, to keep memory in bound
 
 
 class Group(NamedTuple):
-    indices: list[int]
+    indices: list[int]  # -1 for an empty row
     height: int
     width: int
 
     def rows(self, sequences: Sequence[Sequence[int]], width: int | None = None) -> Rows:
-        return fill_rows([[sequences[i]] for i in self.indices], self.height, width or self.width)
+        rows = [[sequences[index]] if index >= 0 else [] for index in self.indices]
+        return fill_rows(rows, self.height, width or self.width)
 
     def column(self, values: Sequence[int]) -> np.ndarray:
         column = np.zeros(self.height, np.int32)
-        column[: len(self.indices)] = [values[index] for index in self.indices]
+        column[: len(self.indices)] = [values[index] if index >= 0 else 0 for index in self.indices]
         return column
+
+    def batches(self) -> Iterator["Group"]:
+        for start in range(0, len(self.indices), self.height):
+            yield self._replace(indices=self.indices[start : start + self.height])
 
 
 def group_by_length(lengths: dict[int, int], batch_size: int, devices: int) -> Iterator[Group]:
-    """Batches of the indices in `lengths`. Widths are powers of 2, and small heights of 4."""
+    """The indices in `lengths`, by the shape of their batches.
+
+    Widths are powers of 2, and small heights of 4. Up to `_FULL_BATCH_WIDTH`, a width that fewer
+    need than the next joins that.
+    """
     by_width: dict[int, list[int]] = {}
     for index in sorted(lengths, key=lengths.__getitem__):
         width = max(_NARROWEST, 1 << (lengths[index] - 1).bit_length())
         by_width.setdefault(width, []).append(index)
-    for width, indices in by_width.items():
+    for width in list(by_width):
+        indices = by_width[width]
+        if width < _FULL_BATCH_WIDTH and len(indices) < len(by_width.get(2 * width, ())):
+            by_width[2 * width] = indices + by_width[2 * width]
+            continue
         most = max(batch_size * _FULL_BATCH_WIDTH // max(width, _FULL_BATCH_WIDTH), 1)
         enough = 1 << round_up((len(indices) - 1).bit_length(), 2)
-        height = round_up(min(most, enough), devices)
-        for start in range(0, len(indices), height):
-            yield Group(indices[start : start + height], height, width)
+        yield Group(indices, round_up(min(most, enough), devices), width)

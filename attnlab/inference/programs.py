@@ -3,22 +3,30 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.data.batches import Batch, Rows
 from attnlab.devices import BY_ROWS, WHOLE
 from attnlab.models.blueprint import Blueprint, Params
 from attnlab.models.interfaces import DecoderState, Weights
 from attnlab.models.seq2seq import Seq2Seq
-from attnlab.search.loop import Requests, SearchResult, search
+from attnlab.search import loop
+from attnlab.search.loop import Requests, Searches, SearchResult
 from attnlab.search.options import SearchOptions
 
 Models = Sequence[Seq2Seq]
+
+
+class Pool(NamedTuple):
+    """The rows in which sentences are searched. It stays on the devices."""
+
+    fixed: list[Any]  # each model's reading of each row's source
+    searches: Searches
 
 
 def compile_program(
@@ -28,14 +36,20 @@ def compile_program(
     dtype: str,
     **static: Any,
 ) -> Callable[..., Any]:
-    """`program(models, *inputs)` as a function of `(params, inputs)`, with rows over devices."""
+    """`program(models, *inputs)` as a function of `(params, *inputs)`, with rows over devices.
+
+    A pool, as the first input, is consumed.
+    """
 
     def on_device(params: Sequence[Params], inputs: tuple[Any, ...]) -> Any:
         models = [b.bind(p, dtype) for b, p in zip(blueprints, params, strict=True)]
         return program(models, *inputs, **static)
 
-    spread = partial(jax.shard_map, mesh=mesh, in_specs=(WHOLE, BY_ROWS), out_specs=BY_ROWS)
-    return jax.jit(spread(on_device, check_vma=False))
+    spread = jax.shard_map(
+        on_device, mesh=mesh, in_specs=(WHOLE, BY_ROWS), out_specs=BY_ROWS, check_vma=False
+    )
+    donated = [1] if program in (admit_rows, search_rows) else []
+    return jax.jit(lambda params, *inputs: spread(params, inputs), donate_argnums=donated)
 
 
 def _mix(log_probs: Sequence[Array]) -> Array:
@@ -45,20 +59,45 @@ def _mix(log_probs: Sequence[Array]) -> Array:
     return jax.nn.logsumexp(jnp.stack(log_probs), axis=0) - math.log(len(log_probs))
 
 
+def start_rows(
+    models: Models, source: Rows, requests: Requests, *, width: int, options: SearchOptions
+) -> Pool:
+    """Searches that have taken no step. The sources are encoded first, and then padded to `width`."""
+    states = [model.start(source, requests.prefixes.shape[1], width) for model in models]
+    moving = [state.moving for state in states]
+    return Pool([state.fixed for state in states], loop.begin(moving, requests, options))
+
+
+def empty_pool(models: Models, new: Pool, *, height: int) -> Pool:
+    """`height` rows on each device, shaped as those of `new`. None of them is running."""
+
+    def rows(x: Array, axis: int = 0) -> Array:
+        return jnp.zeros((*x.shape[:axis], height, *x.shape[axis + 1 :]), x.dtype)
+
+    fixed, own = jax.tree.map(rows, (new.fixed, new.searches[:3]))
+    return Pool(fixed, Searches(*own, jax.tree.map(partial(rows, axis=1), new.searches.state)))
+
+
+def admit_rows(models: Models, pool: Pool, new: Pool, rows: Int[Array, "new"]) -> Pool:
+    fixed = jax.tree.map(lambda a, b: a.at[rows].set(b, mode="drop"), pool.fixed, new.fixed)
+    return Pool(fixed, pool.searches.put(rows, new.searches))
+
+
 def search_rows(
-    models: Models, source: Rows, requests: Requests, *, options: SearchOptions
-) -> SearchResult:
-    first = [model.start(source, requests.prefixes.shape[1]) for model in models]
+    models: Models, pool: Pool, leave: Int[Array, "1"], *, options: SearchOptions
+) -> tuple[Pool, tuple[Bool[Array, "batch"], SearchResult]]:
+    """Goes on until at most `leave` rows are running. Also returns which, and all results."""
 
     def step(moving: list[Any], previous: Array) -> tuple[Array, list[Any]]:
         steps = [
-            model.step(DecoderState(state.fixed, own), previous)
-            for model, state, own in zip(models, first, moving, strict=True)
+            model.step(DecoderState(fixed, own), previous)
+            for model, fixed, own in zip(models, pool.fixed, moving, strict=True)
         ]
         log_probs = _mix([jax.nn.log_softmax(logits) for logits, _ in steps])
         return log_probs, [state.moving for _, state in steps]
 
-    return search(step, [state.moving for state in first], requests, options)
+    searches = loop.advance(step, pool.searches, options, leave[0])
+    return Pool(pool.fixed, searches), (searches.running(), loop.results(searches, options))
 
 
 def score_rows(models: Models, batch: Batch) -> Float[Array, "batch target"]:

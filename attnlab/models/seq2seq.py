@@ -77,8 +77,13 @@ class Seq2Seq(nnx.Module):
         inputs = Inputs(self._embed(self.target_table, previous), target.segments, target.positions)
         return self.decoder(inputs, memory, dropout_key)
 
-    def start(self, source: Rows, capacity: int) -> DecoderState:
-        return self.decoder.start(self.encode(source), capacity)
+    def start(self, source: Rows, capacity: int, width: int | None = None) -> DecoderState:
+        """With a `width`, the state has the shapes that a source of that width would give."""
+        memory = self.encode(source)
+        if width not in (None, source.tokens.shape[1]):
+            wide = jax.ShapeDtypeStruct((len(source.tokens), width), jnp.int32)
+            memory = jax.tree.map(_pad, memory, jax.eval_shape(self.encode, Rows(*[wide] * 3)))
+        return self.decoder.start(memory, capacity)
 
     def step(
         self, state: DecoderState, previous: Int[Array, "batch"]
@@ -98,3 +103,9 @@ class Seq2Seq(nnx.Module):
     def _embed(self, table: nnx.Param, tokens: Int[Array, "*shape"]) -> Array:
         # Scaled to unit variance, while the table itself stays small enough to serve as W.
         return (jnp.asarray(table[...])[tokens] * table.shape[1] ** 0.5).astype(self.dtype)
+
+
+def _pad(array: Array, like: jax.ShapeDtypeStruct) -> Array:
+    return jnp.pad(
+        array, [(0, new - old) for old, new in zip(array.shape, like.shape, strict=True)]
+    )

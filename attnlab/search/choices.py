@@ -1,5 +1,7 @@
 """How the next token is chosen: by sampling, or by keeping the best of a beam."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -41,5 +43,42 @@ def extend_beam(
     stays = jnp.where(ended[..., None] & (jnp.arange(each) == 0), jnp.inf, -jnp.inf)
     candidates = jnp.where(growing[..., None], totals[..., None] + best.reshape(stays.shape), stays)
     priorities, chosen = jax.lax.top_k(candidates.reshape(batch, -1), beam)
+    order = _seating(chosen // each)
+    priorities, chosen = (jnp.take_along_axis(x, order, axis=1) for x in (priorities, chosen))
     tokens = jnp.take_along_axis(tokens.reshape(batch, -1), chosen, axis=1)
     return chosen // each, tokens, priorities > -jnp.inf
+
+
+def _seating(parents: Int[Array, "batch beam"]) -> Int[Array, "batch beam"]:
+    """The child for each slot: a parent's first child stays in its slot, and the others fill in."""
+    slots = jnp.arange(parents.shape[1])
+    is_child = parents[:, None, :] == slots[:, None]  # (batch, slot, child)
+    has_child, first_child = is_child.any(axis=2), is_child.argmax(axis=2)
+    is_first = jnp.take_along_axis(first_child, parents, axis=1) == slots
+    others, free = jnp.argsort(is_first, axis=1), jnp.cumsum(~has_child, axis=1) - 1
+    return jnp.where(has_child, first_child, jnp.take_along_axis(others, free, axis=1))
+
+
+def follow_parents(
+    state: Any, parents: Int[Array, "batch beam"], needed: Bool[Array, "batch beam"]
+) -> Any:
+    """Gives each needed slot its parent's state, whose arrays lead with (beam, batch)."""
+    batch, beam = parents.shape
+
+    def gather_all(state: Any) -> Any:
+        return jax.tree.map(lambda x: x[parents.T, jnp.arange(batch)], state)
+
+    def copy_those_that_move(state: Any) -> Any:
+        """In place: a slot that is read has a child of its own, and so is never written."""
+        moves = needed & (parents != jnp.arange(beam))
+        rows, slots = jnp.nonzero(moves, size=moves.size)
+
+        def copy(index: Array, state: Any) -> Any:
+            row, slot = rows[index], slots[index]
+            theirs = jax.tree.map(lambda x: x[parents[row, slot], row], state)
+            theirs, state = jax.lax.optimization_barrier((theirs, state))  # else XLA copies all
+            return jax.tree.map(lambda x, new: x.at[slot, row].set(new), state, theirs)
+
+        return jax.lax.fori_loop(0, moves.sum(), copy, state)
+
+    return copy_those_that_move(state) if jax.default_backend() == "cpu" else gather_all(state)

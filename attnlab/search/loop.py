@@ -1,6 +1,10 @@
-"""The search loop, which greedy search, sampling and beam search share."""
+"""The search loop, which greedy search, sampling and beam search share.
+
+Each row has its own clock, so that a row that has ended can make way for another sentence.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.data.tokenizers import END, PAD
-from attnlab.search.choices import extend_beam, sample
+from attnlab.search.choices import extend_beam, follow_parents, sample
 from attnlab.search.constraints import constrain
 from attnlab.search.options import SearchOptions
 
@@ -34,6 +38,24 @@ class Beam(NamedTuple):
     growing: Bool[Array, "batch beam"]
 
 
+class Searches(NamedTuple):
+    """One search under way in each row."""
+
+    requests: Requests
+    time: Int[Array, "batch"]  # the steps taken
+    beam: Beam
+    state: Any  # the model's; its arrays lead with the axes (beam, batch)
+
+    def running(self) -> Bool[Array, "batch"]:
+        return (self.time < self.beam.tokens.shape[-1]) & self.beam.growing.any(axis=1)
+
+    def put(self, rows: Int[Array, "new"], new: "Searches") -> "Searches":
+        """With these rows replaced. Rows past the end are left out."""
+        own = jax.tree.map(lambda a, b: a.at[rows].set(b, mode="drop"), self[:3], new[:3])
+        state = jax.tree.map(lambda a, b: a.at[:, rows].set(b, mode="drop"), self.state, new.state)
+        return Searches(*own, state)
+
+
 class SearchResult(NamedTuple):
     best: Beam  # the n best: finished ones first, then by score
     scores: Float[Array, "batch n_best"]  # normalised by length
@@ -46,33 +68,9 @@ def length_penalty(lengths: Array, options: SearchOptions) -> Array:
     return ((5 + lengths) / 6 if options.length_penalty == "gnmt" else lengths) ** options.alpha
 
 
-def search(step: Step, state: Any, requests: Requests, options: SearchOptions) -> SearchResult:
-    """Searches each row. The arrays of `state` lead with the batch axis."""
+def begin(state: Any, requests: Requests, options: SearchOptions) -> Searches:
+    """The arrays of `state` lead with the batch axis."""
     (batch, capacity), width = requests.prefixes.shape, options.width
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(options.seed), requests.numbers)
-
-    def advance(carry: tuple[Array, Beam, Any]) -> tuple[Array, Beam, Any]:
-        time, beam, state = carry
-        previous = jnp.where(time > 0, beam.tokens[..., time - 1], PAD)
-        log_probs, state = jax.vmap(step, in_axes=1, out_axes=1)(state, previous)
-        allowed = constrain(log_probs, beam.tokens, time, requests.prefixes[:, time], options)
-        parents = jnp.broadcast_to(jnp.arange(width), (batch, width))
-        rows = jnp.arange(batch)[:, None]
-        if options.sample:
-            tokens = sample(allowed, jax.vmap(jax.random.fold_in, (0, None))(keys, time), options)
-        elif width == 1:
-            tokens = allowed.argmax(axis=-1)
-        else:
-            parents, tokens, used = extend_beam(allowed, beam.log_probs, beam.growing)
-            beam, state = jax.tree.map(lambda x: x[rows, parents], (beam, state))
-            beam = _drop(beam, ~used)
-        beam = _append(beam, time, tokens, log_probs[rows, parents, tokens], requests.limits)
-        return time + 1, _drop(beam, _hopeless(beam, requests.limits, options)), state
-
-    def goes_on(carry: tuple[Array, Beam, Any]) -> Array:
-        time, beam, _ = carry
-        return (time < capacity) & beam.growing.any()
-
     # Samples all start at once. A beam starts from one hypothesis, or its slots would be alike.
     started = (requests.limits[:, None] > 0) & ((jnp.arange(width) == 0) | options.sample)
     beam = Beam(
@@ -83,25 +81,67 @@ def search(step: Step, state: Any, requests: Requests, options: SearchOptions) -
         finished=jnp.zeros((batch, width), bool),
         growing=started,
     )
-    state = jax.tree.map(lambda x: jnp.repeat(x[:, None], width, axis=1), state)
-    _, beam, _ = jax.lax.while_loop(goes_on, advance, (jnp.int32(0), beam, state))
+    state = jax.tree.map(lambda x: jnp.broadcast_to(x, (width, *x.shape)), state)
+    return Searches(requests, jnp.zeros(batch, jnp.int32), beam, state)
 
+
+def advance(step: Step, searches: Searches, options: SearchOptions, leave: Any = 0) -> Searches:
+    """Takes steps until at most `leave` rows are still running."""
+    requests, (batch, width, _) = searches.requests, searches.beam.tokens.shape
+    rows = jnp.arange(batch)[:, None]
+
+    def take_step(searches: Searches) -> Searches:
+        _, time, beam, state = searches
+        running, now = searches.running(), time[:, None]
+        previous = jnp.where(now > 0, beam.tokens[rows[:, 0], :, time - 1], PAD)
+        log_probs, state = jax.vmap(step, out_axes=(1, 0))(state, previous.T)
+        allowed = constrain(
+            log_probs, beam.tokens, time, requests.prefixes[rows, now][:, 0], options
+        )
+        parents = jnp.broadcast_to(jnp.arange(width), (batch, width))
+        if options.sample:
+            tokens = sample(allowed, _sampling_keys(options.seed, requests.numbers, time), options)
+        elif width == 1:
+            tokens = allowed.argmax(axis=-1)
+        else:
+            parents, tokens, used = extend_beam(allowed, beam.log_probs, beam.growing)
+            beam = _drop(jax.tree.map(lambda x: x[rows, parents], beam), ~used)
+            state = follow_parents(state, parents, beam.growing & running[:, None])
+        beam = _append(beam, time, tokens, log_probs[rows, parents, tokens], requests.limits)
+        beam = _drop(beam, _hopeless(beam, requests.limits, options))
+        beam = jax.tree.map(
+            lambda new, old: jnp.where(running, new.T, old.T).T, beam, searches.beam
+        )
+        return Searches(requests, time + running, beam, state)
+
+    return jax.lax.while_loop(lambda now: now.running().sum() > leave, take_step, searches)
+
+
+def results(searches: Searches, options: SearchOptions) -> SearchResult:
+    """Meaningful for the rows that are no longer running."""
+    beam = searches.beam
     scores = beam.log_probs / length_penalty(beam.lengths, options)
     order = jnp.lexsort((-scores, ~beam.finished))[:, : options.n_best]
-    best, scores = jax.tree.map(lambda x: x[jnp.arange(batch)[:, None], order], (beam, scores))
+    best, scores = jax.tree.map(lambda x: x[jnp.arange(len(x))[:, None], order], (beam, scores))
     return SearchResult(best, scores, ~beam.growing.any(axis=1))
+
+
+@partial(jax.vmap, in_axes=(None, 0, 0))
+def _sampling_keys(seed: int, number: Array, time: Array) -> Array:
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), number), time)
 
 
 def _append(beam: Beam, time: Array, tokens: Array, log_probs: Array, limits: Array) -> Beam:
     tokens = jnp.where(beam.growing, tokens, PAD)
     log_probs = jnp.where(beam.growing, log_probs, 0)
+    now = jnp.arange(beam.tokens.shape[-1]) == time[:, None, None]
     return Beam(
-        tokens=beam.tokens.at[..., time].set(tokens),
-        token_log_probs=beam.token_log_probs.at[..., time].set(log_probs),
+        tokens=jnp.where(now, tokens[..., None], beam.tokens),
+        token_log_probs=jnp.where(now, log_probs[..., None], beam.token_log_probs),
         lengths=beam.lengths + beam.growing,
         log_probs=beam.log_probs + log_probs,
         finished=beam.finished | (tokens == END),
-        growing=beam.growing & (tokens != END) & (time + 1 < limits[:, None]),
+        growing=beam.growing & (tokens != END) & (time + 1 < limits)[:, None],
     )
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from attnlab.data.tokenizers import END, PAD
 from attnlab.errors import UserError
-from attnlab.search.loop import Requests, search
+from attnlab.search.loop import Requests, advance, begin, results
 from attnlab.search.options import search_options
 from tests.support import softmax
 
@@ -20,6 +20,10 @@ A, B = 2, 3
 
 def _number(prefix):
     return sum(token * VOCAB**place for place, token in enumerate(reversed(prefix)))
+
+
+def search(step, state, requests, options):
+    return results(advance(step, begin(state, requests, options), options), options)
 
 
 def _random_tables(count, sharpness=1.5):
