@@ -61,6 +61,12 @@ class Peeking(TransformerDecoder):
         return super().__call__(inputs._replace(vectors=vectors), memory, dropout_key)
 
 
+class InLockstep(TransformerDecoder):
+    def step(self, state, vectors):
+        caches = [one._replace(length=one.length.at[:].set(one.length[0])) for one in state.moving]
+        return super().step(state._replace(moving=tuple(caches)), vectors)
+
+
 @pytest.mark.parametrize(
     ("register", "part", "check"),
     [
@@ -70,6 +76,7 @@ class Peeking(TransformerDecoder):
         (register_decoder, Peeking, "causal"),
         (register_decoder, Peeking, "full_pass"),
         (register_decoder, Peeking, "unpacked"),
+        (register_decoder, InLockstep, "full_pass"),
     ],
 )
 def test_each_check_catches_its_fault(own_registries, register, part, check):

@@ -13,6 +13,7 @@ from attnlab.config.settings import SETTINGS
 
 def define_flags(values: flags.FlagValues) -> None:
     define_run_flags(values)
+    flags.DEFINE_string("profile", None, "A folder for a jax.profiler trace of 5 steps.", values)
     cluster.define_flags(values)
 
 
@@ -48,12 +49,13 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     import jax
 
     from attnlab import hosts
-    from attnlab.api import train
     from attnlab.evaluation.metrics import format_metrics
+    from attnlab.runs.workdir import Workdir
+    from attnlab.training.run import train
 
     # On a CPU, a step that is queued ahead gains nothing, and takes a running one's memory.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    results = train(config, workdir)
+    results = train(config, Workdir(workdir), values.profile)
     if not hosts.is_first():
         return
     print(f"{results['split']} set, {results['items']:,} items, step {results['best_step']}")

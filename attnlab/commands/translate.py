@@ -33,6 +33,7 @@ def define_flags(values: flags.FlagValues) -> None:
     shared_flags.define_search_flags(values)
     flags.DEFINE_string("target_prefix", "", "Every output starts with this text.", values)
     flags.DEFINE_string("target_prefix_file", None, "A prefix for each input line.", values)
+    flags.DEFINE_string("profile", None, "A folder for a jax.profiler trace.", values)
 
 
 def run(values: flags.FlagValues) -> None:
@@ -44,7 +45,12 @@ def run(values: flags.FlagValues) -> None:
         open_binary(source).close()
     check_output(output, [source, prefix_file] if prefix_file else [source])
     shared_flags.chosen_search(values)
-    write_lines(output, _translate(shared_flags.load_model(values), values))
+    translator = shared_flags.load_model(values)
+
+    from attnlab.profiling import traced
+
+    with traced(values.profile):
+        write_lines(output, _translate(translator, values))
 
 
 def _translate(translator: "Translator", values: flags.FlagValues) -> Iterator[list[str]]:

@@ -52,14 +52,22 @@ class Subject:
 
 
 def stepwise_logits(model: Seq2Seq, batch: Batch) -> Array:
-    """What `model(batch)` gives, but one token at a time, as in search. Rows are not packed."""
+    """What `model(batch)` gives, but one token at a time. Rows are not packed.
+
+    As in search, rows are at different steps: the first starts anew after one.
+    """
     rows, width = batch.target.tokens.shape
     fixed, first = model.start(batch.source, width)
+    previous = jnp.roll(batch.target.tokens, 1, axis=1).at[:, 0].set(PAD)
 
-    def advance(carry: Any, token: Array) -> Any:
-        moving, previous = carry
-        logits, state = model.step(DecoderState(fixed, moving), previous)
-        return (state.moving, token), logits
+    def restart_first_row(moving: Any) -> Any:
+        return jax.tree.map(lambda now, new: now.at[0].set(new[0]), moving, first)
 
-    start = jnp.full(rows, PAD, jnp.int32)
-    return jax.lax.scan(advance, (first, start), batch.target.tokens.T)[1].swapaxes(0, 1)
+    def step(moving: Any, time: Array) -> Any:
+        own_time = time - (jnp.arange(rows) == 0) * (time > 0)
+        tokens = previous[jnp.arange(rows), own_time]
+        logits, (_, moving) = model.step(DecoderState(fixed, moving), tokens)
+        return jax.lax.cond(time == 0, restart_first_row, lambda same: same, moving), logits
+
+    logits = jax.lax.scan(step, first, jnp.arange(width + 1))[1].swapaxes(0, 1)
+    return logits[:, :-1].at[0].set(logits[0, 1:])

@@ -74,6 +74,6 @@ def search_group(
         leave = np.full(devices, height - intake if waiting else 0, np.int32)
         pool, report = run(programs.search_rows, pool, leave, options=options)
         running, results = jax.device_get(report)
-        for row in np.flatnonzero((holders.ravel() >= 0) & ~running):
+        for row in np.flatnonzero((holders.ravel() >= 0) & ~running).tolist():
             yield int(holders.flat[row]), results, row
             holders.flat[row] = -1

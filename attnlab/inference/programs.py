@@ -48,8 +48,12 @@ def compile_program(
     spread = jax.shard_map(
         on_device, mesh=mesh, in_specs=(WHOLE, BY_ROWS), out_specs=BY_ROWS, check_vma=False
     )
-    donated = [1] if program in (admit_rows, search_rows) else []
-    return jax.jit(lambda params, *inputs: spread(params, inputs), donate_argnums=donated)
+
+    def call(params: Sequence[Params], *inputs: Any) -> Any:
+        return spread(params, inputs)
+
+    call.__name__ = program.__name__  # for profiles
+    return jax.jit(call, donate_argnums=[1] if program in (admit_rows, search_rows) else [])
 
 
 def _mix(log_probs: Sequence[Array]) -> Array:
@@ -62,7 +66,7 @@ def _mix(log_probs: Sequence[Array]) -> Array:
 def start_rows(
     models: Models, source: Rows, requests: Requests, *, width: int, options: SearchOptions
 ) -> Pool:
-    """Searches that have taken no step. The sources are encoded first, and then padded to `width`."""
+    """Searches that have taken no step. The sources are encoded, then padded to `width`."""
     states = [model.start(source, requests.prefixes.shape[1], width) for model in models]
     moving = [state.moving for state in states]
     return Pool([state.fixed for state in states], loop.begin(moving, requests, options))
@@ -75,7 +79,8 @@ def empty_pool(models: Models, new: Pool, *, height: int) -> Pool:
         return jnp.zeros((*x.shape[:axis], height, *x.shape[axis + 1 :]), x.dtype)
 
     fixed, own = jax.tree.map(rows, (new.fixed, new.searches[:3]))
-    return Pool(fixed, Searches(*own, jax.tree.map(partial(rows, axis=1), new.searches.state)))
+    state = jax.tree.map(partial(rows, axis=1), new.searches.state)
+    return Pool(fixed, Searches._make([*own, state]))
 
 
 def admit_rows(models: Models, pool: Pool, new: Pool, rows: Int[Array, "new"]) -> Pool:

@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """All that a decoder may know of the source."""
+    """All that a decoder may know of the source. Search may pad its arrays with zeros."""
 
     states: Float[Array, "batch source features"]
     segments: Int[Array, "batch source"]
@@ -162,7 +162,7 @@ class Decoder(nnx.Module):
     def step(
         self, state: DecoderState, vectors: Float[Array, "batch input_features"]
     ) -> tuple[Float[Array, "batch output_features"], DecoderState]:
-        """One position of the teacher-forced pass, to within 1e-5."""
+        """One position of the teacher-forced pass, to within 1e-5. Rows need not be in step."""
         raise NotImplementedError
 
 

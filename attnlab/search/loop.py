@@ -53,7 +53,7 @@ class Searches(NamedTuple):
         """With these rows replaced. Rows past the end are left out."""
         own = jax.tree.map(lambda a, b: a.at[rows].set(b, mode="drop"), self[:3], new[:3])
         state = jax.tree.map(lambda a, b: a.at[:, rows].set(b, mode="drop"), self.state, new.state)
-        return Searches(*own, state)
+        return Searches._make([*own, state])
 
 
 class SearchResult(NamedTuple):
@@ -102,7 +102,7 @@ def advance(step: Step, searches: Searches, options: SearchOptions, leave: Any =
         if options.sample:
             tokens = sample(allowed, _sampling_keys(options.seed, requests.numbers, time), options)
         elif width == 1:
-            tokens = allowed.argmax(axis=-1)
+            tokens = jax.lax.top_k(allowed[:, 0], 1)[1]  # on a CPU, far faster than argmax
         else:
             parents, tokens, used = extend_beam(allowed, beam.log_probs, beam.growing)
             beam = _drop(jax.tree.map(lambda x: x[rows, parents], beam), ~used)

@@ -19,6 +19,7 @@ from attnlab.evaluation.evaluate import evaluate
 from attnlab.evaluation.metrics import HIGHER_IS_BETTER, LABELS
 from attnlab.inference.engine import Engine
 from attnlab.inference.translator import Translator
+from attnlab.profiling import StepTracer
 from attnlab.progress import Progress, duration
 from attnlab.runs import checkpoints
 from attnlab.runs.metrics_log import MetricsLog, NoLog
@@ -63,8 +64,11 @@ class Trainer:
             return "train.patience"
         return None
 
-    def train(self) -> str:
-        """Trains until a setting stops it, and returns that setting's name."""
+    def train(self, profile: str | None = None) -> str:
+        """Trains until a setting stops it, and returns that setting's name.
+
+        `profile` is a folder for a trace of a few steps.
+        """
         if reason := self.finished():
             log.info("This run has reached %s. Raise train.steps to go on.", reason)
             return reason
@@ -83,8 +87,10 @@ class Trainer:
                 Progress("step", train.steps, history.step, own_status=True, hidden=quiet)
             ) as bar,
             deferred_interrupts() as signals,
+            StepTracer(profile, history.step, train.steps) as tracer,
         ):
             while not reason:
+                tracer.before(history.step, self._state)
                 batch, (history.epoch, history.batch) = next(batches)
                 self._take_step(batch)
                 bar.advance()

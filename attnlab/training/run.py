@@ -24,7 +24,7 @@ TO_SAVE_MEMORY = (
 )
 
 
-def train(config: ConfigDict, workdir: Workdir) -> dict[str, Any]:
+def train(config: ConfigDict, workdir: Workdir, profile: str | None = None) -> dict[str, Any]:
     """Returns the content of `results.json`."""
     with hosts.contact_errors(), memory_errors(TO_SAVE_MEMORY), set_up(config, workdir) as run:
         warn_of_unused_gpu()
@@ -32,7 +32,7 @@ def train(config: ConfigDict, workdir: Workdir) -> dict[str, Any]:
             log.info("%s", line)
         log.info("Parameters: %s.", f"{run.blueprint.parameter_count:,}")
         trainer = Trainer(run)
-        stopped_by = trainer.train()
+        stopped_by = trainer.train(profile)
         results = hosts.gather(workdir.read_results() if workdir.report.exists() else {})[0]
         wanted = {"step": trainer.history.step, "search": run.config.search.to_dict()}
         if any(results.get(k) != v for k, v in wanted.items()):

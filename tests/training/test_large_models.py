@@ -1,5 +1,6 @@
 """What lets a model outgrow one device, and what can be shown of accelerators on a CPU."""
 
+import functools
 import json
 
 import jax
@@ -48,7 +49,7 @@ def test_sharded_state_on_four_devices_and_restored_on_fewer(corpus, tmp_path, m
     plugin.write_text(
         "import collections, jax\n"
         "from attnlab.training.loop import Trainer\n"
-        "def measured(trainer, train=Trainer.train):\n"
+        "def measured(trainer, profile, train=Trainer.train):\n"
         "    reason, held = train(trainer), collections.Counter()\n"
         "    for array in (leaves := jax.tree.leaves(trainer._state)):\n"
         "        held.update({s.device: s.data.nbytes for s in array.addressable_shards})\n"
@@ -105,17 +106,25 @@ def test_remat_keeps_less_and_gives_the_same_gradient(kind):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kind", DECODERS.names())
-def test_the_step_and_beam_search_lower_for_accelerators(kind, dtype):
+def test_the_step_and_beam_search_lower_for_accelerators(kind, dtype, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")  # a CPU takes paths of its own
     config, blueprint = _model(kind, train__dtype=dtype, train__shard_state=True)
     mesh, optimizer, batch = devices.make_mesh(), make_optimizer(config.train), batch_of(PAIRS)
     step = jax.jit(configured_step(config, blueprint, optimizer, mesh))
-    search = programs.compile_program(
-        programs.search_rows, [blueprint], mesh, dtype, options=search_options(beam_size=3)
+    compiled = functools.partial(
+        programs.compile_program,
+        blueprints=[blueprint],
+        mesh=mesh,
+        dtype=dtype,
+        options=search_options(beam_size=3),
     )
+    begin, search = compiled(programs.start_rows, width=16), compiled(programs.search_rows)
     requests = Requests(np.int32([5, 5]), np.zeros((2, 8), np.int32), np.int32([1, 2]))
+    inputs = [blueprint.shapes], batch.source, requests
     for program, arguments in [
         (step, (state_shapes(blueprint.shapes, optimizer), batch)),
-        (search, ([blueprint.shapes], (batch.source, requests))),
+        (begin, inputs),
+        (search, ([blueprint.shapes], begin.eval_shape(*inputs), np.int32([0, 0]))),
     ]:
         traced = program.trace(*arguments)
         for platform in ("tpu", "cuda"):
@@ -133,7 +142,7 @@ def test_translating_in_bfloat16():
 
 def test_running_out_of_memory_names_the_settings(cli, corpus, tmp_path, monkeypatch):
     def greedy(*arguments):
-        return lambda state, batch: jax.numpy.zeros((2**25, 2**25)).block_until_ready()
+        return lambda *inputs: jax.numpy.zeros((2**25, 2**25)).block_until_ready()
 
     monkeypatch.setattr(loop, "configured_step", greedy)
     assert "train.microbatches" in cli(*tiny_flags(corpus, tmp_path)).refusal

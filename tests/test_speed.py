@@ -1,0 +1,135 @@
+"""What can be counted of speed. experiments/speed/ measures the rest."""
+
+import contextlib
+import random
+
+import jax
+import numpy as np
+import pytest
+
+import attnlab
+from attnlab.compilation_cache import use_compilation_cache
+from attnlab.inference import programs
+from attnlab.training import loop
+from tests.support import LSTM, TRANSFORMER, finish, start, tiny_flags, write_reversals
+
+
+def _lines(count, longest=12):
+    draw = random.Random(0)
+    return [" ".join(draw.choices("abcdefgh", k=draw.randint(1, longest))) for _ in range(count)]
+
+
+@contextlib.contextmanager
+def _compilations():
+    """The names of the programs that are compiled, or taken from the persistent cache."""
+    names = []
+
+    def listen(event, seconds, fun_name="", **facts):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize(
+    ("workdir", "options"),
+    [
+        (TRANSFORMER, {"beam_size": 1}),
+        (TRANSFORMER, {"beam_size": 3, "n_best": 3, "no_repeat_ngram": 2}),
+        (LSTM, {"temperature": 2, "n_best": 2}),
+    ],
+)
+def test_refilling_rows_changes_no_result(workdir, options):
+    lines = _lines(64)
+    few, many = (attnlab.load(workdir, batch_size=n).search(lines, **options) for n in (4, 64))
+    for got, wanted in zip(few, many, strict=True):
+        assert [one.tokens for one in got] == [one.tokens for one in wanted]
+        assert [one.score for one in got] == pytest.approx([one.score for one in wanted], abs=1e-4)
+
+
+def test_search_keeps_its_rows_busy_and_compiles_a_fixed_number_of_programs(monkeypatch):
+    model, steps, advance = attnlab.load(TRANSFORMER, batch_size=32), [], programs.loop.advance
+
+    def counted(step, searches, *more):
+        after = advance(step, searches, *more)
+        taken = (after.time - searches.time).max() * len(after.time)
+        jax.debug.callback(steps.append, taken)
+        return after
+
+    monkeypatch.setattr(programs.loop, "advance", counted)
+    with _compilations() as names:
+        found = model.search(_lines(1000), beam_size=1)
+        model.search(_lines(500), beam_size=1)
+    assert sum("search_rows" in name for name in names) == 1
+    assert len(names) <= 6
+    jax.effects_barrier()
+    useful = [len(n_best[0].tokens) for n_best in found]
+    assert sum(useful) + sum(useful[:500]) > 0.85 * sum(steps)
+
+
+def test_the_step_is_compiled_once_and_never_waited_for(cli, tmp_path, monkeypatch):
+    """Between log rows the host reads only the numbers of steps that lie two behind."""
+    taken, lags, make_step = [], [], loop.configured_step
+
+    class Watched:
+        def __init__(self, array):
+            self.array, self.step = array, len(taken)
+
+        def __array__(self, *arguments, **options):
+            lags.append((len(taken), len(taken) - self.step))
+            return np.asarray(self.array)
+
+    def watched(*arguments):
+        def step(state, batch, real=make_step(*arguments)):  # noqa: B008
+            state, metrics = real(state, batch)
+            taken.append(1)
+            return state, jax.tree.map(Watched, metrics)
+
+        return step
+
+    def fetch(tree, real=loop.fetch):
+        assert len(taken) == 30
+        return real(tree)
+
+    monkeypatch.setattr(loop, "configured_step", watched)
+    monkeypatch.setattr(loop, "fetch", fetch)
+    rare = {f"train__{name}": 30 for name in ("steps", "log_every", "eval_every")}
+    flags = tiny_flags(write_reversals(tmp_path / "pairs.tsv"), tmp_path / "run", **rare)
+    with _compilations() as names:
+        assert cli(*flags).status == 0
+    assert sum("take_step" in name for name in names) == 1
+    assert {lag for step, lag in lags if 1 < step < 30} == {2}
+
+
+def test_profiles(cli, tmp_path):
+    flags = tiny_flags(write_reversals(tmp_path / "pairs.tsv"), tmp_path / "run")
+    for command, program in [
+        (flags, b"take_step"),
+        (["translate", f"--workdir={TRANSFORMER}"], b"search_rows"),
+    ]:
+        folder = tmp_path / program.decode()
+        assert cli(*command, f"--profile={folder}", stdin="a b\n").status == 0
+        (trace,) = folder.rglob("*.xplane.pb")
+        assert program in trace.read_bytes()
+
+
+def test_a_repeated_command_finds_its_programs_in_the_cache(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    settings, stored = {"XDG_CACHE_HOME": str(tmp_path)}, []
+    for _ in range(2):
+        process = start("translate", f"--workdir={LSTM}", "--beam_size=1", environment=settings)
+        assert finish(process, "a b c\n") == ("c b a\n", "")
+        stored.append({path: path.stat().st_mtime_ns for path in tmp_path.rglob("*-cache")})
+    assert any("search_rows" in path.name for path in stored[0])
+    assert stored[0] == stored[1]
+
+
+def test_no_cache_where_it_cannot_be_written(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr("os.environ", environment := {"XDG_CACHE_HOME": str(tmp_path / "file")})
+    use_compilation_cache()
+    assert list(environment) == ["XDG_CACHE_HOME"]
