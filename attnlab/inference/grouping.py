@@ -33,8 +33,8 @@ class Group(NamedTuple):
 def group_by_length(lengths: dict[int, int], batch_size: int, devices: int) -> Iterator[Group]:
     """The indices in `lengths`, by the shape of their batches.
 
-    Widths are powers of 2, and small heights of 4. Up to `_FULL_BATCH_WIDTH`, a width that fewer
-    need than the next joins that.
+    Widths and heights are powers of 2, and the smallest heights of 4. Up to `_FULL_BATCH_WIDTH`, a
+    width that fewer need than the next joins that.
     """
     by_width: dict[int, list[int]] = {}
     for index in sorted(lengths, key=lengths.__getitem__):
@@ -46,5 +46,6 @@ def group_by_length(lengths: dict[int, int], batch_size: int, devices: int) -> I
             by_width[2 * width] = indices + by_width[2 * width]
             continue
         most = max(batch_size * _FULL_BATCH_WIDTH // max(width, _FULL_BATCH_WIDTH), 1)
-        enough = 1 << round_up((len(indices) - 1).bit_length(), 2)
+        bits = (len(indices) - 1).bit_length()
+        enough = 1 << (round_up(bits, 2) if bits < 4 else bits)
         yield Group(indices, round_up(min(most, enough), devices), width)

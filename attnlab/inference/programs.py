@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -53,7 +53,19 @@ def compile_program(
         return spread(params, inputs)
 
     call.__name__ = program.__name__  # for profiles
-    return jax.jit(call, donate_argnums=[1] if program in (admit_rows, search_rows) else [])
+    donated = [1] if program in (admit_rows, search_rows) else []
+    return jax.jit(call, donate_argnums=donated, compiler_options=_compiler_options())
+
+
+@cache
+def _compiler_options() -> dict[str, Any]:
+    """On a CPU, XLA fuses the output layer with the softmax, which slows each step by a tenth."""
+    options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except (ValueError, RuntimeError):  # another release of XLA may not know it
+        return {}
+    return options if jax.default_backend() == "cpu" else {}
 
 
 def _mix(log_probs: Sequence[Array]) -> Array:

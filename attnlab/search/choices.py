@@ -30,7 +30,7 @@ def extend_beam(
     totals: Float[Array, "batch beam"],
     growing: Bool[Array, "batch beam"],
 ) -> tuple[Int[Array, "batch beam"], Int[Array, "batch beam"], Bool[Array, "batch beam"]]:
-    """For each slot of the next beam: its parent slot, its token, and whether it is in use.
+    """For each slot of the next beam: its parent slot, its candidate, and whether it is in use.
 
     A hypothesis that has ended keeps a slot, and the growing ones compete for the rest. So a beam
     of 1 is greedy search, and the beam ends up as the n-best list.

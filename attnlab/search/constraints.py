@@ -1,30 +1,54 @@
 """Which tokens may come next."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.data.tokenizers import END, PAD
 from attnlab.search.options import SearchOptions
 
+_BLOCK = 128
 
-def constrain(
+
+def candidates(
     log_probs: Float[Array, "batch beam vocab"],
     tokens: Int[Array, "batch beam capacity"],
     time: Int[Array, "batch"],
     forced: Int[Array, "batch"],
     options: SearchOptions,
-) -> Float[Array, "batch beam vocab"]:
-    """Gives -inf to what may not come next. The rest is not renormalised: scores stay the model's.
+) -> tuple[Float[Array, "batch beam candidates"], Int[Array, "batch beam candidates"]]:
+    """The log-probabilities and ids of at least those tokens that search could choose next.
 
+    What may not come next has -inf. The rest is not renormalised: scores stay the model's.
     `forced` is the token that each row must take, or PAD if it is free. It overrules all else.
     """
-    vocab, time = jnp.arange(log_probs.shape[-1]), time[:, None, None]
-    banned = (vocab == PAD) | ((vocab == END) & (time < options.min_length))
-    if 0 < options.no_repeat_ngram <= tokens.shape[-1]:
-        banned |= _repeats(tokens, time, options.no_repeat_ngram, len(vocab))
-        banned &= ~(banned.all(axis=-1, keepdims=True) & (vocab == END))  # leave a way out
-    forced = forced[:, None, None]
-    return jnp.where(jnp.where(forced == PAD, banned, vocab != forced), -jnp.inf, log_probs)
+    time, forced, vocab = time[:, None, None], forced[:, None, None], log_probs.shape[-1]
+    blocks_repeats = 0 < options.no_repeat_ngram <= tokens.shape[-1]
+    ids = jnp.broadcast_to(jnp.arange(vocab), log_probs.shape)
+    if not (options.sample or blocks_repeats) and vocab > (count := options.width + 2):
+        ids = _likeliest(log_probs, count)  # two more, as PAD and END may be banned
+        ids = jnp.where(forced == PAD, ids, jnp.where(jnp.arange(count) == 0, forced, PAD))
+        log_probs = jnp.take_along_axis(log_probs, ids, axis=-1)
+    banned = (ids == PAD) | ((ids == END) & (time < options.min_length))
+    if blocks_repeats:
+        banned |= _repeats(tokens, time, options.no_repeat_ngram, vocab)
+        banned &= ~(banned.all(axis=-1, keepdims=True) & (ids == END))  # leave a way out
+    return jnp.where(jnp.where(forced == PAD, banned, ids != forced), -jnp.inf, log_probs), ids
+
+
+def _likeliest(log_probs: Float[Array, "*shape vocab"], count: int) -> Int[Array, "*shape count"]:
+    """Top-k in two stages: the k best tokens lie in the k blocks with the highest maxima."""
+    *shape, vocab = log_probs.shape
+    rows = log_probs.reshape(-1, vocab)  # XLA's fast top-k on a CPU needs two axes
+    if vocab <= count * _BLOCK:
+        return jax.lax.top_k(rows, count)[1].reshape(*shape, count)
+    padded = jnp.pad(rows, [(0, 0), (0, -vocab % _BLOCK)], constant_values=-jnp.inf)
+    blocks = padded.reshape(len(rows), -1, _BLOCK)
+    best = jax.lax.top_k(blocks.max(axis=-1), count)[1]
+    inside = jnp.take_along_axis(blocks, best[..., None], axis=1).reshape(len(rows), -1)
+    block, offset = jnp.divmod(jax.lax.top_k(inside, count)[1], _BLOCK)
+    ids = jnp.take_along_axis(best, block, axis=1) * _BLOCK + offset
+    return jnp.where(ids < vocab, ids, PAD).reshape(*shape, count)
 
 
 def _repeats(

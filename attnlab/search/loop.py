@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.data.tokenizers import END, PAD
 from attnlab.search.choices import extend_beam, follow_parents, sample
-from attnlab.search.constraints import constrain
+from attnlab.search.constraints import candidates
 from attnlab.search.options import SearchOptions
 
 # (state, previous token) -> (log-probabilities of the next, state), for one hypothesis of each
@@ -92,21 +92,21 @@ def advance(step: Step, searches: Searches, options: SearchOptions, leave: Any =
 
     def take_step(searches: Searches) -> Searches:
         _, time, beam, state = searches
-        running, now = searches.running(), time[:, None]
-        previous = jnp.where(now > 0, beam.tokens[rows[:, 0], :, time - 1], PAD)
+        running = searches.running()
+        previous = jnp.where(time[:, None] > 0, beam.tokens[rows[:, 0], :, time - 1], PAD)
         log_probs, state = jax.vmap(step, out_axes=(1, 0))(state, previous.T)
-        allowed = constrain(
-            log_probs, beam.tokens, time, requests.prefixes[rows, now][:, 0], options
-        )
+        forced = requests.prefixes[rows[:, 0], time]
+        allowed, ids = candidates(log_probs, beam.tokens, time, forced, options)
         parents = jnp.broadcast_to(jnp.arange(width), (batch, width))
         if options.sample:
-            tokens = sample(allowed, _sampling_keys(options.seed, requests.numbers, time), options)
+            picks = sample(allowed, _sampling_keys(options.seed, requests.numbers, time), options)
         elif width == 1:
-            tokens = jax.lax.top_k(allowed[:, 0], 1)[1]  # on a CPU, far faster than argmax
+            picks = allowed.argmax(axis=-1)
         else:
-            parents, tokens, used = extend_beam(allowed, beam.log_probs, beam.growing)
+            parents, picks, used = extend_beam(allowed, beam.log_probs, beam.growing)
             beam = _drop(jax.tree.map(lambda x: x[rows, parents], beam), ~used)
             state = follow_parents(state, parents, beam.growing & running[:, None])
+        tokens = ids[rows, parents, picks]
         beam = _append(beam, time, tokens, log_probs[rows, parents, tokens], requests.limits)
         beam = _drop(beam, _hopeless(beam, requests.limits, options))
         beam = jax.tree.map(

@@ -10,6 +10,7 @@ import pytest
 
 from attnlab.data.tokenizers import END, PAD
 from attnlab.errors import UserError
+from attnlab.search.constraints import candidates
 from attnlab.search.loop import Requests, advance, begin, results
 from attnlab.search.options import search_options
 from tests.support import softmax
@@ -167,3 +168,16 @@ def test_samples_follow_the_distribution(options, weights):
 def test_impossible_options_are_refused_by_name(options):
     with pytest.raises(UserError, match=next(iter(options))):
         search_options(**options)
+
+
+@pytest.mark.parametrize("vocab", [1000, 1024])
+def test_a_large_vocabulary_is_cut_to_its_best_tokens(vocab):
+    log_probs = np.random.default_rng(0).normal(size=(4, 3, vocab)).astype(np.float32)
+    log_probs[0, :, [PAD, END]] = 9  # the best two are banned
+    log_probs[1, :, -4:] += 9  # the best all lie in the last block
+    options, zeros = search_options(beam_size=3, min_length=1), np.zeros(4, np.int32)
+    forced, tokens = np.int32([PAD, PAD, PAD, 700]), np.zeros((4, 3, 5), np.int32)
+    allowed, ids = candidates(log_probs, tokens, zeros, forced, options)
+    best = np.take_along_axis(np.asarray(ids), np.argsort(-allowed)[..., :3], axis=-1)
+    np.testing.assert_array_equal(best[:3], 2 + np.argsort(-log_probs[:3, :, 2:])[..., :3])
+    assert ids[3][np.isfinite(allowed[3])].tolist() == [700] * 3
