@@ -48,7 +48,7 @@ def load(
         checkpoint: "best", "last" or a step.
         average: takes the mean of this many best or last checkpoints.
         trust_code: runs the copies of plugins that the workdir holds.
-        batch_size: sentences that are run at once; 64 for each device by default.
+        batch_size: sentences that are run at once; by default 64 a device, or 128 if greedy.
         dtype: of the activations. "bfloat16" is for accelerators.
     """
     paths = [workdir] if isinstance(workdir, str | os.PathLike) else list(workdir)

@@ -52,6 +52,7 @@ class Engine:
         self._mesh, self._dtype = make_mesh(), dtype
         self._length_ratio, self._length_margin = length_ratio, length_margin
         self._batch_size = batch_size or ROWS_PER_DEVICE * self._mesh.size
+        self._greedy_batch_size = batch_size or 2 * self._batch_size
         self._compiled: dict[Any, Callable[..., Any]] = {}
         self.use(params)
 
@@ -79,8 +80,9 @@ class Engine:
         # limit. So rows are searched in a small cache, and those that outgrow it in a larger one.
         waiting, room = {index: len(source) for index, source in enumerate(sources)}, 1.5
         queue, devices = Queue(sources, prefixes, limits, numbers), self._mesh.size
+        rows = self._greedy_batch_size if options.width == 1 else self._batch_size
         while waiting:
-            for group in list(group_by_length(waiting, self._batch_size, devices)):
+            for group in list(group_by_length(waiting, rows, devices)):
                 forced = max(len(prefixes[index]) for index in group.indices)
                 capacity = self._capacity(group.width, forced, room, options)
                 ended = search_group(self._call, queue, group, capacity, devices, options)

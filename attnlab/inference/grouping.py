@@ -33,8 +33,7 @@ class Group(NamedTuple):
 def group_by_length(lengths: dict[int, int], batch_size: int, devices: int) -> Iterator[Group]:
     """The indices in `lengths`, by the shape of their batches.
 
-    Widths and heights are powers of 2, and the smallest heights of 4. Up to `_FULL_BATCH_WIDTH`, a
-    width that fewer need than the next joins that.
+    Widths are powers of 2. Up to `_FULL_BATCH_WIDTH`, one that fewer need than the next joins that.
     """
     by_width: dict[int, list[int]] = {}
     for index in sorted(lengths, key=lengths.__getitem__):
@@ -46,6 +45,9 @@ def group_by_length(lengths: dict[int, int], batch_size: int, devices: int) -> I
             by_width[2 * width] = indices + by_width[2 * width]
             continue
         most = max(batch_size * _FULL_BATCH_WIDTH // max(width, _FULL_BATCH_WIDTH), 1)
-        bits = (len(indices) - 1).bit_length()
-        enough = 1 << (round_up(bits, 2) if bits < 4 else bits)
-        yield Group(indices, round_up(min(most, enough), devices), width)
+        yield Group(indices, round_up(min(most, _height(len(indices))), devices), width)
+
+
+def _height(count: int) -> int:
+    """1, 4 or 16 rows for so few. Else rounded down, since rows are used again."""
+    return next((rows for rows in (1, 4, 16) if count <= rows), 1 << (count.bit_length() - 1))
