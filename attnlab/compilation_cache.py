@@ -26,6 +26,11 @@ def use_compilation_cache() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 
 
+def uses_own_cache() -> bool:
+    """As opposed to none, or a folder that the user named."""
+    return os.environ.get("JAX_COMPILATION_CACHE_DIR", "").endswith(f"compiled-{_processor()}")
+
+
 def _processor() -> str:
     """The machines of a cluster share a home, and code for one CPU may crash another."""
     features = platform.machine()

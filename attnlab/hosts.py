@@ -52,10 +52,11 @@ def gather(value: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in rows]
 
 
-def together(job: Callable[[], Result]) -> Result:
+def together(job: Callable[[], Result], *, slow: bool = False) -> Result:
     """Runs a job that needs no other host, and waits for all. If one fails, all do.
 
-    Meanwhile the hosts keep exchanging news, since a single long wait would time out.
+    During a `slow` job the hosts keep exchanging news, since a single long wait would time out.
+    That is done from a thread, so such a job must leave the devices alone.
     """
     if count() == 1:
         return job()
@@ -63,7 +64,7 @@ def together(job: Callable[[], Result]) -> Result:
 
     def exchange() -> list[str]:
         while True:
-            news = gather(fault if ended.wait(_SECONDS_BETWEEN_NEWS) else None)
+            news = gather(fault if ended.wait(_SECONDS_BETWEEN_NEWS if slow else None) else None)
             if None not in news:
                 return news
 
@@ -82,9 +83,15 @@ def together(job: Callable[[], Result]) -> Result:
     return result
 
 
-def on_first(job: Callable[[], Result]) -> Result | None:
+def on_first(job: Callable[[], Result], *, slow: bool = False) -> Result | None:
     """As `together`, but the other hosts only wait, and get None."""
-    return together(job if is_first() else lambda: None)
+    return together(job if is_first() else lambda: None, slow=slow)
+
+
+def require_same(value: Any, complaint: str) -> None:
+    first, *others = gather(value)
+    if any(other != first for other in others):
+        raise UserError(complaint)
 
 
 class Ballot:

@@ -57,7 +57,9 @@ def open_buffered(path: Path) -> io.BufferedReader:
 
 
 def open_for_writing(path: Path) -> IO[str]:
-    if not is_remote(path):
+    if is_remote(path):
+        write_atomically(path, b"")  # else a refusal would come only when all the work is done
+    else:
         path.parent.mkdir(parents=True, exist_ok=True)
     return path.open("w", encoding="utf-8")
 

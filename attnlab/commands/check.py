@@ -20,8 +20,8 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
 
     import jax
 
+    from attnlab import hosts
     from attnlab.devices import describe, make_mesh, memory_errors, warn_of_unused_gpu
-    from attnlab.selfcheck.agreement import findings
     from attnlab.selfcheck.speed import tokens_per_second
     from attnlab.training.run import TO_SAVE_MEMORY
     from attnlab.training.setup import checked_model
@@ -31,6 +31,16 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     print(f"JAX {jax.__version__}, {describe(make_mesh(jax.devices()))}", flush=True)
     if jax.default_backend() == "cpu":
         print("There is no accelerator, so the CPU is compared with itself.")
+    with hosts.contact_errors():
+        hosts.together(_compare_with_the_cpu)
+        with memory_errors(TO_SAVE_MEMORY):
+            speed = tokens_per_second(config)
+    print(f"{values.config} in {config.train.dtype} trains on {speed:,.0f} target tokens/s.")
+
+
+def _compare_with_the_cpu() -> None:
+    from attnlab.selfcheck.agreement import findings
+
     failed = 0
     for kind in ("transformer", "lstm"):
         for finding in findings(kind):
@@ -42,6 +52,3 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
             f"{failed} of the checks failed. If only the fused path did, train with "
             f"--config.model.attention.fused=False. Else check the driver and JAX's version."
         )
-    with memory_errors(TO_SAVE_MEMORY):
-        speed = tokens_per_second(config)
-    print(f"{values.config} in {config.train.dtype} trains on {speed:,.0f} target tokens/s.")

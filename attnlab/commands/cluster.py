@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from absl import flags
 
+from attnlab.compilation_cache import uses_own_cache
 from attnlab.errors import UserError, first_line
 
 _SECONDS_TO_LEAVE = 5  # after a failure
@@ -48,6 +49,8 @@ def join(values: flags.FlagValues) -> None:
     import jax
 
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    if uses_own_cache():  # only host 0 would fill it, and on GPUs all must compile together
+        jax.config.update("jax_enable_compilation_cache", False)
     _keep_stdout_for_results()
     # At its own time-out JAX aborts the process, so ours comes sooner.
     settings["initialization_timeout"] = values.join_seconds + _SPARE_SECONDS

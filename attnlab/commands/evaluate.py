@@ -4,10 +4,11 @@ import json
 import logging
 
 from absl import flags
+from ml_collections import ConfigDict
 
 from attnlab.commands import cluster, shared_flags
 from attnlab.data.corpora import open_corpus
-from attnlab.data.pairs import Pair
+from attnlab.data.pairs import Pair, fingerprint
 from attnlab.errors import UserError
 from attnlab.runs.workdir import Workdir
 
@@ -25,20 +26,22 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     shared_flags.chosen_search(values)
+    shared_flags.workdirs(values)
     cluster.join(values)
-    translator = shared_flags.load_model(values)
-    if values.corpus in (None, "dev", "test"):
-        name, pairs = _stored(Workdir(shared_flags.workdirs(values)[0]), values.corpus)
-    else:
-        data = shared_flags.reading_settings(values, translator.config)
-        name, pairs = values.corpus, open_corpus(values.corpus, data).load()
 
     from attnlab import hosts
     from attnlab.evaluation.evaluate import evaluate
     from attnlab.evaluation.metrics import format_metrics
 
-    options = shared_flags.chosen_search(values, translator.config)
     with hosts.contact_errors():
+        translator = hosts.together(lambda: shared_flags.load_model(values))
+        name, pairs = hosts.together(lambda: _corpus(values, translator.config))
+        options = shared_flags.chosen_search(values, translator.config)
+        hosts.require_same(
+            [translator.steps, fingerprint(pairs), str(options)],
+            "The hosts differ in the checkpoint, the corpus or the search. Every host must run the "
+            "same command on the same files; beside a running trainer, name the --checkpoint.",
+        )
         metrics = evaluate(translator, pairs, options, show_progress=True).metrics
     if not hosts.is_first():
         return
@@ -47,6 +50,13 @@ def run(values: flags.FlagValues) -> None:
     else:
         print(f"{name}, {metrics['items']:,} items, {options.describe()}")
         print(format_metrics(metrics))
+
+
+def _corpus(values: flags.FlagValues, config: ConfigDict) -> tuple[str, list[Pair]]:
+    if values.corpus in (None, "dev", "test"):
+        return _stored(Workdir(shared_flags.workdirs(values)[0]), values.corpus)
+    data = shared_flags.reading_settings(values, config)
+    return values.corpus, open_corpus(values.corpus, data).load()
 
 
 def _stored(workdir: Workdir, split: str | None) -> tuple[str, list[Pair]]:

@@ -44,17 +44,18 @@ def config_and_workdir(
 
 def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     config, workdir = config_and_workdir(values, overrides)
-    cluster.join(values)
 
     import jax
+
+    # On a CPU, a step that is queued ahead gains nothing, and takes a running one's memory.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    cluster.join(values)
 
     from attnlab import hosts
     from attnlab.evaluation.metrics import format_metrics
     from attnlab.runs.workdir import Workdir
     from attnlab.training.run import train
 
-    # On a CPU, a step that is queued ahead gains nothing, and takes a running one's memory.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
     results = train(config, Workdir(workdir), values.profile)
     if not hosts.is_first():
         return

@@ -27,6 +27,7 @@ class _Member:
     vocabulary: Vocabulary
     blueprint: Blueprint
     params: Params
+    steps: list[int]
 
 
 def load_translator(
@@ -61,7 +62,8 @@ def load_translator(
         batch_size=batch_size,
         dtype=dtype,
     )
-    return Translator(config, vocabulary, engine, LineNotes(config.data.max_length))
+    notes, steps = LineNotes(config.data.max_length), [member.steps for member in members]
+    return Translator(config, vocabulary, engine, notes, steps)
 
 
 def _load(workdir: Workdir, checkpoint: str | int, average: int, trust_code: bool) -> _Member:
@@ -78,5 +80,5 @@ def _load(workdir: Workdir, checkpoint: str | int, average: int, trust_code: boo
     config = resolve(stored, plugin_settings(stored))
     vocabulary = workdir.read_vocabulary()
     blueprint = build_blueprint(config, *vocabulary.sizes)
-    _, params = load_params(workdir, blueprint.shapes, checkpoint, average)
-    return _Member(config, vocabulary, blueprint, params)
+    steps, params = load_params(workdir, blueprint.shapes, checkpoint, average)
+    return _Member(config, vocabulary, blueprint, params, steps)

@@ -43,6 +43,7 @@ class Translator:
     vocabulary: Vocabulary
     engine: Engine
     notes: LineNotes | None = None
+    steps: Sequence[Sequence[int]] = ()  # of the checkpoints that each model was loaded from
 
     def search(
         self,

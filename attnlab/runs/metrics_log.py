@@ -47,14 +47,15 @@ class MetricsLog:
         scalars = [{"tag": f"{split}/{name}", "simple_value": x} for name, x in values.items()]
         self._event(step, summary={"value": scalars})
         if time.monotonic() - self._uploaded > _SECONDS_BETWEEN_UPLOADS:
-            self.upload()
+            with contextlib.suppress(Exception):  # the next one sends it all again
+                self.upload()
 
     def upload(self) -> None:
         """Due before each checkpoint, so that a resumed run has every row."""
+        self._uploaded = time.monotonic()
         if self._staging:
             for name in files_under(folder := Path(self._staging.name)):
                 copy_file(folder / name, self._workdir.path / name)
-        self._uploaded = time.monotonic()
 
     def close(self) -> None:
         with self._file, self._staging or contextlib.nullcontext():

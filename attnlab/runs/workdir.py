@@ -52,6 +52,12 @@ class Workdir:
             names = [path.name for path in self.checkpoints.glob("*")]
         return sorted(int(name) for name in names if name.isdecimal())
 
+    def look_again(self) -> None:
+        """NFS remembers that a name was absent, until its folder is listed."""
+        for folder in () if self.is_remote else reversed(self.checkpoints.parents):
+            with contextlib.suppress(OSError):
+                next(folder.iterdir(), None)
+
     def require_trained(self) -> None:
         if not (self.path / _MANIFEST).is_file():
             state = "is no attnlab workdir" if self.path.exists() else "does not exist"

@@ -7,7 +7,6 @@ from jax.sharding import Mesh
 
 from attnlab import hosts
 from attnlab.devices import place, shardings
-from attnlab.errors import UserError
 from attnlab.models.blueprint import Params
 from attnlab.runs import checkpoints
 from attnlab.runs.history import History
@@ -28,10 +27,9 @@ def first_state(
         wanted = {"params": shapes.params, "optimizer": shapes.optimizer}
         return checkpoints.restore(run.workdir, wanted, set_aside=hosts.is_first())
 
-    restored = hosts.on_first(restore)  # before the others, since it may rename damaged ones
+    restored = hosts.on_first(restore, slow=True)  # first, since it may rename damaged ones
     history, arrays = hosts.together(lambda: restored or restore())
-    if len(set(hosts.gather(history.step))) > 1:
-        raise UserError(f"Not every host can read the newest checkpoint in {run.workdir}.")
+    hosts.require_same(history.step, f"Not every host can read the newest step in {run.workdir}.")
     return history, place(TrainState(np.int32(history.step), **arrays), mesh, sharded)  # type: ignore[arg-type]
 
 

@@ -206,7 +206,7 @@ class Trainer:
             checkpoints.save(workdir, self.history, arrays)
             checkpoints.prune(workdir, self.history, train.keep, train.keep_best)
 
-        hosts.on_first(write)
+        hosts.on_first(write, slow=True)
 
     def _require_finite(self, value: float | np.ndarray) -> None:
         if not np.isfinite(value).all():

@@ -44,6 +44,7 @@ def train(config: ConfigDict, workdir: Workdir, profile: str | None = None) -> d
 def _finish(run: Run, trainer: Trainer, facts: dict[str, Any]) -> dict[str, Any]:
     translator, options = trainer.translator, search_options(run.config.search)
     (best_step,), params = hosts.together(lambda: load_params(run.workdir, run.blueprint.shapes))
+    hosts.require_same(best_step, f"Not every host can read the best step in {run.workdir}.")
     translator.engine.use([params])
     split = "test" if "test" in run.data.splits else "dev"
     if split == "dev":

@@ -52,13 +52,14 @@ def set_up(config: ConfigDict, workdir: Workdir) -> Iterator[Run]:
 
     try:
         with contextlib.ExitStack() as stack:
-            run = hosts.on_first(lead)
-            seen = hosts.gather([workdir.read_stamp(), workdir.steps()])
-            if any(one != seen[0] for one in seen):
-                raise UserError(
-                    f"The hosts see different files in {workdir}. Give a workdir that all of them "
-                    f"share: one on a network file system, or gs://BUCKET/NAME."
-                )
+            run = hosts.on_first(lead, slow=True)
+            if run is None:
+                workdir.look_again()
+            hosts.require_same(
+                [workdir.read_stamp(), workdir.steps()],
+                f"The hosts see different files in {workdir}. Give a workdir that all of them "
+                f"share: one on a network file system, or gs://BUCKET/NAME.",
+            )
             yield hosts.together(lambda: run or _follow(workdir))
     except BrokenPipeError:
         raise

@@ -77,6 +77,8 @@ def test_using_a_model_in_a_bucket(cli, bucket):
     assert json.loads(scored.out)["sequence_error_rate"] == 0
     assert cli("inspect", workdir, f"--input={source}", f"--output={bucket}/a.npz").status == 0
     assert len(np.load(io.BytesIO(locate(f"{bucket}/a.npz").read_bytes()))["sources"]) == 2
+    lost = cli("translate", workdir, f"--input={source}", "--output=gs://forbidden/out.txt")
+    assert "access to the bucket" in lost.refusal
     same = cli("translate", workdir, f"--input={target}", f"--output={target}")
     assert "also the input" in same.refusal
 

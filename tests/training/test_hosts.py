@@ -135,6 +135,8 @@ def test_evaluate_counts_every_example_once(cli, tmp_path):
         assert got.pop(key) == pytest.approx(wanted.pop(key), rel=1e-5)
     assert got == wanted
     assert nothing == ""
+    for _, log in _run(*flags, second=["--checkpoint=750"], status=1):
+        assert "differ in the checkpoint" in log
 
 
 def test_a_mistake_on_one_host_is_told_on_both(corpus, tmp_path):
