@@ -31,6 +31,7 @@ TimedTranslate = Callable[[Sequence[str]], tuple[float, list[str]]]  # lines a s
 def add_search_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--search_lines", type=int, default=500, help="in a trial of settings; 0: no search")
+    add("--no_search", nargs="+", default=[], metavar="SIDE", help="these keep their defaults")
     add("--search_again", nargs="+", default=[], metavar="SIDE", help="forget these sides' trials")
 
 
@@ -84,6 +85,11 @@ def worker(
         yield translate
 
 
+def warm_up(translate: TimedTranslate, side: str, lines: Sequence[str]) -> None:
+    """attnlab has to meet every shape, to compile it."""
+    translate(lines if side == "attnlab" else evenly(lines, _PEER_WARM_UP))
+
+
 def best_settings(flags: argparse.Namespace, side: str, beam: int, most_lines: int) -> Settings:
     """From trials on at most so many lines of the test set."""
     start: Settings = {}
@@ -93,15 +99,17 @@ def best_settings(flags: argparse.Namespace, side: str, beam: int, most_lines: i
         start |= {"gemm": "auto", "inter_intra": splits[-1]}
         choices |= {"gemm": list(_GEMM), "inter_intra": splits}
     start["batch_size"], choices["batch_size"] = 64, _BATCH_SIZES
+    if side == "attnlab" and beam == 1:
+        start["batch_size"] = 128  # its default
     if side != "attnlab":
         start["keep_freed_memory"], choices["keep_freed_memory"] = True, (True, False)
     lines = evenly(read_sources(flags.data, TEST), min(flags.search_lines, most_lines))
-    if not lines:
+    if not lines or side in flags.no_search:
         return start
 
     def speed_of(settings: Settings) -> float:
         with worker(flags, side, beam, settings) as translate:
-            translate(lines if side == "attnlab" else evenly(lines, _PEER_WARM_UP))
+            warm_up(translate, side, lines)
             return translate(lines)[0]
 
     record = flags.scratch / "trials" / f"{side}-beam{beam}-{len(lines)}.json"

@@ -22,7 +22,7 @@ from tuning import Settings, describe, fastest
 import attnlab
 from attnlab.runs.workdir import Workdir
 
-TIMED_STEPS = {"bench_transformer": 40, "bench_rnn": 80}
+TIMED_STEPS = {"bench_transformer": 20, "bench_rnn": 40}
 DEV_LINES = 4  # a run must end with a score, which is not what is measured here
 LEAN = {"keep_freed_memory": False, "num_workers": 0}
 
@@ -49,6 +49,7 @@ class Benchmark:
             )
             for name in ("val.de", "val.en")
         ]
+        self.cache = tempfile.TemporaryDirectory(dir=self.folder)  # only the first round compiles
         self.our_flags = [
             f"--config={preset}",
             f"--config.data.train={train[0]},{train[1]}",
@@ -67,16 +68,15 @@ class Benchmark:
         workdir, warm_up = self.folder / self.preset, self.flags.warm_up
         steps = warm_up + self.steps
         shutil.rmtree(workdir, ignore_errors=True)
-        with tempfile.TemporaryDirectory(dir=self.folder) as cache:
-            finished = run(
-                *ATTNLAB,
-                *self.our_flags,
-                f"--workdir={workdir}",
-                f"--config.data.sentencepiece_model={self.pieces}",
-                f"--config.train.steps={steps}",
-                f"--config.train.log_every={warm_up}",
-                variables=harness.cache_variables(cache),
-            )
+        finished = run(
+            *ATTNLAB,
+            *self.our_flags,
+            f"--workdir={workdir}",
+            f"--config.data.sentencepiece_model={self.pieces}",
+            f"--config.train.steps={steps}",
+            f"--config.train.log_every={warm_up}",
+            variables=harness.cache_variables(self.cache.name),
+        )
         rows = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
         speeds = [row["target_tokens_per_second"] for row in rows if row["split"] == "train"]
         speed = statistics.harmonic_mean(speeds[1:])
@@ -147,7 +147,7 @@ def compare(flags: argparse.Namespace, preset: str) -> None:
                 spread((result.speed for result in results), ",.0f"),
                 f"{results[0].batch_tokens:,.0f}",
                 f"{results[0].parameters:,}",
-                spread(result.gigabytes for result in results),
+                f"{max(result.gigabytes for result in results):.2f}",
             ]
             for name, results in sides.items()
         ],
@@ -157,7 +157,7 @@ def compare(flags: argparse.Namespace, preset: str) -> None:
     flops = flops_per_target_token(benchmark.config, lengths)
     share = statistics.median(speeds) * flops / 1e9 / max(peaks)
     print(f"Ratio: **{ratio(speeds, [result.speed for result in theirs])}**.")
-    print(f"Initialising and compiling: {spread((r.compile_seconds for r in ours), '.1f')} s.")
+    print(f"Initialising and compiling: {ours[0].compile_seconds:.0f} s.")
     print(f"At {flops / 1e6:.1f} useful MFLOP a target token, attnlab reaches", end=" ")
     print(f"{share:.0%} of the measured peak of {max(peaks):.0f} GFLOP/s.\n", flush=True)
 
@@ -167,7 +167,7 @@ def main() -> None:
     add = parser.add_argument
     add("--presets", nargs="+", choices=list(TIMED_STEPS), default=list(TIMED_STEPS))
     add("--steps", type=int, help=f"timed steps, a multiple of --warm_up; else {TIMED_STEPS}")
-    add("--warm_up", type=int, default=20, help="untimed steps, and steps between log rows")
+    add("--warm_up", type=int, default=10, help="untimed steps, and steps between log rows")
     add("--no_search", action="store_true", help="do not look for the peer's fastest settings")
     flags = parser.parse_args()
     if any((flags.steps or TIMED_STEPS[preset]) % flags.warm_up for preset in flags.presets):

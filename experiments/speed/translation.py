@@ -28,10 +28,11 @@ def compare(flags: argparse.Namespace, beam: int) -> None:
         workers, outputs = {}, {}
         for side, count in counts.items():
             workers[side] = stack.enter_context(t5_sides.worker(flags, side, beam, settings[side]))
-            _, outputs[side] = workers[side](evenly(sources, count))  # untimed: it compiles
+            t5_sides.warm_up(workers[side], side, evenly(sources, count))
         for _ in range(flags.rounds):
             for side, count in counts.items():
-                speeds[side].append(workers[side](evenly(sources, count))[0])
+                speed, outputs[side] = workers[side](evenly(sources, count))
+                speeds[side].append(speed)
                 harness.note(f"{side}, beam {beam}: {speeds[side][-1]:.1f} sentences/s")
 
     def row(side: str) -> list[object]:

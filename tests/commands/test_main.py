@@ -8,7 +8,8 @@ from tests.support import LSTM, write_reversals
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help(cli, command):
     assert f"  {command} " in cli("--help").out
-    assert "  --workdir" in cli(command, "--help").lines
+    flag = "  --distributed" if command == "check" else "  --workdir"
+    assert flag in cli(command, "--help").lines
 
 
 @pytest.mark.parametrize(

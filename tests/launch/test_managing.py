@@ -139,7 +139,7 @@ def test_watch_does_not_bring_back_a_vm_that_was_deleted(cloud, launch, meanwhil
 
 
 def test_ctrl_c_leaves_the_vm_and_says_so(cloud, launch, meanwhile):
-    meanwhile(lambda: signal.raise_signal(signal.SIGINT))
+    meanwhile(lambda: signal.default_int_handler(signal.SIGINT, None))  # a job may ignore SIGINT
     outcome = launch("--watch")
     assert outcome.status == 130
     assert "warning: attnlab costs money" in outcome.err

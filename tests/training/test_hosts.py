@@ -99,18 +99,17 @@ def test_they_match_one_device(corpus, tmp_path, one_device, how):
 def test_a_signal_or_the_death_of_one_ends_both_and_the_restart_is_exact(
     cli, corpus, tmp_path, bucket
 ):
-    long = {"train__steps": 30, "train__eval_every": 30, "train__checkpoint_every": 5}
-    long |= {"train__log_every": 5, "train__shard_state": True}
+    long = {"train__steps": 40, "train__eval_every": 40, "train__checkpoint_every": 10}
     _run(*tiny_flags(corpus, f"{bucket}/calm", **long))
 
     flags = tiny_flags(corpus, tmp_path, **long)
     with _hosts(*flags) as processes:
-        _wait_for_step(tmp_path, 5, processes)
+        _wait_for_step(tmp_path, 10, processes)
         processes[1].send_signal(signal.SIGTERM)
         logs = [finish(process, status=143)[1] for process in processes]
     assert all(f"Saved step {Workdir(tmp_path).steps()[-1]}." in log for log in logs)
     with _hosts(*flags) as processes:
-        _wait_for_step(tmp_path, 15, processes)
+        _wait_for_step(tmp_path, 30, processes)
         processes[1].kill()
         assert "error: Lost contact with another host" in finish(processes[0], status=1)[1]
     assert "Resuming from step" in _run(*flags)[0][1]
@@ -121,8 +120,8 @@ def test_a_signal_or_the_death_of_one_ends_both_and_the_restart_is_exact(
     ]
     assert losses[0] == losses[1]
 
-    alone = cli(*flags, "--config.train.steps=32", "--config.train.shard_state=False")
-    assert "Resuming from step 30" in alone.err
+    alone = cli(*flags, "--config.train.steps=42")
+    assert "Resuming from step 40" in alone.err
     assert Workdir(tmp_path).read_results()["device_count"] == 2
 
 

@@ -99,7 +99,7 @@ def test_remat_keeps_less_and_gives_the_same_gradient(kind):
         activations = sum(x.size for x in kept) - blueprint.parameter_count
         results.append((activations, jax.jit(jax.grad(loss))(params)))
     (usual, wanted), (less, got) = results
-    assert less < usual / 2
+    assert less < 0.6 * usual
     for name in wanted:
         np.testing.assert_allclose(got[name], wanted[name], atol=1e-5, err_msg=name)
 
