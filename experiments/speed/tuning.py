@@ -8,6 +8,7 @@ from typing import Any
 from harness import note
 
 Settings = dict[str, Any]
+_NOISE = 1.03  # a smaller gain in one short trial may be chance, and lead to a slower setting
 
 
 def fastest(
@@ -35,7 +36,7 @@ def fastest(
         index = values.index(start[name])
         for direction in (values[index + 1 :], values[:index][::-1]):
             for value in direction:
-                if speed(best) >= speed(best | {name: value}):
+                if _NOISE * speed(best) >= speed(best | {name: value}):
                     break
                 best = best | {name: value}
     return best
