@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 MAX_SCORED_PAIRS = 1_000_000  # dev and test sets are held in memory
 SIDES = ("source", "target")
 _TFDS = ("tfds", "multi30k")
-_MOST_MARKS_IN_A_NAME = 8  # commas and pluses
+_MOST_MARKS_IN_A_NAME, _MOST_IN_A_BUCKET = 40, 8  # commas and pluses; each costs a look-up
 
 
 @dataclasses.dataclass
@@ -289,7 +289,8 @@ def _parts(corpus: str, in_buckets: bool = True) -> list[list[Path]]:
     start, absent = 0, ""
     while start < len(pieces):
         mark, found = pieces[start - 1] if start else "+", []
-        for end in range(min(len(pieces), start + 1 + 2 * _MOST_MARKS_IN_A_NAME), start, -2):
+        most = _MOST_IN_A_BUCKET if is_remote(pieces[start].strip()) else _MOST_MARKS_IN_A_NAME
+        for end in range(min(len(pieces), start + 1 + 2 * most), start, -2):
             name = "".join(pieces[start:end]).strip()
             if name and (in_buckets or not is_remote(name)) and (found := _matches(name)):
                 break
@@ -311,8 +312,10 @@ def _matches(name: str) -> list[Path]:
     with contextlib.suppress(OSError, ValueError):  # too long for a name, or no valid pattern
         if locate(name).exists():
             return [locate(name)]
-        if wildcard := re.search(r"[^/]*[*?[]", name):
-            folder, pattern = name[: wildcard.start()] or ".", name[wildcard.start() :]
+        # A folder that exists is no pattern, even if it is named lr[3e-4].
+        starts = [wildcard.start() for wildcard in re.finditer(r"[^/]*[*?[][^/]*", name)]
+        if inside := [at for at in starts if locate(name[:at] or ".").is_dir()]:
+            folder, pattern = name[: inside[-1]] or ".", name[inside[-1] :]
             found = [p for p in locate(folder).glob(pattern) if p.name[0] != "." and p.is_file()]
     return sorted(found, key=lambda p: (re.sub(r"\d+", lambda n: n[0].zfill(20), str(p)), str(p)))
 

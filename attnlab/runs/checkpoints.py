@@ -58,12 +58,13 @@ class History:
 class DamagedCheckpointError(UserError):
     def __init__(self, workdir: Workdir, step: int, reason: str) -> None:
         super().__init__(f"The checkpoint {workdir}/checkpoints/{step} is damaged ({reason}).")
-        self.step = step
+        self.step, self.reason = step, reason
 
 
 def save(workdir: Workdir, history: History, arrays: Mapping[str, Any]) -> None:
     """`arrays` has "params", and the others that training needs. All is saved, or nothing.
 
+    It returns only when the checkpoint has been read back, so older ones may then be deleted.
     Of several hosts, only the first calls this.
     """
     arrays = jax.device_get(dict(arrays))
@@ -80,6 +81,7 @@ def save(workdir: Workdir, history: History, arrays: Mapping[str, Any]) -> None:
             write_pytrees(unfinished, parts)
             (unfinished / COMMITTED).touch()
             unfinished.rename(folder)
+        _read_back(workdir, history.step, arrays)
     except OSError as error:
         with contextlib.suppress(OSError):
             _remove_leftovers(workdir)
@@ -91,18 +93,30 @@ def save(workdir: Workdir, history: History, arrays: Mapping[str, Any]) -> None:
         ) from error
 
 
+def _read_back(workdir: Workdir, step: int, arrays: Mapping[str, Any]) -> None:
+    try:
+        _load(workdir, step, arrays, check_only=True)
+    except DamagedCheckpointError as error:
+        _discard(workdir, step)
+        raise OSError(errno.EIO, f"Read back after writing, {error.reason}") from error
+
+
 def prune(workdir: Workdir, history: History, keep: int, keep_best: int) -> None:
     """Deletes the checkpoints that are neither recent nor among the best."""
     stored = workdir.steps()
     best = [step for step in history.ranked_steps() if step in stored][:keep_best]
     for step in set(stored[:-keep]) - set(best):
-        # It ceases to count first, so that a kill cannot leave half a checkpoint that does.
-        folder = workdir.checkpoints / str(step)
-        if workdir.is_remote:
-            remove_file(folder / COMMITTED)
-        else:
-            folder.rename(folder.with_name(f"{step}.deleted-tmp"))
+        _discard(workdir, step)
     _remove_leftovers(workdir)
+
+
+def _discard(workdir: Workdir, step: int) -> None:
+    """It ceases to count first, so that a kill cannot leave half a checkpoint that does."""
+    folder = workdir.checkpoints / str(step)
+    if workdir.is_remote:
+        remove_file(folder / COMMITTED)
+    else:
+        folder.rename(folder.with_name(f"{step}.deleted-tmp"))
 
 
 def restore(
@@ -207,26 +221,32 @@ def _mean(workdir: Workdir, steps: Sequence[int], shapes: Mapping[str, Any]) -> 
     return total if len(steps) == 1 else {name: x / len(steps) for name, x in total.items()}
 
 
-def _load(workdir: Workdir, step: int, shapes: Mapping[str, Any]) -> tuple[History, dict[str, Any]]:
-    """The arrays come as NumPy's, whichever devices saved them."""
+def _load(
+    workdir: Workdir, step: int, shapes: Mapping[str, Any], check_only: bool = False
+) -> tuple[History, dict[str, Any]]:
+    """The arrays come as NumPy's, whichever devices saved them. A check holds one part at most."""
     unused = tuple(name for name in _ARRAYS if name not in shapes)
     with contextlib.ExitStack() as stack:
         try:  # a failing network is no damage, and is not caught
             folder = stack.enter_context(local_copy(workdir.checkpoints / str(step), unused))
         except FileNotFoundError as error:
             raise DamagedCheckpointError(workdir, step, "a file has gone") from error
-        parts = {}
+        parts, found = {}, {}
         for name in ("history", *shapes):
             try:
                 parts[name] = read_pytree(folder / name, shapes.get(name))
+            except UserError:
+                raise
             except Exception as error:  # Orbax and TensorStore raise many types
                 raise DamagedCheckpointError(workdir, step, f"its {name} cannot be read") from error
+            if name in shapes:
+                found[name] = _checksum(parts.pop(name) if check_only else parts[name])
     facts = parts.pop("history")
     try:
         checksums, history = facts.pop("checksums"), History(**facts)
     except (KeyError, TypeError) as error:
         raise DamagedCheckpointError(workdir, step, "its history cannot be read") from error
-    if history.step != step or any(_checksum(parts[n]) != checksums.get(n) for n in shapes):
+    if history.step != step or not found.items() <= checksums.items():
         raise DamagedCheckpointError(workdir, step, "it does not match its checksums")
     return history, parts
 

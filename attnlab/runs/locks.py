@@ -1,13 +1,15 @@
 """Keeps a second trainer out of a workdir. A dead trainer's lock never blocks."""
 
 import contextlib
-import fcntl
 import logging
 import secrets
+import socket
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
 
 from attnlab.errors import UserError
 from attnlab.runtime.storage import remove_file, write_atomically
@@ -16,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _BEAT_SECONDS = 5.0
 _MISSED_BEATS = 6
+_SETTLING_SECONDS = 0.1
 
 
 def _taken(lock: Path) -> UserError:
@@ -26,31 +29,37 @@ def _taken(lock: Path) -> UserError:
 
 
 @contextlib.contextmanager
-def file_lock(path: Path) -> Iterator[None]:
-    """The system frees it when its process ends."""
-    with path.open("w") as lock:
+def file_lock(path: Path) -> Iterator[bool]:
+    """The system frees it when its process ends. Gives False if the file system has no locks."""
+    # filelock's own stand-in would block for ever after a kill on another machine.
+    lock = filelock.FileLock(path, blocking=False, fallback_to_soft=False)
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            stack.enter_context(lock)
+        except filelock.Timeout:
             raise _taken(path) from None
         except OSError:
-            pass  # some network file systems have no locks
-        yield
+            pass  # if the folder cannot be written to, the lease says so
+        yield lock.is_locked
 
 
 class Lease:
-    """A lock for buckets: an object that its holder keeps rewriting.
+    """A lock for any storage: a file that its holder keeps rewriting.
 
-    One that stays as it is for a while is a dead process's. No two clocks need to agree.
+    One that stays as it is for a while is a dead process's. No two clocks need to agree. A disk
+    needs it beside `file_lock`, which on NFS or Lustre may be absent or bind only one machine.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, has_file_lock: bool = False) -> None:
         self._path, self._owner = path, secrets.token_hex(8)
+        self._machine = f" file lock on {socket.gethostname()}" if has_file_lock else ""
         self._ended = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
 
     def __enter__(self) -> "Lease":
-        if found := self._read():
+        found = self._read()
+        # Whoever held the file lock on this machine before us has ended.
+        if found and not (self._machine and found.endswith(self._machine)):
             log.info("%s is locked. Waiting to see if its trainer is alive.", self._path.parent)
             for _ in range(_MISSED_BEATS):
                 time.sleep(_BEAT_SECONDS)
@@ -59,6 +68,9 @@ class Lease:
                 if now != found:
                     raise _taken(self._path)
         self._write()
+        if not self._machine:  # of two that start together, the one that wrote last stays
+            time.sleep(_SETTLING_SECONDS)
+            self.require_held()
         self._heart.start()
         return self
 
@@ -81,7 +93,7 @@ class Lease:
                 self._write()
 
     def _write(self) -> None:
-        write_atomically(self._path, f"{self._owner} {time.time()}")
+        write_atomically(self._path, f"{self._owner} {time.time()}{self._machine}")
 
     def _read(self) -> str:
         try:

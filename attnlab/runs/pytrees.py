@@ -5,23 +5,29 @@ This uses `Checkpointer`, not `orbax.checkpoint.v1`, whose save waits for every 
 """
 
 import asyncio
+import contextlib
 import errno
 import json
 import os
 import re
-from collections.abc import Awaitable, Iterable, Mapping
+import tempfile
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from attnlab.errors import first_line
+from attnlab.errors import UserError, first_line
 from attnlab.runtime import hosts
 from attnlab.runtime.progress import root_logger_kept
 
 with root_logger_kept():
     import orbax.checkpoint as ocp
+
+_MANIFEST, _FIRST_HOST = "manifest.ocdbt", "ocdbt.process_0"
+# Orbax takes a path for a glob pattern, and /gs/ for gs://. TensorStore reserves .__lock.
+_MISREAD = re.compile(r"[^\w./-]|^/(gs|s3|az|hf)/|\.__lock")
 
 
 def write_pytrees(folder: Path, trees: Mapping[str, Any]) -> None:
@@ -30,9 +36,11 @@ def write_pytrees(folder: Path, trees: Mapping[str, Any]) -> None:
     For the first host: Orbax writes NumPy arrays only where `jax.process_index()` is 0.
     """
     try:
-        with root_logger_kept(), _checkpointer() as checkpointer:
+        with _plain(folder) as plain, root_logger_kept(), _checkpointer() as checkpointer:
             for name, tree in trees.items():
-                checkpointer.save(folder / name, ocp.args.PyTreeSave(tree))
+                checkpointer.save(plain / name, ocp.args.PyTreeSave(tree))
+    except UserError:
+        raise
     except ValueError as error:  # TensorStore's, with the system's error somewhere in its text
         if found := re.search(r"os_error_code='(\d+)'", str(error)):
             raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
@@ -46,8 +54,45 @@ def read_pytree(folder: Path, shapes: Any = None) -> Any:
     """With the structure and the dtypes of `shapes`, or else as plain dicts and lists."""
     like = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
     types = ocp.checkpoint_utils.construct_restore_args(like)
-    with root_logger_kept(), _checkpointer() as checkpointer:
-        return checkpointer.restore(folder, ocp.args.PyTreeRestore(like, types))
+    with _readable(folder) as plain, root_logger_kept(), _checkpointer() as checkpointer:
+        return checkpointer.restore(plain, ocp.args.PyTreeRestore(like, types))
+
+
+@contextlib.contextmanager
+def _plain(folder: Path) -> Iterator[Path]:
+    """The folder by a path that Orbax takes literally: its own, or a temporary link's."""
+    if not _MISREAD.search(str(folder)):
+        yield folder
+        return
+    with _links({"folder": folder}) as links:
+        yield links / "folder"
+
+
+def _readable(folder: Path) -> contextlib.AbstractContextManager[Path]:
+    """Also finds the data that earlier releases misplaced under a path that Orbax misread.
+
+    Under lr[3e-4] it is one level too deep. Under a\\b it went to the folder a/b.
+    """
+    stray = f"{folder.parent}.saving-tmp/{folder.name}.orbax-checkpoint-tmp".replace("\\", "/")
+    for data in () if (folder / _MANIFEST).exists() else (folder, Path(stray)):
+        if (data / _FIRST_HOST / _MANIFEST).exists():
+            entries = (*folder.iterdir(), *(data / _FIRST_HOST).iterdir())
+            return _links({path.name: path for path in entries})
+    return _plain(folder)
+
+
+@contextlib.contextmanager
+def _links(targets: Mapping[str, Path]) -> Iterator[Path]:
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="attnlab-")))
+            for name, target in targets.items():
+                (folder / name).symlink_to(target)
+        except OSError as error:  # this must not pass for a checkpoint's damage
+            raise UserError(
+                f"Cannot make a temporary link ({error}). Set $TMPDIR to a folder on a local disk."
+            ) from error
+        yield folder
 
 
 def _checkpointer() -> ocp.Checkpointer:

@@ -90,9 +90,10 @@ class Workdir:
             return
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        with file_lock(self.path / ".lock"):
+        with file_lock(self.path / ".lock") as held:
             try:
-                yield
+                with Lease(self.path / ".lease", held) as self._lease:
+                    yield
             finally:
                 if not (self.path / _MANIFEST).exists():  # a refused run leaves nothing behind
                     with contextlib.suppress(OSError):

@@ -1,5 +1,7 @@
 """epath's gs:// paths, always through gcsfs."""
 
+import glob
+from collections.abc import Iterator
 from typing import IO, Any, Self
 
 import fsspec
@@ -32,6 +34,11 @@ class BucketPath(gpath.PosixGPath):
     # For what epath lacks: its unlink and rmtree expand wildcards, its walk hides errors, and its
     # copy leaves a part of an object if it fails.
     fs = property(_backend.fs)
+
+    def glob(self, pattern: str) -> Iterator[Self]:
+        """epath's takes the folder's own name for a pattern too."""
+        found = self.fs.glob(f"{glob.escape(str(self).rstrip('/'))}/{pattern}")
+        return (self._new(f"gs://{name}") for name in found)
 
     def resolve(self, strict: bool = False) -> Self:
         return self

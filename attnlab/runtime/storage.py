@@ -33,7 +33,7 @@ def locate(name: str | os.PathLike[str]) -> Path:
     text = os.fspath(name)
     scheme, is_address, rest = text.partition("://")
     if not (is_address and scheme.isalnum()):
-        return Path(text).expanduser()
+        return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's fails on a name like ~old)
     if not is_remote(text) or not rest.partition("/")[0]:
         raise UserError(f"Cannot use {text}. Give a local path, or one as gs://BUCKET/NAME.")
     from attnlab.runtime.buckets import BucketPath  # slow to import

@@ -9,6 +9,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
+from attnlab.errors import UserError
 from attnlab.runs import checkpoints
 from attnlab.runs.checkpoints import History
 from attnlab.runs.workdir import Workdir
@@ -73,3 +74,13 @@ def test_a_checkpoint_in_zarr_2_loads(tmp_path):
     with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
         checkpointer.save(tmp_path / "checkpoints/1", ocp.args.Composite(**parts))
     assert checkpoints.load_params(Workdir(tmp_path), SHAPES)[1]["w"].tolist() == [0, 1, 2]
+
+
+def test_a_checkpoint_that_cannot_be_read_back_never_counts(workdir, monkeypatch):
+    def write_wrongly(folder, trees, write=checkpoints.write_pytrees):
+        write(folder, trees | {"params": {"w": SHAPES["w"] - 1}})
+
+    monkeypatch.setattr(checkpoints, "write_pytrees", write_wrongly)
+    with pytest.raises(UserError, match=r"step 6 .* Read back .* checksums. .* step 5 is intact"):
+        checkpoints.save(workdir, History(step=6), {"params": SHAPES})
+    assert sorted(path.name for path in workdir.checkpoints.iterdir()) == ["2", "4", "5"]
