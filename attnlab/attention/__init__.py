@@ -20,6 +20,7 @@ from attnlab.attention.mixers import (
 )
 from attnlab.attention.multi_head import MultiHeadAttention
 from attnlab.attention.normalisers import Normaliser, Softmax, register_normaliser
+from attnlab.attention.precision import Float32Param
 from attnlab.attention.rotary import rotate
 from attnlab.attention.scores import (
     BilinearScore,
@@ -36,6 +37,7 @@ __all__ = [
     "Attention",
     "BilinearScore",
     "DotScore",
+    "Float32Param",
     "HeadOutputs",
     "KeyValueCache",
     "MLPScore",

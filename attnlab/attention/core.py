@@ -82,7 +82,7 @@ class AttentionCore:
             "the scores have a bias by distance": self.position_bias is not None,
             "there is a sink or a soft cap": self.sink is not None or self.soft_cap > 0,
         }
-        reason = _first(to_both | fused.obstacles(queries, values, visibility) | to_kernel)
+        reason = _first(to_both | fused.obstacles(queries, keys, values, visibility) | to_kernel)
         if reason is None:
             paths.add(f"fused ({fused.describe(visibility)})")
             scale = queries.shape[-1] ** -0.5 if kind is ScaledDotScore else 1.0

@@ -21,6 +21,7 @@ from attnlab.attention.mixers import (
     Tokens,
     register_mixer,
 )
+from attnlab.attention.precision import Float32Param
 from attnlab.attention.registry import setting
 
 Decay = Annotated[Literal["head", "channel"], "One decay for each head, or for each key channel."]
@@ -64,7 +65,7 @@ class GatedLinearAttention(Mixer):
         self.decay_down = linear(features, rank)
         self.decay_up = linear(rank, decays) if rank < decays else None
         # At first, memories last for 10 to 1,000 positions.
-        self.decay_bias = nnx.Param(jnp.linspace(jnp.log(1e-3), jnp.log(1e-1), decays))
+        self.decay_bias = Float32Param(jnp.linspace(jnp.log(1e-3), jnp.log(1e-1), decays))
         self.beta = linear(features, self.heads) if self.delta_rule else None
         self.norm = nnx.RMSNorm(self.size, rngs=rngs)
         self.gate = linear(features, inner)

@@ -31,8 +31,8 @@ from attnlab.attention.scores import DotScore
 class LatentAttention(Mixer):
     """c = RMSNorm(W_c x), and one rotary key r = rotate(W_r x) that all heads share.
 
-    Head h has the key [U_h c; r] and the value V_h c. Neither is ever built: U_h is applied to the
-    query and V_h to the weighted sum, so the cache holds only c and r.
+    Head h has the key [U_h c; r] and the value V_h c. The cache holds only c and r. A decoding step
+    builds neither: it applies U_h to the query, and V_h to the weighted sum.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class LatentAttention(Mixer):
         )
         queries = split_heads(self.query(x), self.size + self.shared)
         for_c, for_r = jnp.split(queries * queries.shape[-1] ** -0.5, [self.size], axis=-1)
-        both = for_c @ self.key_kernel[...].mT, rotate(for_r, positions, self.rotary_base)
+        for_r = rotate(for_r, positions, self.rotary_base)
         core = AttentionCore(
             self.score,
             self.normaliser,
@@ -95,10 +95,16 @@ class LatentAttention(Mixer):
             dropout_key=context.dropout_key,
             fused=self.fused,
         )
-        sums, weights = core.attend(
-            jnp.concatenate(both, -1), keys, keys[..., : self.rank], visibility
-        )
-        heads = sums @ self.value_kernel[...]
+        c, r = jnp.split(keys, [self.rank], axis=-1)
+        up_keys, up_values = self.key_kernel[...], self.value_kernel[...]
+        if x.shape[1] == 1:
+            queries = jnp.concatenate([for_c @ up_keys.mT, for_r], axis=-1)
+            sums, weights = core.attend(queries, keys, c, visibility)
+            heads = sums @ up_values
+        else:  # many queries as wide as c would outweigh the heads' own keys and values
+            keys = jnp.concatenate([c @ up_keys, r.repeat(len(up_keys), axis=1)], axis=-1)
+            queries = jnp.concatenate([for_c, for_r], axis=-1)
+            heads, weights = core.attend(queries, keys, c @ up_values, visibility)
         if self.gate:
             heads *= jax.nn.sigmoid(split_heads(self.gate(x), self.size))
         return Mixed(self.output(join_heads(self.head_outputs(heads, positions))), state, weights)

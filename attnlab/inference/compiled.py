@@ -136,11 +136,13 @@ def _slide_windows(
     """In the rows whose window is full, each hypothesis reads its later half again."""
     seen = window // 2 + 1
 
-    def prefill(tokens: Int[Array, "batch capacity"], old: list[Any]) -> list[Any]:
+    def prefill(hypothesis: tuple[Int[Array, "batch capacity"], list[Any]]) -> list[Any]:
+        tokens, old = hypothesis
         text = _context(tokens, searches.time, jnp.full_like(searches.time, seen), seen)
         return keep_where(full, [model.prefill(text, window).moving for model in models], old)
 
-    state = jax.vmap(prefill, (1, 0))(searches.beam.tokens, searches.state)
+    # One after another, since cuDNN's attention with a mask cannot stand under vmap.
+    state = jax.lax.map(prefill, (searches.beam.tokens.swapaxes(0, 1), searches.state))
     pause_at = jnp.where(full, searches.time + window - seen + 1, searches.pause_at)
     return searches._replace(state=state, pause_at=pause_at)
 

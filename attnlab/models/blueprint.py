@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from attnlab.attention import Attention, HeadOutputs, MultiHeadAttention
+from attnlab.attention import Attention, Float32Param, HeadOutputs, MultiHeadAttention
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.batch import fill_rows
 from attnlab.models.seq2seq import Seq2Seq
@@ -163,7 +163,8 @@ class Blueprint:
         def fill(path: tuple[object, ...], variable: nnx.Variable) -> nnx.Variable:
             value = self.parameter(params, _name(path))
             # The tables stay in float32: a frequent token's gradient is a sum of many small terms.
-            return variable.replace(value if len(path) == 1 else value.astype(dtype))
+            stays = len(path) == 1 or isinstance(variable, Float32Param)
+            return variable.replace(value if stays else value.astype(dtype))
 
         filled = {path: fill(path, variable) for path, variable in self._variables.items()}
         model = nnx.merge(self._graph, nnx.from_flat_state(filled))

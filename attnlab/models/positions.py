@@ -29,7 +29,8 @@ class AbsolutePositions(nnx.Module):
         if self.table is not None:
             # Positions past the table share its last vector, so that any line can be scored.
             last = self.table.num_embeddings - 1
-            return vectors + self.table(jnp.minimum(positions, last)) * vectors.shape[-1] ** 0.5
+            learned = self.table(jnp.minimum(positions, last)) * vectors.shape[-1] ** 0.5
+            return vectors + learned.astype(vectors.dtype)  # nnx.Embed always gives float32
         if self.kind == "sinusoidal":
             return vectors + sinusoids(positions, vectors.shape[-1]).astype(vectors.dtype)
         return vectors

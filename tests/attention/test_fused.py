@@ -25,6 +25,7 @@ def calls(monkeypatch):
     def strict(queries, keys, values, *, mask=None, **options):
         assert mask is None or mask.shape == (len(queries), 1, queries.shape[1], keys.shape[1])
         assert queries.shape[1] % 2 == keys.shape[1] % 2 == 0
+        assert queries.shape[-1] == values.shape[-1] and values.shape[-1] % 8 == 0
         assert queries.dtype == keys.dtype == values.dtype == jnp.bfloat16
         seen.append(mask)
         return real(queries, keys, values, mask=mask, **options)
@@ -43,7 +44,9 @@ def _inputs(dtype=jnp.bfloat16):
     return jnp.asarray(np.random.default_rng(0).normal(size=(2, 7, 32)), dtype)
 
 
-@pytest.mark.parametrize("options", [{}, {"score": "dot", "key_value_heads": 2, "rotary": True}])
+@pytest.mark.parametrize(
+    "options", [{"heads": 8}, {"score": "dot", "key_value_heads": 2, "rotary": True}]
+)
 @pytest.mark.parametrize("causal", [False, True])
 def test_outputs_and_gradients_equal_the_plain_path(calls, options, causal):
     @jax.jit
@@ -69,8 +72,7 @@ def test_outputs_and_gradients_equal_the_plain_path(calls, options, causal):
         ({"dropout": 0.1}, {"dropout_key": 0}, "dropout"),
         ({"fused": False}, {}, "turned off"),
         ({"score": "bilinear"}, {}, "score"),
-        ({"heads": 8}, {}, "multiple of 8"),
-        ({"head_features": 136}, {}, "up to 128"),
+        ({"head_features": 136}, {}, "over 128"),
         ({"dtype": jnp.float32}, {}, "dtype"),
         ({}, {"bias": np.zeros((1, 1, 7, 7))}, "bias"),
     ],

@@ -125,3 +125,18 @@ def test_a_step_is_the_same_program_at_any_length(name):
         )(mixer, state)
 
     assert str(step(100)) == str(step(10_000))
+
+
+def test_latent_attention_trains_in_about_the_memory_of_attention():
+    def kept_for_the_gradient(name):
+        spec = MixerSpec(True, 0, AttentionSpec(None, Softmax, ScaledDotScore, Softmax, 8))
+        mixer = nnx.eval_shape(lambda: MIXERS[name](512, spec, rngs=nnx.Rngs(0)))
+        tokens = jnp.ones((8, 2048), int), jnp.arange(2048)[None]
+
+        def back(mixer, x):
+            return jax.vjp(lambda m: m.mix(x, *tokens, None, MixerContext()).output, mixer)[1]
+
+        kept = jax.eval_shape(back, mixer, jax.ShapeDtypeStruct((8, 2048, 512), "float32"))
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept))
+
+    assert kept_for_the_gradient("latent") < 1.5 * kept_for_the_gradient("attention")

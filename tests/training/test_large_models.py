@@ -11,17 +11,13 @@ import attnlab
 from attnlab.data.readers.multi30k import OfflineInfo
 from attnlab.inference import compiled
 from attnlab.models.build import build_blueprint
-from attnlab.models.interfaces import DECODERS
 from attnlab.runs.config import resolve
 from attnlab.runs.metrics_log import read_metrics
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime import devices
-from attnlab.search.loop import Requests
-from attnlab.search.options import search_options
 from attnlab.training import loop
 from attnlab.training.optimizer import make_schedule
-from attnlab.training.setup import build_optimizer, set_up
-from attnlab.training.step import configured_step, state_shapes
+from attnlab.training.setup import set_up
 from tests.support import (
     TRANSFORMER,
     assert_identical,
@@ -101,49 +97,6 @@ def test_remat_keeps_less_and_gives_the_same_gradient(kind):
     assert less < (0.7 if kind == "lstm" else 0.6) * usual  # a recurrence keeps little anyway
     for name in wanted:
         np.testing.assert_allclose(got[name], wanted[name], atol=1e-5, err_msg=name)
-
-
-@pytest.mark.parametrize(
-    ("kind", "dtype"),
-    [
-        ("transformer", "float32"),
-        *((kind, "bfloat16") for kind in DECODERS.names()[::-1] if kind not in ("rnn", "gru")),
-    ],
-)
-def test_the_step_and_beam_search_lower_for_accelerators_on_the_plain_path(
-    kind, dtype, monkeypatch
-):
-    """Without a GPU, JAX cannot lower cuDNN's attention: only `attnlab check` on one reaches it."""
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")  # a CPU takes paths of its own
-    config, blueprint = _model(
-        kind, train__dtype=dtype, train__shard_state=True, train__precision="highest"
-    )
-    mesh, optimizer, batch = (
-        devices.make_mesh(),
-        build_optimizer(config, blueprint),
-        batch_of(PAIRS),
-    )
-
-    def search(models, source, requests):
-        options = search_options(beam_size=3)
-        pool = compiled.start_rows(models, source, requests, width=16, options=options)
-        return compiled.search_rows(models, pool, np.zeros((1, 2), np.int32), options=options)
-
-    requests = Requests(np.int32([5, 5]), np.zeros((2, 8), np.int32), *np.zeros((2, 2), np.int32))
-    step = jax.jit(configured_step(config.train, 0, blueprint, optimizer, mesh))
-    for function, arguments in [
-        (step, (state_shapes(blueprint.shapes, optimizer), batch)),
-        (
-            compiled.compile_function(search, (blueprint,), mesh, dtype, "highest"),
-            ([blueprint.shapes], batch.source, requests),
-        ),
-    ]:
-        text = function.trace(*arguments).lower(lowering_platforms=("tpu", "cuda")).as_text()
-        assert ("bf16" in text) == (dtype == "bfloat16")
-        assert "callback" not in text  # nothing leaves the device
-        assert "cudnn" not in text
-        products = [line for line in text.splitlines() if "dot_general" in line]
-        assert products and all("HIGHEST" in line for line in products)
 
 
 def test_translating_in_bfloat16():

@@ -1,9 +1,11 @@
 """Dot-product attention as one kernel of JAX's: cuDNN's on a GPU, and splash attention on a TPU."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from attnlab.attention.heads import Heads
 from attnlab.attention.masks import Visibility
@@ -13,22 +15,24 @@ _SPLASH_BLOCK = 512
 
 
 def kernel() -> Literal["cudnn", "xla", "splash"] | None:
-    """What this machine offers: cuDNN needs an NVIDIA GPU of the Ampere generation or later."""
+    """cuDNN needs an NVIDIA GPU from the Ampere generation on, and splash a TPU from v4 on."""
     device = jax.local_devices()[0]
     if device.platform == "tpu":
-        return "splash"
+        return None if device.device_kind.startswith(("TPU v2", "TPU v3")) else "splash"
     is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
     return "cudnn" if is_cuda and float(device.compute_capability) >= 8 else None
 
 
-def obstacles(queries: Heads, values: Heads, visibility: Visibility) -> dict[str, bool]:
+def obstacles(
+    queries: Heads, keys: Heads, values: Heads, visibility: Visibility
+) -> dict[str, bool]:
     """What could keep the kernel from these arrays, in words, and whether it does."""
-    (count, size), length = queries.shape[2:], values.shape[2]
+    arrays, count, length = (queries, keys, values), queries.shape[2], keys.shape[2]
     found = {
-        "there is no TPU, and no GPU with cuDNN attention": kernel() is None,
+        "there is no TPU v4 or later, and no GPU with cuDNN attention": kernel() is None,
         "the dtype is not bfloat16 or float16": queries.dtype.itemsize != 2,
-        "a head's size is not a multiple of 8 up to 128": size % 8 != 0 or size > 128,
-        "keys and values differ in size": values.shape[-1] != size,
+        "queries, keys and values differ in dtype": len({x.dtype for x in arrays}) > 1,
+        "a head's size is over 128": any(x.shape[-1] > 128 for x in arrays),
         "there is one query": count == 1,
     }
     if kernel() == "splash":
@@ -53,7 +57,10 @@ def attend(
 ) -> Heads:
     """softmax(scale q . k) v"""
     run = _splash if kernel() == "splash" else _cudnn
-    return run(queries, keys, values, visibility, scale)
+    # The kernels want one size for all three, a multiple of 8. Zeros change no product.
+    size = -(-max(keys.shape[-1], values.shape[-1]) // 8) * 8
+    q, k, v = (_padded(x, size, axis=3) for x in (queries, keys, values))
+    return run(q, k, v, visibility, scale)[..., : values.shape[-1]]
 
 
 def _needs_mask(visibility: Visibility) -> bool:
@@ -105,14 +112,30 @@ def _splash(
     band = splash.LocalMask((length, length), (reach, 0 if visibility.causal else reach), 0)
     sizes = "q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq"
     blocks: dict[str, Any] = {f"block_{name}": _SPLASH_BLOCK for name in sizes}
-    one_row = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([band] * heads),
-        block_sizes=splash.BlockSizes(**blocks),
-        interpret=jax.default_backend() != "tpu",
-    )
-    result: Any = jax.vmap(one_row)(queries, keys, values, splash.SegmentIds(ids, ids))
+
+    def run(queries: Heads, keys: Heads, values: Heads, ids: Array) -> Any:
+        one_row = splash.make_splash_mha_single_device(
+            splash.MultiHeadMask([band] * heads),
+            block_sizes=splash.BlockSizes(**blocks),
+            interpret=jax.default_backend() != "tpu",
+        )
+        return jax.vmap(one_row)(queries, keys, values, splash.SegmentIds(ids, ids))
+
+    result = _at_default_precision(run)(queries, keys, values, ids)
     return jnp.where((segments != 0)[:, None, :, None], result[:, :, :count], 0)
 
 
-def _padded(x: Heads, multiple: int) -> Heads:
-    return jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % multiple), (0, 0)])
+def _at_default_precision(function: Callable[..., Array]) -> Callable[..., Array]:
+    """The TPU's kernel refuses any other. Its backward pass is traced later, and needs it too."""
+
+    def at_default(inner: Callable[..., Any], *arguments: Any) -> Any:
+        with jax.default_matmul_precision("default"):
+            return inner(*arguments)
+
+    wrapped = jax.custom_vjp(lambda *arrays: at_default(function, *arrays))
+    wrapped.defvjp(lambda *arrays: at_default(jax.vjp, function, *arrays), at_default)
+    return wrapped
+
+
+def _padded(x: Heads, multiple: int, axis: int = 2) -> Heads:
+    return jnp.pad(x, [(0, -x.shape[axis] % multiple * (own == axis)) for own in range(4)])

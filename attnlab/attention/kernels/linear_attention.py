@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from attnlab.attention.precision import in_float32
+
 Keys = Float[Array, "batch length heads key"]
 Values = Float[Array, "batch length heads value"]
 LogDecay = Float[Array, "batch length heads"] | Keys
@@ -17,6 +19,7 @@ State = Float[Array, "batch heads key value"]
 _CHUNK, _CHANNEL_CHUNK = 32, 8
 
 
+@in_float32()
 def linear_attention_recurrence(
     queries: Keys,
     keys: Keys,
@@ -40,6 +43,7 @@ def linear_attention_recurrence(
     return output.swapaxes(0, 1).astype(values.dtype), state
 
 
+@in_float32()
 def linear_attention(
     queries: Keys,
     keys: Keys,
