@@ -1,7 +1,7 @@
-"""From the string that names a corpus to its pairs, or to its running text.
+"""From the string that names a corpus to its pairs, or to its documents.
 
 A comma joins the files of one part side by side, and a plus joins parts end to end:
-`a.de,a.en+b.tsv`. A pattern such as `shard-*.tsv` stands for one part for each match.
+`a.de,a.en+b.tsv`. A pattern such as `shard-*.tsv`, or a folder, stands for one part for each file.
 """
 
 import contextlib
@@ -20,6 +20,13 @@ from ml_collections import ConfigDict
 from attnlab.data.builtin import built_in_names, built_in_pairs, cmudict_file
 from attnlab.data.pairs import Pair, fingerprint
 from attnlab.data.readers.books import read_books
+from attnlab.data.readers.documents import (
+    Document,
+    files_hold_documents,
+    read_documents,
+    rows_are_documents,
+)
+from attnlab.data.readers.formats import RECORD_SUFFIXES
 from attnlab.data.readers.markup import TEST_SET_SUFFIXES, read_sources, read_test_set
 from attnlab.data.readers.tables import (
     TABLE_SUFFIXES,
@@ -30,7 +37,7 @@ from attnlab.data.readers.tables import (
 )
 from attnlab.data.readers.text import format_suffix, open_binary, read_lines, warn_of_lost_letters
 from attnlab.errors import UserError, did_you_mean
-from attnlab.runtime.storage import is_remote, locate
+from attnlab.runtime.storage import is_remote, locate, visible_files
 
 log = logging.getLogger(__name__)
 
@@ -191,6 +198,44 @@ def _read_aligned(paths: list[Path], data: ConfigDict) -> Iterator[list[str]]:
         )
 
 
+def open_documents(corpus: str, data: ConfigDict) -> Iterator[Document]:
+    """Reads as it goes, and holds no more than a row or a piece of a file."""
+    if _scheme(corpus)[0] in _TFDS:
+        from attnlab.data.readers.tfds import tfds_records  # slow to import
+
+        return read_documents(corpus, [tfds_records(corpus, data)[0]], data)
+    if _names_pairs(corpus):
+        raise UserError(
+            f"A language model reads text files, folders of them, or rows of JSONL, Parquet or "
+            f"TFDS, and {corpus} is none of these. Save the text in one of those forms, and join "
+            f"several with a plus: a.txt+b.txt."
+        )
+    return read_documents(corpus, corpus_files(corpus), data)
+
+
+def holds_documents(corpus: str, data: ConfigDict) -> bool | None:
+    """True for documents, False for pairs, and None if it could be either.
+
+    It looks at the start of the corpus, in a bucket too. What is absent goes by its name.
+    """
+    if _scheme(corpus)[0] == "tfds":
+        from attnlab.data.readers.tfds import prepared_files, tfds_records  # slow to import
+
+        found = prepared_files(corpus, data)
+        is_there = found and all(path.exists() for path in found)
+        return rows_are_documents(tfds_records(corpus, data)[0] if is_there else None, data)
+    return not _names_pairs(corpus) and files_hold_documents(corpus_files(corpus), data)
+
+
+def _names_pairs(corpus: str) -> bool:
+    """A table among other files in a folder, such as a program's pom.xml, is text."""
+    tables = set(TABLE_SUFFIXES) - set(RECORD_SUFFIXES)
+    return _is_named(corpus) or any(
+        len(paths) > 1 or all(format_suffix(file) in tables for file in _files_of(paths[0]))
+        for paths in _parts(corpus, in_folders=False)
+    )
+
+
 def read_text(corpus: str, encoding: str) -> list[str]:
     """The paragraphs of running text."""
     return read_books(text_files(corpus), encoding)
@@ -229,14 +274,14 @@ def prepare_data_sets(data: ConfigDict) -> None:
 
 
 def corpus_files(corpus: str) -> list[Path]:
-    """All the paths in a corpus string, with patterns expanded; none for a named corpus."""
+    """All the files, also those of patterns and folders; none for a named corpus."""
     return [path for paths in _parts(corpus) for path in paths]
 
 
 def map_corpus_files(corpus: str, rename: Callable[[str], str]) -> str:
     """The corpus string with `rename(name)` for each local file, in the order of `corpus_files`.
 
-    Local patterns are expanded. Names in a bucket stay as they are, and no bucket is contacted.
+    Local patterns and folders are expanded. Names in a bucket stay, and no bucket is contacted.
     """
     parts = _parts(corpus, in_buckets=False)
     names = [[str(p) if is_remote(p) else rename(str(p)) for p in paths] for paths in parts]
@@ -280,7 +325,7 @@ def _is_named(corpus: str) -> bool:
     return _scheme(corpus)[0].partition("/")[0] in (*built_in_names(), *_TFDS)
 
 
-def _parts(corpus: str, in_buckets: bool = True) -> list[list[Path]]:
+def _parts(corpus: str, in_buckets: bool = True, in_folders: bool = True) -> list[list[Path]]:
     """The files of each part. A name may hold a comma or a plus: the longest that exists wins."""
     if _is_named(corpus):
         return []
@@ -294,6 +339,8 @@ def _parts(corpus: str, in_buckets: bool = True) -> list[list[Path]]:
             name = "".join(pieces[start:end]).strip()
             if name and (in_buckets or not is_remote(name)) and (found := _matches(name)):
                 break
+        if in_folders and len(found) == 1:
+            found = _files_of(found[0])
         if absent and mark == "+" and not found and not is_remote(name):
             absent = f"{absent}+{name}"  # an absent c++.tsv is reported by its whole name
             parts[-1][-1] = [locate(absent)]
@@ -307,7 +354,7 @@ def _parts(corpus: str, in_buckets: bool = True) -> list[list[Path]]:
 
 
 def _matches(name: str) -> list[Path]:
-    """The file of that name, or else those that match it as a pattern, with 2 before 10."""
+    """The file or folder of that name, or else those that match it as a pattern."""
     found = []
     with contextlib.suppress(OSError, ValueError):  # too long for a name, or no valid pattern
         if locate(name).exists():
@@ -316,8 +363,24 @@ def _matches(name: str) -> list[Path]:
         starts = [wildcard.start() for wildcard in re.finditer(r"[^/]*[*?[][^/]*", name)]
         if inside := [at for at in starts if locate(name[:at] or ".").is_dir()]:
             folder, pattern = name[: inside[-1]] or ".", name[inside[-1] :]
-            found = [p for p in locate(folder).glob(pattern) if p.name[0] != "." and p.is_file()]
-    return sorted(found, key=lambda p: (re.sub(r"\d+", lambda n: n[0].zfill(20), str(p)), str(p)))
+            for path in locate(folder).glob(pattern):
+                hidden = {part for part in path.parts if part[0] == "."} - {*locate(name).parts}
+                found += [path] if not hidden and path.is_file() else []
+    return _in_order(found)
+
+
+def _files_of(path: Path) -> list[Path]:
+    """A folder's, or the file itself."""
+    if not path.is_dir():
+        return [path]
+    if not (files := visible_files(path)):
+        raise UserError(f"The folder {path} holds no files. Check the path.")
+    return _in_order(files)
+
+
+def _in_order(paths: list[Path]) -> list[Path]:
+    """By name, with 2 before 10."""
+    return sorted(paths, key=lambda p: (re.sub(r"\d+", lambda n: n[0].zfill(20), str(p)), str(p)))
 
 
 def _side_by_side(sides: list[list[Path]]) -> list[list[Path]]:

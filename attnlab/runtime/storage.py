@@ -111,6 +111,23 @@ def files_under(folder: Path) -> list[str]:
     return [key.removeprefix(prefix) for key in found if key.startswith(prefix) and key[-1] != "/"]
 
 
+def visible_files(folder: Path) -> list[Path]:
+    """At any depth, without hidden files and folders. A linked folder is entered, once."""
+    if is_remote(folder):
+        return [folder / name for name in files_under(folder) if "/." not in f"/{name}"]
+
+    def fail(error: OSError) -> None:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.")
+
+    found, seen = [], set()
+    for root, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        is_new = (real := os.path.realpath(root)) not in seen
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if is_new and name[0] != ".")
+        found += [Path(root, name) for name in names if is_new and name[0] != "."]
+    return found
+
+
 def remove_file(path: Path) -> None:
     if is_remote(path):
         _system(path).rm_file(str(path))

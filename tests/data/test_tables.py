@@ -1,4 +1,5 @@
 import csv
+import datetime
 import gzip
 import io
 import json
@@ -147,7 +148,7 @@ def test_a_third_column_throughout_gets_a_note(saved, caplog):
         ("a.jsonl", '{"de": "a", "en": "x"}\n\nb\n', "line 3: not a JSON object"),
         ("a.xlsx", "a\tx\n", "no Excel workbook"),
         ("a.xlsx", _workbook(one=PAIRS, two=PAIRS), "'one', 'two'.*sheet"),
-        ("a.parquet", "", r"Cannot read \.parquet"),
+        ("a.ods", "", r"Cannot read \.ods"),
     ],
 )
 def test_what_is_ambiguous_is_refused(saved, name, content, message):
@@ -280,3 +281,48 @@ def test_a_mangled_file_gives_pairs_or_one_message(name, edits, data):
         except UserError as error:
             outcome = str(error)
     assert name in outcome or all("\n" not in source + target for source, target in outcome)
+
+
+def _formatted(value, style, column="B"):
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    for row in (["source", "target", "note"], ["a", "x", ""]):
+        book.active.append(row)
+    cell = book.active[f"{column}2"]
+    cell.value, cell.number_format = value, style
+    book.save(content)
+    return content.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("value", "style", "shown"),
+    [
+        (0.5, "0%", "50%"),
+        (0.0725, "0.00%", "7.25%"),
+        (3.5, "0.00", "3.50"),
+        (-2.675, "0.00", "-2.68"),
+        (2.5, "0", "3"),
+        (7, "000", "007"),
+        (1234567, "#,##0", "1,234,567"),
+        (0.1 + 0.7, "General", "0.8"),
+        (0.00001, "General", "0.00001"),
+        (datetime.date(2024, 3, 4), "yyyy\\-mm\\-dd", "2024-03-04"),
+    ],
+)
+def test_a_cell_is_read_as_excel_shows_it(saved, value, style, shown):
+    assert read(saved("a.xlsx", _formatted(value, style))) == [("a", shown)]
+
+
+@pytest.mark.parametrize(
+    ("value", "style"),
+    [
+        (datetime.date(2024, 3, 4), "d-mmm"),
+        (datetime.time(9, 30), "h:mm"),
+        (0.5, "# ?/?"),
+        (100000, "0.00E+00"),
+        (3.5, '"$"#,##0.00'),
+    ],
+)
+def test_a_cell_in_another_format_is_refused_if_its_column_is_read(saved, value, style):
+    with pytest.raises(UserError, match=r"a\.xlsx, cell B2: .* as Text"):
+        read(saved("a.xlsx", _formatted(value, style)))
+    assert read(saved("a.xlsx", _formatted(value, style, column="C"))) == [("a", "x")]

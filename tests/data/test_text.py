@@ -8,6 +8,7 @@ import tracemalloc
 import unicodedata
 import zipfile
 
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,6 +51,7 @@ SAVED = {
     "gzip": gzip.compress(TEXT.encode()),
     "bzip2": bz2.compress(TEXT.encode()),
     "xz": lzma.compress(TEXT.encode()),
+    "zstd": pa.compress(TEXT.encode(), "zstd", asbytes=True),
     "zip": _zipped(de=TEXT, _about="credit"),
 }
 
@@ -77,13 +79,15 @@ def test_a_blank_line_keeps_later_pairs_aligned(aligned):
     assert aligned("a\n\n\nd\n", "w\nx\n\nz\n") == [("a", "w"), ("", "x"), ("", ""), ("d", "z")]
 
 
-def test_windows_1252_is_refused_with_the_line_or_read_by_its_setting(aligned):
+def test_windows_1252_is_refused_with_the_line_or_read_by_its_setting(aligned, caplog):
     content = ("plain\n" * 20_000 + TEXT).encode("cp1252")
     with pytest.raises(UserError, match=r"a\.de, line 20001: .*data\.encoding"):
         aligned(content, "x\n" * 20_003)
-    # The setting must not garble the other file, which is UTF-8.
-    pairs = aligned(content, "plain\n" * 20_000 + TEXT, encoding="cp1252")
-    assert pairs[-3:] == list(zip(LINES, LINES, strict=True))
+    marked = ("plain\n" * 20_000 + TEXT).encode("utf-8-sig")
+    assert aligned(content, marked, encoding="cp1252")[-3:] == list(zip(LINES, LINES, strict=True))
+    assert not caplog.text
+    aligned(TEXT.encode("cp1252"), TEXT, encoding="cp1252")
+    assert "garbled letters" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -93,7 +97,7 @@ def test_windows_1252_is_refused_with_the_line_or_read_by_its_setting(aligned):
         (SAVED["xz"][:-12], "cut short"),
         (_zipped(a="1", b="2"), "holds 2 files"),
         (TEXT.encode("utf-16-le")[:4], "NUL"),
-        (b"\x28\xb5\x2f\xfd123", "zstd"),
+        (SAVED["zstd"][:-5], "cut short"),
         (b"", "no text"),
     ],
 )

@@ -12,9 +12,11 @@ import tensorflow_datasets as tfds
 from array_record.python.array_record_module import ArrayRecordReader
 from tensorflow_datasets.core.utils import gcs_utils
 
+from attnlab.config.resolve import override
+from attnlab.data.corpora import holds_documents, open_documents
 from attnlab.data.readers import multi30k
 from attnlab.errors import UserError
-from tests.support import read, tiny_flags
+from tests.support import config_of, read, tiny_flags
 
 ROWS = [{"fr": f"phrase é {number}", "en": f"sentence {number}"} for number in range(20)]
 PAIRS = [(row["fr"], row["en"]) for row in ROWS]
@@ -73,6 +75,25 @@ def test_data_prepared_as_tfrecords(prepared):
     info = json.loads((folder / "dataset_info.json").read_text()) | {"fileFormat": "tfrecord"}
     (folder / "dataset_info.json").write_text(json.dumps(info))
     assert read("tfds:tiny_pairs:train[5:16]", tfds_dir=str(prepared)) == PAIRS[5:16]
+    next(folder.glob("*-train.tfrecord-00001*")).write_bytes(b"")
+    with pytest.raises(UserError, match=r"00001-of-00003 is cut short"):
+        read("tfds:tiny_pairs:train", tfds_dir=str(prepared))
+
+
+def test_rows_as_documents(prepared):
+    corpus, data = "tfds:tiny_pairs:test", override(config_of().data, {"tfds_dir": str(prepared)})
+    assert holds_documents(corpus, data) is False
+    with pytest.raises(UserError, match="tiny_pairs:test, row 1: has no column 'text'"):
+        next(open_documents(corpus, data))
+    documents = open_documents(corpus, override(data, {"target_column": "fr"}))
+    assert list(map("".join, documents)) == [row["fr"] for row in ROWS[:3]]
+
+
+@pytest.mark.parametrize("name", ["lr[3e-4]", "a\\b*", "a,b@2 #%?"])
+def test_a_folder_with_punctuation(tmp_path, cli, name):
+    corpus, folder = "tfds:tiny_pairs/fr-en:train", str(tmp_path / name)
+    assert cli("prepare", *tiny_flags(corpus, tmp_path / "run", data__tfds_dir=folder)[1:]).lines
+    assert read(corpus, tfds_dir=folder) == PAIRS
 
 
 @pytest.mark.parametrize(

@@ -1,30 +1,23 @@
-"""The formats of tables: delimited text and Excel give rows of cells, and JSON gives records."""
+"""The formats of tables. Delimited text and Excel give rows; JSON and Parquet give records."""
 
 import collections
 import contextlib
 import csv
 import datetime
+import decimal
+import io
 import itertools
 import json
 import logging
 import re
-import tempfile
 import warnings
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from attnlab.data.readers.text import (
-    clean,
-    format_suffix,
-    open_binary,
-    plain_chunks,
-    read_chunks,
-    read_lines,
-)
-from attnlab.errors import UserError
+from attnlab.data.readers.text import clean, format_suffix, open_seekable, read_chunks, read_lines
+from attnlab.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +25,28 @@ Record = tuple[int, Mapping[str, Any]]  # with its line, or its position in an a
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _EXCEL_HINT = re.compile(r'"?sep=([,;\t|])"?[,;\t|]*')
 _MOST_LINES_IN_A_ROW = 100
+_NUMBER_FORMAT = re.compile(r"(?P<commas>#,##)?(?P<whole>0+)(\.(?P<places>0+))?(?P<percent>%?)")
+_PARQUET_ROWS = 256  # a row may be a whole book
+MAX_RECORD_CHARACTERS = 100_000_000
+RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+
+
+class Records(NamedTuple):
+    """Rows that name their cells."""
+
+    name: str  # of their file or data set
+    read: Callable[[], Iterator[Record]]  # anew each time
+    unit: str = "line"  # what their numbers count
+
+
+class Number(str):
+    """A number in JSON, as it was written."""
+
+
+class Unshown(str):
+    """The value of a workbook's cell that Excel shows otherwise. It serves only to be refused."""
+
+    refusal: str
 
 
 class Row(NamedTuple):
@@ -134,20 +149,25 @@ def _csv_rows(path: Path, encoding: str, separator: str) -> Iterator[Row]:
         ) from None
 
 
-def is_json_array(path: Path, encoding: str) -> bool:
-    return next(filter(None, map(str.lstrip, read_chunks(path, encoding))), "").startswith("[")
+def file_records(path: Path, encoding: str, only: str = "") -> Records:
+    """Of JSON or Parquet. Columns other than `only` may be left out, if that one exists."""
+    if format_suffix(path) == ".parquet":
+        return Records(str(path), partial(_parquet_records, path, only), "row")
+    start = next(filter(None, map(str.lstrip, read_chunks(path, encoding))), "")
+    unit = "item" if start.startswith("[") else "line"
+    return Records(str(path), partial(_json_records, path, encoding, unit), unit)
 
 
-def json_records(path: Path, encoding: str) -> Iterator[Record]:
+def _json_records(path: Path, encoding: str, unit: str) -> Iterator[Record]:
     """The objects in an array, which is held in memory, or those on each line."""
-    parse = partial(json.loads, parse_int=str, parse_float=str, parse_constant=str)
+    parse = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=Number).decode
     items: Iterable[tuple[int, Any]]
-    number, cause, unit = 0, "", "item" if is_json_array(path, encoding) else "line"
+    number, cause = 0, ""
     try:
         if unit == "item":
             items = enumerate(parse("".join(read_chunks(path, encoding))), start=1)
         else:
-            items = (one for one in enumerate(read_lines(path, encoding), 1) if one[1].strip())
+            items = _json_lines(path, encoding)
         for number, item in items:
             if not isinstance(record := item if unit == "item" else parse(item), dict):
                 break
@@ -159,8 +179,41 @@ def json_records(path: Path, encoding: str) -> Iterator[Record]:
         cause = f" ({getattr(error, 'msg', 'nested too deeply')})"
     raise UserError(
         f"{path}, {unit} {number}: not a JSON object{cause}. Give one array of objects, or an "
-        f'object on each line, such as {{"source": "...", "target": "..."}}.'
+        f'object on each line, such as {{"source": "...", "target": "..."}} or {{"text": "..."}}.'
     )
+
+
+def _json_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers. Unlike `read_lines`, it changes no letter."""
+    line_ends, pending, number = io.IncrementalNewlineDecoder(None, True), io.StringIO(), 1
+    for chunk in itertools.chain(read_chunks(path, encoding), ["\n"]):
+        *ends, rest = line_ends.decode(chunk).split("\n")
+        for end in ends:
+            if line := (pending.getvalue() + end).lstrip("\ufeff").strip():
+                yield number, line
+            pending, number = io.StringIO(), number + 1
+        pending.write(rest)
+        if pending.tell() > MAX_RECORD_CHARACTERS:
+            raise UserError(
+                f"{path}, line {number}: more than {MAX_RECORD_CHARACTERS:,} characters. Put each "
+                f"object on a line of its own, or save so long a text as a text file."
+            )
+
+
+def _parquet_records(path: Path, only: str) -> Iterator[Record]:
+    import pyarrow as pa  # slow to import
+    from pyarrow.parquet import ParquetFile
+
+    with open_seekable(path, b"PAR1", "is no Parquet file. Check its name.") as file:
+        try:  # with these options, a row group is not read whole
+            table = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            wanted = [name for name in table.schema_arrow.names if name.casefold() == only]
+            batches = table.iter_batches(_PARQUET_ROWS, columns=wanted or None, use_threads=False)
+            yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise UserError(
+                f"{path} is damaged or cut short ({first_line(error)}). Get it again."
+            ) from None
 
 
 def choose_sheet(path: Path, wanted: str) -> str:
@@ -188,7 +241,7 @@ def sheet_rows(path: Path, title: str) -> Iterator[Row]:
         sheet = book[title]
         sheet.reset_dimensions()  # some programs store wrong ones, which would cut rows off
         for number, cells in enumerate(sheet.iter_rows(), start=1):
-            yield Row(number, [clean(_text(cell), str(path), number).strip() for cell in cells])
+            yield Row(number, [_shown(cell, path, number) for cell in cells])
 
 
 def _width(sheet: Any) -> int:
@@ -197,43 +250,47 @@ def _width(sheet: Any) -> int:
     return max((sum(value is not None for value in row) for row in rows), default=0)
 
 
-def _text(cell: Any) -> str:
+def _shown(cell: Any, path: Path, line: int) -> str:
     """A cell as Excel shows it, for the formats that typing text can bring about."""
-    value = cell.value
+    value, style = cell.value, cell.number_format or "General"
     if isinstance(value, str):  # the format's escapes, such as _x000D_ for a carriage return
-        return re.sub(r"_x(00[0-9A-F]{2})_", lambda match: chr(int(match[1], 16)), value)
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, int | float) and value % 1 == 0:
-        zeros = cell.number_format if re.fullmatch("0+", cell.number_format or "") else ""
-        return str(int(value)).zfill(len(zeros))
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    return "" if value is None else str(value)
+        text = re.sub(r"_x(00[0-9A-F]{2})_", lambda match: chr(int(match[1], 16)), value)
+        return clean(text, str(path), line).strip()
+    if value is None or isinstance(value, bool):
+        return "" if value is None else str(value).upper()
+    if isinstance(value, int | float):
+        number = decimal.Decimal(f"{value:.15g}" if isinstance(value, float) else value)
+        if style.lower() in ("general", "@"):
+            return f"{number:f}"
+        if form := _NUMBER_FORMAT.fullmatch(style):
+            places = len(form["places"] or "")
+            width = len(form["whole"]) + bool(places) + places + (number < 0) + len(form["percent"])
+            spec = f"0{width}{',' if form['commas'] else ''}.{places}{form['percent'] or 'f'}"
+            with decimal.localcontext(rounding=decimal.ROUND_HALF_UP):
+                return format(number, spec)
+    if isinstance(value, datetime.date) and style.lower().replace("\\", "") == "yyyy-mm-dd":
+        return f"{value:%Y-%m-%d}"
+    unshown = Unshown(value)
+    unshown.refusal = (
+        f"{path}, cell {cell.coordinate}: Excel stores {value} and shows it in the format "
+        f"{style!r}, which is not read. Format the cell as Text and type it again, or save the "
+        f"sheet as CSV UTF-8."
+    )
+    return unshown
 
 
 @contextlib.contextmanager
 def _workbook(path: Path) -> Iterator[Any]:
     import openpyxl  # slow to import
 
-    with contextlib.ExitStack() as stack:
-        file: IO[bytes] = stack.enter_context(open_binary(path))
-        is_zip = zipfile.is_zipfile(file)
-        file.seek(0)
-        if not is_zip or path.suffix.lower() == ".zip":
-            chunks = plain_chunks(file, str(path))
-            file = stack.enter_context(tempfile.TemporaryFile())
-            if not (first := next(chunks, b"")).startswith(b"PK"):
-                raise UserError(
-                    f"{path} is no Excel workbook. If it is text, name it .csv or .tsv."
-                )
-            file.write(first)
-            file.writelines(chunks)
+    refusal = "is no Excel workbook. If it is text, name it .csv or .tsv."
+    with open_seekable(path, b"PK", refusal) as file:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # of styles, which play no part here
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            yield stack.enter_context(contextlib.closing(book))
+            with contextlib.closing(book):
+                yield book
         except UserError:
             raise
         except Exception as error:  # the zip and XML readers raise many types

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from attnlab.data.readers import formats, markup
-from attnlab.data.readers.formats import Record, Row
+from attnlab.data.readers.formats import RECORD_SUFFIXES, Records, Row
 from attnlab.data.readers.languages import language_code
 from attnlab.data.readers.text import clean, format_suffix
 from attnlab.errors import UserError
@@ -20,9 +20,8 @@ from attnlab.errors import UserError
 log = logging.getLogger(__name__)
 
 _WORKBOOKS = (".xlsx", ".xlsm")
-_JSON = (".jsonl", ".ndjson", ".json")
-_UNREAD = (".xls", ".ods", ".parquet", ".docx", ".tar", ".tgz")
-_NOT_LINES = (".tmx", *_WORKBOOKS, *_JSON)
+_UNREAD = (".xls", ".ods", ".docx", ".tar", ".tgz")
+_NOT_LINES = (".tmx", *_WORKBOOKS, *RECORD_SUFFIXES)
 TABLE_SUFFIXES = (".tsv", ".tab", ".csv", *_NOT_LINES, *markup.TEST_SET_SUFFIXES, *_UNREAD)
 _HEAD = 1000  # rows that show the layout
 _MOST_TITLE_ROWS = 20
@@ -50,14 +49,11 @@ def open_table(path: Path, data: ConfigDict, sides: Sequence[str]) -> Table:
     require_rereadable(path)
     if suffix in _UNREAD:
         raise UserError(f"Cannot read {suffix} files. Save {path} as .tsv, .csv, .xlsx or .jsonl.")
-    if suffix in _JSON:
-        unit = "item" if formats.is_json_array(path, data.encoding) else "line"
-        return open_records(
-            name, partial(formats.json_records, path, data.encoding), data, sides, unit
-        )
+    if suffix in RECORD_SUFFIXES:
+        return open_records(formats.file_records(path, data.encoding), data, sides)
     if suffix == ".tmx":
-        units = partial(markup.tmx_records, path, data.encoding)
-        return open_records(name, units, data, sides, allow_missing=True)
+        units = Records(name, partial(markup.tmx_records, path, data.encoding))
+        return open_records(units, data, sides, allow_missing=True)
     if suffix in _WORKBOOKS:
         rows = partial(formats.sheet_rows, path, formats.choose_sheet(path, data.sheet))
         return _open_rows(name, rows, data, sides, suffix)
@@ -71,6 +67,11 @@ def holds_columns(path: Path, encoding: str) -> bool:
     if format_suffix(path) in _NOT_LINES:
         return True
     return path.is_file() and bool(formats.find_separator(path, encoding))
+
+
+def names_a_side(label: str) -> bool:
+    """Whether a column's name is usual for one side of a pair, as `fr` and `target` are."""
+    return bool(language_code(_core(label)) or re.fullmatch(_USUAL["target"], _core(label)))
 
 
 def require_rereadable(path: Path) -> None:
@@ -121,21 +122,20 @@ def _open_rows(
                     f"the table has {width}. Mend that line: a separator is missing, or stands in "
                     f"the text."
                 )
+            for at in itertools.chain(*columns) if ragged else ():
+                if isinstance(cell := cells[at], formats.Unshown):
+                    raise UserError(cell.refusal)
             yield _join(cells, columns)
 
     return Table(read, tuple(_join(labels, columns)) if header else ())
 
 
 def open_records(
-    name: str,
-    records: Callable[[], Iterator[Record]],
-    data: ConfigDict,
-    sides: Sequence[str],
-    unit: str = "line",
-    allow_missing: bool = False,
+    records: Records, data: ConfigDict, sides: Sequence[str], allow_missing: bool = False
 ) -> Table:
-    """For rows that name their cells: JSON objects, TMX units and the examples of TFDS."""
-    head = [_text_fields(record) for _, record in itertools.islice(records(), _HEAD)]
+    """For JSON objects, Parquet rows, TMX units and the examples of TFDS."""
+    name, unit = records.name, records.unit
+    head = [_text_fields(record) for _, record in itertools.islice(records.read(), _HEAD)]
     if not head:
         return Table(lambda: iter(()))
     keys = max(map(list, head), key=len)
@@ -156,7 +156,7 @@ def open_records(
         return clean(value.replace("\0", " "), name, number).strip()
 
     def read() -> Iterator[list[str]]:
-        for number, record in records():
+        for number, record in records.read():
             fields = _text_fields(record)
             cells = {at: text(fields, keys[at], number) for side in columns for at in side}
             yield _join(cells, columns)

@@ -1,54 +1,39 @@
 """From a file's bytes to its lines: compression, encodings and line ends."""
 
-import bz2
 import codecs
 import contextlib
-import gzip
 import io
 import itertools
 import logging
-import lzma
 import re
+import tempfile
 import unicodedata
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from attnlab.errors import UserError
-from attnlab.runtime.storage import open_buffered
+from charset_normalizer.utils import identify_sig_or_bom
+from xopen import xopen
+
+from attnlab.errors import UserError, first_line
+from attnlab.runtime.storage import cloud_errors, open_buffered
 
 log = logging.getLogger(__name__)
 
 MAX_LINE_CHARACTERS = 1_000_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NAME_THE_ENCODING = (
     "Save the file as UTF-8 text, or name its encoding: --config.data.encoding=cp1252 for train "
     "and prepare, --encoding=cp1252 elsewhere."
 )
-_PACKED = {".gz", ".bz2", ".xz", ".zip"}
+_PACKED = {".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip"}
 _CHUNK = 1 << 16
-_OPENERS: dict[bytes, Any] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-}
 _REFUSED = {
-    b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it, or use gzip, bzip2 or xz",
     b"\xd0\xcf\x11\xe0": "is an old or encrypted Office file. Save it as .xlsx without a password",
-    b"PAR1\x15": "is a Parquet file. Save it as .jsonl or .csv",
+    b"PAR1\x15": "is a Parquet file. Give it as one file named .parquet",
     b"%PDF-": "is a PDF, not text. Save its text as UTF-8",
 }
-# RuntimeError: a zip file's password, or a method that Python lacks.
-_DAMAGE = (EOFError, OSError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
 def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
@@ -58,12 +43,9 @@ def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
 
 
 def read_chunks(path: Path, encoding: str) -> Iterator[str]:
-    """The text as it is, for a parser: JSON and XML may stand on one line of any length."""
+    """The text as it is, without a byte-order mark, in chunks that may end anywhere."""
     with open_binary(path) as stream:
-        try:
-            yield from _decode(plain_chunks(stream, str(path)), encoding)
-        except UnicodeError as error:
-            raise UserError(f"{path}: {error}. {_NAME_THE_ENCODING}") from None
+        yield from filter(None, _decode(stream, str(path), encoding))
 
 
 def stream_blocks(stream: Any, name: str, encoding: str = "utf-8") -> Iterator[list[str]]:
@@ -73,33 +55,23 @@ def stream_blocks(stream: Any, name: str, encoding: str = "utf-8") -> Iterator[l
     of a corpus against the other. A file without any line feed is split at carriage returns.
     """
     pending, line_end, count = "", "", 0
-    try:
-        for text in itertools.chain(_decode(plain_chunks(stream, name), encoding), [None]):
-            pending += text or ""
-            if not line_end and "\n" in pending:
-                line_end = "\n"
-            elif not line_end and (text is None or len(pending) > MAX_LINE_CHARACTERS):
-                line_end = "\r"
-            *lines, pending = pending.split(line_end or "\n")
-            if (text is None and pending.lstrip("\ufeff")) or len(pending) > MAX_LINE_CHARACTERS:
-                lines.append(pending)
-            yield [clean(line, name, number) for number, line in enumerate(lines, start=count + 1)]
-            count += len(lines)
-    except UnicodeDecodeError as error:
-        before = pending + error.object[: error.start].decode("latin-1")
-        number = count + before.count(line_end or ("\n" if b"\n" in error.object else "\r")) + 1
-        expected = encoding if error.encoding == "charmap" else error.encoding
-        raise UserError(
-            f"{name}, line {number}: not {expected} text. {_NAME_THE_ENCODING}"
-        ) from None
-    except UnicodeError as error:  # a codec's other complaints, such as of a missing mark
-        raise UserError(f"{name}: {error}. {_NAME_THE_ENCODING}") from None
+    for text in itertools.chain(_decode(stream, name, encoding), [None]):
+        pending += text or ""
+        if not line_end and "\n" in pending:
+            line_end = "\n"
+        elif not line_end and (text is None or len(pending) > MAX_LINE_CHARACTERS):
+            line_end = "\r"
+        *lines, pending = pending.split(line_end or "\n")
+        if (text is None and pending.lstrip("\ufeff")) or len(pending) > MAX_LINE_CHARACTERS:
+            lines.append(pending)
+        yield [clean(line, name, number) for number, line in enumerate(lines, start=count + 1)]
+        count += len(lines)
 
 
 def clean(text: str, name: str, line: int) -> str:
     """A line or a table's cell as one line, with composed accents."""
     if "\0" in text:
-        raise UserError(f"{name}, line {line}: holds a NUL, as text does not. {_NAME_THE_ENCODING}")
+        raise _binary(name, line)
     if len(text) > MAX_LINE_CHARACTERS:
         raise UserError(
             f"{name}, line {line}: more than {MAX_LINE_CHARACTERS:,} characters. Put one sentence "
@@ -111,37 +83,37 @@ def clean(text: str, name: str, line: int) -> str:
     return unicodedata.normalize("NFC", text.replace("\r", " ").replace("\n", " "))
 
 
-def _decode(chunks: Iterator[bytes], encoding: str) -> Iterator[str]:
-    """A byte-order mark overrules `encoding`. So does valid UTF-8, which it would garble."""
+def _decode(stream: Any, name: str, encoding: str) -> Iterator[str]:
+    """A byte-order mark overrules `encoding`."""
     try:
         "".encode(encoding)
     except (LookupError, ValueError):
         raise UserError(f"{encoding!r} is no known encoding. Try utf-8 or cp1252.") from None
+    chunks, line = plain_chunks(stream, name), 1
     first = next(chunks, b"")
-    encoding = next((codec for mark, codec in _MARKS if first.startswith(mark)), encoding)
-    chunks, held = itertools.chain([first], chunks), b""
-    if not codecs.lookup(encoding).name.startswith(("utf", "iso2022", "hz")):
-        for chunk in chunks:  # ASCII reads the same either way, so the first other byte decides
-            held += chunk
-            try:
-                text, used = codecs.utf_8_decode(held, "strict", False)
-            except UnicodeDecodeError:
-                break
-            if not text.isascii():
-                encoding = "utf-8"
-                break
-            held = held[used:]
-            yield text
-    decoder = codecs.getincrementaldecoder(encoding)()
-    for chunk in itertools.chain([held] if held else [], chunks):
-        yield decoder.decode(chunk)
-    yield decoder.decode(b"", final=True)
+    encoding = identify_sig_or_bom(first)[0] or encoding
+    try:
+        for at, text in enumerate(codecs.iterdecode(itertools.chain([first], chunks), encoding)):
+            if "\0" in text:
+                raise _binary(name, line + text.count("\n", 0, text.index("\0")))
+            line += text.count("\n")
+            yield text if at else text.removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line += error.object.count(b"\n", 0, error.start)
+        expected = encoding if error.encoding == "charmap" else error.encoding
+        raise UserError(f"{name}, line {line}: not {expected} text. {_NAME_THE_ENCODING}") from None
+    except UnicodeError as error:  # a codec's other complaints, such as of a missing mark
+        raise UserError(f"{name}: {error}. {_NAME_THE_ENCODING}") from None
+
+
+def _binary(name: str, line: int) -> UserError:
+    return UserError(f"{name}, line {line}: holds a NUL, as text does not. {_NAME_THE_ENCODING}")
 
 
 def format_suffix(path: Path) -> str:
     """The suffix under those of compression: ".csv" for a.CSV.gz, or for a zip file of a.csv."""
     if path.suffix.lower() == ".zip" and path.is_file():
-        with contextlib.suppress(*_DAMAGE), open_buffered(path) as file:  # reading it will say so
+        with contextlib.suppress(OSError, zipfile.BadZipFile), open_buffered(path) as file:
             return Path(_only_member(zipfile.ZipFile(file), str(path))).suffix.lower()
     suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in _PACKED]
     return suffixes[-1] if suffixes else ""
@@ -163,16 +135,35 @@ def plain_chunks(stream: Any, name: str) -> Iterator[bytes]:
         if start.startswith(magic):
             raise UserError(f"{name} {reason}.")
     try:
-        if start.startswith(b"PK\x03\x04"):
-            archive = zipfile.ZipFile(stream)
-            stream = archive.open(_only_member(archive, name))
-        for magic, opener in _OPENERS.items():
-            if re.match(magic, start):
-                stream = opener(stream)
-        while start and (chunk := stream.read1(_CHUNK)):
-            yield chunk
-    except _DAMAGE as error:
-        raise UserError(f"{name} is damaged or cut short ({error}). Get it again.") from None
+        with cloud_errors():
+            if start.startswith(b"PK\x03\x04"):
+                archive = zipfile.ZipFile(stream)
+                stream = archive.open(_only_member(archive, name))
+            plain: Any = xopen(stream, "rb", threads=0)
+            while start and (chunk := plain.read1(_CHUNK)):
+                yield chunk
+    except UserError:
+        raise
+    except Exception as error:  # each compression has its own types
+        raise UserError(
+            f"{name} is damaged, cut short or not compressed as its name says "
+            f"({first_line(error)}). Get it again, or rename it."
+        ) from None
+
+
+@contextlib.contextmanager
+def open_seekable(path: Path, magic: bytes, refusal: str) -> Iterator[IO[bytes]]:
+    """A binary format that starts with `magic`. If it is compressed, a temporary plain copy."""
+    with open_binary(path) as file:
+        if file.peek(len(magic)).startswith(magic) and path.suffix.lower() != ".zip":
+            yield file
+            return
+        chunks = plain_chunks(file, str(path))
+        if not (first := next(chunks, b"")).startswith(magic):
+            raise UserError(f"{path} {refusal}")
+        with tempfile.TemporaryFile() as copy:
+            copy.writelines(itertools.chain([first], chunks))
+            yield copy
 
 
 def _only_member(archive: zipfile.ZipFile, name: str) -> str:
@@ -186,6 +177,8 @@ def _only_member(archive: zipfile.ZipFile, name: str) -> str:
 
 
 _LOST_LETTER = re.compile(r"[^\W\d]\?+[^\W\d]|(^|\s)\?{2,}|\ufffd")
+# How the two or three bytes of a UTF-8 letter look in Windows-1252, such as Ã¶ for ö.
+_GARBLED = re.compile("[ÂÃÄÅÐÑ][\x80-\xbfŸœž€‚„†‡ˆ‰Š™š]|â€")
 
 
 def warn_of_lost_letters(name: str, lines: list[str]) -> None:
@@ -196,6 +189,12 @@ def warn_of_lost_letters(name: str, lines: list[str]) -> None:
             "%s: %d of its first %d lines have ? in place of letters, as in %r. If they were lost "
             "on export, save it again as UTF-8 or .xlsx.",
             *(name, len(found), len(lines), found[0][:80]),
+        )
+    if len(found := list(filter(_GARBLED.search, lines))) > len(lines) / 200:
+        log.warning(
+            "%s has garbled letters, as in %r. data.encoding and --encoding apply to every file, "
+            "so if some are UTF-8, save them all as UTF-8 and leave that setting out.",
+            *(name, found[0][:80]),
         )
 
 

@@ -3,10 +3,10 @@
 import contextlib
 import importlib.util
 import io
+import itertools
 import logging
 import os
 import re
-import struct
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ from tensorflow_datasets.core.utils import gcs_utils
 from attnlab.batch import in_chunks
 from attnlab.config.resolve import override
 from attnlab.data.readers import multi30k
-from attnlab.data.readers.formats import Record
+from attnlab.data.readers.formats import Record, Records
 from attnlab.data.readers.tables import Table, open_records
 from attnlab.errors import UserError, first_line
 from attnlab.runtime.storage import is_remote, local_copy, locate, staged, without_tensorflow
@@ -31,10 +31,18 @@ log = logging.getLogger(__name__)
 _SPLIT = r"\w+(?:\[[^\]]*\])?"
 _CORPUS = re.compile(rf"tfds:(.+?):({_SPLIT}(?:\+{_SPLIT})*)")
 _READ_AT_ONCE = 4096
-_TFRECORD_HEADER = struct.Struct("<QI")  # a length and its checksum; the record and its own follow
 
 
 def open_tfds(corpus: str, data: ConfigDict, sides: Sequence[str]) -> Table:
+    records, keys = tfds_records(corpus, data)
+    unset = not any(data[f"{side}_{key}"] for side in sides for key in ("lang", "column"))
+    if unset and keys and all(isinstance(key, str) for key in keys):
+        data = override(data, {"source_column": keys[0], "target_column": keys[1]})
+    return open_records(records, data, sides)
+
+
+def tfds_records(corpus: str, data: ConfigDict) -> tuple[Records, Any]:
+    """Also gives the data set's supervised keys."""
     name, split = _name_and_split(corpus)
     if name == multi30k.NAME:  # it is small and needs no TensorFlow, so any command prepares it
         prepare_tfds(corpus, data)
@@ -48,12 +56,8 @@ def open_tfds(corpus: str, data: ConfigDict, sides: Sequence[str]) -> Table:
     except (KeyError, ValueError, AssertionError) as error:
         splits = ", ".join(builder.info.splits)
         raise UserError(f"{name} has no split or slice {split}. Its splits: {splits}.") from error
-
-    keys = builder.info.supervised_keys
-    unset = not any(data[f"{side}_{key}"] for side in sides for key in ("lang", "column"))
-    if unset and keys and all(isinstance(key, str) for key in keys):
-        data = override(data, {"source_column": keys[0], "target_column": keys[1]})
-    return open_records(corpus, lambda: _records(corpus, builder, parts), data, sides)
+    records = Records(corpus, lambda: _records(corpus, builder, parts), "row")
+    return records, builder.info.supervised_keys
 
 
 def prepare_tfds(corpus: str, data: ConfigDict) -> None:
@@ -161,7 +165,12 @@ def _records(corpus: str, builder: Any, parts: Sequence[Any]) -> Iterator[Record
 
 def _read_part(part: Any, file_format: str) -> Iterator[bytes]:
     with local_copy(locate(str(part.filename))) as path:
-        yield from _READERS[file_format](path, part.skip, part.take)
+        count = 0
+        for record in _READERS[file_format](path, part.skip, part.take):
+            count += 1
+            yield record
+    if count < part.take:
+        raise EOFError(f"{part.filename} is cut short")
 
 
 def _array_records(path: Path, skip: int, take: int) -> Iterator[bytes]:
@@ -178,17 +187,9 @@ def _array_records(path: Path, skip: int, take: int) -> Iterator[bytes]:
 
 def read_tfrecords(path: Path, skip: int, take: int) -> Iterator[bytes]:
     """TFDS's default format, which TFDS itself reads only through TensorFlow."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        for index in range(skip + take):
-            header = file.read(_TFRECORD_HEADER.size)
-            whole = len(header) == _TFRECORD_HEADER.size
-            length = _TFRECORD_HEADER.unpack(header)[0] if whole else size
-            if file.tell() + length + 4 > size:
-                raise EOFError(f"{path} ends inside record {index + 1}")
-            record = file.read(length + 4)[:-4]
-            if index >= skip:
-                yield record
+    from tfrecord.reader import tfrecord_iterator  # imports PyTorch, where that is installed
+
+    yield from map(bytes, itertools.islice(tfrecord_iterator(str(path)), skip, skip + take))
 
 
 _READERS = {"array_record": _array_records, "tfrecord": read_tfrecords}
