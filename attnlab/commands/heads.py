@@ -60,14 +60,6 @@ def _loss(model: Any, values: flags.FlagValues) -> Callable[[Any], float]:
 
 
 def _table(records: list[dict[str, Any]]) -> str:
-    head, *names = records[0]
+    from tabulate import tabulate  # slow to import
 
-    def line(first: str, cells: list[str]) -> str:
-        aligned = (cell.rjust(len(name)) for cell, name in zip(cells, names, strict=True))
-        return "  ".join([first.ljust(13), *aligned])
-
-    rows = (
-        line(one[head], ["-" if one[name] is None else f"{one[name]:.3f}" for name in names])
-        for one in records
-    )
-    return "\n".join([line(head, names), *rows])
+    return tabulate(records, "keys", "plain", floatfmt=".3f", numalign="right", missingval="-")
