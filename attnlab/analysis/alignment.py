@@ -17,6 +17,7 @@ from attnlab.inference.model import TrainedModel
 from attnlab.search.options import search_options
 
 Links = set[tuple[int, int]]  # (source word, target word), from 0
+_LINK = re.compile(r"(\d{1,6})([-p?])(\d{1,6})")
 _CHUNK = 64  # sentences whose weights are held at once
 
 
@@ -54,17 +55,22 @@ def attention_on_pairs(
 def read_gold(path: Path, pairs: Sequence[Pair], first_word: int | None = None) -> list[Gold]:
     """A line for each pair, with sure links such as 3-4, and possible ones such as 3p4 or 3?4.
 
-    Whether the `first_word` is 0 or 1 is found out, unless the links fit both.
+    It may start with an id and a tab. Whether the `first_word` is 0 or 1 is found out,
+    unless the links fit both.
     """
     lines = list(read_lines(path, "utf-8"))
     while len(lines) > len(pairs) and not lines[-1].strip():
         lines.pop()
     if len(lines) != len(pairs):
         raise UserError(f"{path} has {len(lines)} lines for {len(pairs)} pairs. Give one for each.")
+    ids = [line.partition("\t")[0].strip() for line in lines if line.strip()]
+    # An editor may have trimmed the tab after an id without links, so not every line needs one.
+    if "\t" in "".join(lines) and not any(" " in one or _LINK.fullmatch(one) for one in ids):
+        lines = [line.partition("\t")[2] for line in lines]
     rows = []  # line, source word, target word, whether it is sure
     for line, text in enumerate(lines):
         for link in text.split():
-            if not (found := re.fullmatch(r"(\d{1,6})([-p?])(\d{1,6})", link)):
+            if not (found := _LINK.fullmatch(link)):
                 raise UserError(
                     f"{path}, line {line + 1}: {link[:30]!r} is no link, as 3-4 or 3p4 is."
                 )

@@ -1,6 +1,10 @@
 """One sentence pair's attention weights, and what is read off them."""
 
+import bisect
 import dataclasses
+import itertools
+import operator
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -28,12 +32,26 @@ class Side:
 
     @classmethod
     def of(cls, text: str, ids: Sequence[int], tokenizer: Tokenizer) -> "Side":
-        return cls(text, tokenizer.pieces(ids), tokenizer.word_numbers(ids))
+        return cls(text, tokenizer.pieces(ids), _word_numbers(text, ids, tokenizer))
 
     def membership(self) -> np.ndarray:
         """(words, tokens): 1 where the token is part of the word."""
         numbers = np.array([-1 if word is None else word for word in self.words])
         return (np.arange(numbers.max() + 1)[:, None] == numbers).astype(float)
+
+
+def _word_numbers(text: str, ids: Sequence[int], tokenizer: Tokenizer) -> list[int | None]:
+    """By the words of `text`, though a tokenizer may drop one (U+200B) or split one at an accent.
+
+    A word ends where the tokens of the text up to it part from those of the whole.
+    """
+    numbers, stops = tokenizer.word_numbers(ids), [word.end() for word in re.finditer(r"\S+", text)]
+    whole, *starts = tokenizer.encode_all([text, *(text[:stop] for stop in stops[:-1])])
+    if whole[:-1] != list(ids[: len(whole) - 1]):  # a model may spell its output in other tokens
+        return numbers
+    shared = (sum(itertools.takewhile(bool, map(operator.eq, one[:-1], whole))) for one in starts)
+    ends = list(itertools.accumulate(shared, max))
+    return [None if n is None else bisect.bisect(ends, at) for at, n in enumerate(numbers)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,10 +154,13 @@ class SentenceAttention:
         """
         weights = self.to_source(layer, head)
         weights = weights[np.minimum(np.arange(len(weights)) + shift, len(weights) - 1)]
-        by_word = self.target.membership() @ weights @ self.source.membership().T
+        in_source, in_target = self.source.membership(), self.target.membership()
+        # A word without tokens has no weights, and so no link.
+        sources, targets = (np.flatnonzero(side.any(axis=1)) for side in (in_source, in_target))
+        by_word = in_target[targets] @ weights @ in_source[sources].T
         if not by_word.size:
             return []
-        return sorted((int(source), target) for target, source in enumerate(by_word.argmax(axis=1)))
+        return sorted(zip(sources[by_word.argmax(axis=1)].tolist(), targets.tolist(), strict=True))
 
     def pharaoh(self, layer: int | None = None, head: int | None = None) -> str:
         """The alignment as in "0-0 1-2"."""

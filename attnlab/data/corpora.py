@@ -29,6 +29,7 @@ from attnlab.data.readers.documents import (
 from attnlab.data.readers.formats import RECORD_SUFFIXES
 from attnlab.data.readers.markup import TEST_SET_SUFFIXES, read_sources, read_test_set
 from attnlab.data.readers.tables import (
+    NOT_LINES,
     TABLE_SUFFIXES,
     Table,
     holds_columns,
@@ -44,6 +45,7 @@ log = logging.getLogger(__name__)
 MAX_SCORED_PAIRS = 1_000_000  # dev and test sets are held in memory
 SIDES = ("source", "target")
 _TFDS = ("tfds", "multi30k")
+_ID_AND_TEXT = re.compile(r"([^\s\d]*+\d\S*)\t[^\t]*")
 _MOST_MARKS_IN_A_NAME, _MOST_IN_A_BUCKET = 40, 8  # commas and pluses; each costs a look-up
 
 
@@ -157,6 +159,8 @@ def _open_part(paths: list[Path], data: ConfigDict) -> Table:
         return Table(read_test_set(paths, data).__iter__)
     if len(paths) == 1:
         return open_table(paths[0], data, SIDES)
+    if plain == paths and _start_with_ids(paths, data):
+        return Table(lambda: _without_ids(paths, _read_aligned(paths, data)))
     # One side alone may hold tabs, such as a source with its features.
     tables = [path for path in plain if holds_columns(path, data.encoding)]
     if len(tables) == len(paths) or any(format_suffix(path) in TABLE_SUFFIXES for path in tables):
@@ -168,6 +172,26 @@ def _open_part(paths: list[Path], data: ConfigDict) -> Table:
     if paths[0].resolve() == paths[1].resolve():
         log.warning("%s is both the source and the target.", paths[0])
     return Table(partial(_read_aligned, paths, data))
+
+
+def _start_with_ids(paths: list[Path], data: ConfigDict) -> bool:
+    """Whether lines are an id, a tab and a sentence, and all files start with the same id."""
+    if not all(path.is_file() and format_suffix(path) not in NOT_LINES for path in paths):
+        return False
+    firsts = [next(filter(str.strip, read_lines(path, data.encoding)), "") for path in paths]
+    ids = {match and match[1] for match in map(_ID_AND_TEXT.fullmatch, firsts)}
+    return len(ids) == 1 and None not in ids
+
+
+def _without_ids(paths: list[Path], rows: Iterator[list[str]]) -> Iterator[list[str]]:
+    for number, row in enumerate(rows, start=1):
+        ids, _, texts = zip(*(line.partition("\t") for line in row), strict=True)
+        if len(set(ids)) > 1:
+            shown = ", ".join(
+                f"{one[:40]!r} in {path}" for one, path in zip(ids, paths, strict=True)
+            )
+            raise UserError(f"Line {number} starts with {shown}. Give a pair's lines the same id.")
+        yield [text.strip() for text in texts]
 
 
 def _read_aligned(paths: list[Path], data: ConfigDict) -> Iterator[list[str]]:

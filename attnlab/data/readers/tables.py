@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 
 _WORKBOOKS = (".xlsx", ".xlsm")
 _UNREAD = (".xls", ".ods", ".docx", ".tar", ".tgz")
-_NOT_LINES = (".tmx", *_WORKBOOKS, *RECORD_SUFFIXES)
-TABLE_SUFFIXES = (".tsv", ".tab", ".csv", *_NOT_LINES, *markup.TEST_SET_SUFFIXES, *_UNREAD)
+NOT_LINES = (".tmx", *_WORKBOOKS, *RECORD_SUFFIXES)
+TABLE_SUFFIXES = (".tsv", ".tab", ".csv", *NOT_LINES, *markup.TEST_SET_SUFFIXES, *_UNREAD)
 _HEAD = 1000  # rows that show the layout
 _MOST_TITLE_ROWS = 20
 
@@ -64,7 +64,7 @@ def open_table(path: Path, data: ConfigDict, sides: Sequence[str]) -> Table:
 
 def holds_columns(path: Path, encoding: str) -> bool:
     """Whether a file is a table, and so not one side of a corpus. A pipe is not looked into."""
-    if format_suffix(path) in _NOT_LINES:
+    if format_suffix(path) in NOT_LINES:
         return True
     return path.is_file() and bool(formats.find_separator(path, encoding))
 
