@@ -12,7 +12,7 @@ from attnlab.config.resolve import override
 from attnlab.config.settings import flatten
 from attnlab.runs import checkpoints
 from attnlab.runs.workdir import FORMAT_VERSION, Workdir
-from tests.fixtures.make_workdirs import next_losses, says, write_story
+from tests.fixtures.make_workdirs import next_losses, says, write_inputs
 from tests.support import STORED, TRANSFORMER, model, stored_params
 
 WORKDIRS = sorted(path for path in STORED.parent.glob("*/*") if path.is_dir())
@@ -26,14 +26,16 @@ def test_every_format_has_stored_workdirs():
 class TestStored:
     def test_says_what_it_said(self, workdir, own_registries):
         said = json.loads(workdir.with_suffix(".json").read_text())
-        assert says(model(workdir)) == {
+        assert says(model(workdir), list(said)) == {
             given: [text, pytest.approx(log_prob, abs=1e-3)]
             for given, (text, log_prob) in said.items()
         }
 
     def test_trains_on_as_its_release_did(self, workdir, tmp_path, monkeypatch, own_registries):
+        if workdir.name.startswith("imported"):
+            pytest.skip("An import has no training to go on with.")
         monkeypatch.chdir(tmp_path)
-        write_story()
+        write_inputs()
         wanted = json.loads(workdir.with_name("next_losses.json").read_text())[workdir.name]
         assert next_losses(workdir) == pytest.approx(wanted, rel=2e-4)
 
