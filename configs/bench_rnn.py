@@ -5,7 +5,6 @@ import attnlab
 
 def get_config():
     config = attnlab.load_config("bench_transformer")
-    config.model.transformer.feed_forward = None
     config.model.encoder.kind = "lstm"
     config.model.encoder.layers = 1
     config.model.decoder.kind = "lstm"

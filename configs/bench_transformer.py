@@ -14,7 +14,6 @@ def get_config():
     config.model.transformer.feed_forward = 1024
     config.train.steps = 200
     config.train.batch_tokens = 2048
-    config.train.label_smoothing = 0.1
     config.train.learning_rate = 1e-3
     config.train.weight_decay = 0.0
     config.train.log_every = 20

@@ -17,5 +17,4 @@ def get_config():
     config.train.batch_tokens = 2048
     config.train.learning_rate = 4e-3
     config.train.weight_decay = 0.1
-    config.train.label_smoothing = 0.0
     return config

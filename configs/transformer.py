@@ -7,6 +7,5 @@ def get_config():
     config = attnlab.base_config()
     config.train.steps = 3300
     config.train.weight_decay = 0.05
-    config.train.keep_best = 3
     config.search.beam_size = 5
     return config

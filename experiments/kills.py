@@ -14,6 +14,7 @@ from processes import command, measure
 
 from attnlab.models.build import build_blueprint
 from attnlab.runs.checkpoints import load_params
+from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
 
 KILLS = 20
@@ -31,7 +32,7 @@ FLAGS = [
 
 def outcome(folder: Path) -> tuple[dict[str, bytes], list[tuple[str, int, float]]]:
     workdir = Workdir(folder)
-    blueprint = build_blueprint(workdir.read_config(), *workdir.read_vocabulary().sizes)
+    blueprint = build_blueprint(read_config(workdir), *workdir.read_vocabulary().sizes)
     _, params = load_params(workdir, blueprint.shapes, "last")
     rows = map(json.loads, workdir.metrics.read_text().splitlines())
     losses = [(row["split"], row["step"], row["loss"]) for row in rows]

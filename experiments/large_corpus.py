@@ -16,6 +16,7 @@ from processes import measure
 
 from attnlab.models.build import build_blueprint
 from attnlab.runs import checkpoints
+from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
 from attnlab.training.setup import build_optimizer
 
@@ -48,7 +49,7 @@ def generate(path: Path, pairs: int) -> None:
 def move_to_step(folder: Path, step: int) -> None:
     """Renumbers the last checkpoint, with the place in the data and the log of that step."""
     workdir = Workdir(folder)
-    config = workdir.read_config()
+    config = read_config(workdir)
     blueprint = build_blueprint(config, *workdir.read_vocabulary().sizes)
     shapes = blueprint.shapes
     optimizer = jax.eval_shape(build_optimizer(config, blueprint).init, shapes)

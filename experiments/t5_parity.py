@@ -14,6 +14,7 @@ import attnlab
 from attnlab.batch import Batch, fill_rows
 from attnlab.models.build import build_blueprint
 from attnlab.runs.checkpoints import load_params
+from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
 
 WIDTH = 96
@@ -29,7 +30,7 @@ def main(path: str, stored: str, german: str) -> None:
         print(f"BLEU, {name}: {sacrebleu.corpus_bleu(outputs, right).score:.2f}")
 
     vocabulary = workdir.read_vocabulary()
-    blueprint = build_blueprint(workdir.read_config(), *vocabulary.sizes)
+    blueprint = build_blueprint(read_config(workdir), *vocabulary.sizes)
     _, params = load_params(workdir, blueprint.shapes)
     logits, gaps = jax.jit(lambda params, batch: blueprint.bind(params)(batch)), []
     for index in range(sum(name.startswith("logits") for name in reference)):

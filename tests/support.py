@@ -12,10 +12,11 @@ import pytest
 
 import attnlab
 from attnlab.batch import Batch, fill_rows
-from attnlab.config.resolve import override
+from attnlab.config.layers import override
 from attnlab.data.corpora import open_corpus
 from attnlab.evaluation.metrics import METRICS, Item, Units
 from attnlab.runs.config import resolve
+from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
 
 ROOT = Path(__file__).parents[1]
@@ -39,6 +40,16 @@ TINY = {
     "train.keep_best": 1,
     "search.beam_size": 1,
 }
+IMPORTS_ITS_FORMULA = """
+import formula
+from attnlab.attention import DotScore, register_score
+
+
+@register_score("mine")
+class Mine(DotScore):
+    def __call__(self, queries, keys):
+        return formula.SCALE * super().__call__(queries, keys)
+"""
 
 
 def settings(**values):
@@ -71,13 +82,22 @@ def story(paragraphs, seed=0):
     ]
 
 
+def _tiny(corpus, values):
+    """Without those of TINY that such a run would refuse."""
+    own, unread = settings(data__train=str(corpus), **values), ()
+    if own.get("train.init_from"):
+        unread = ("model.", "data.")
+    elif own.get("model.encoder.kind") == "none":
+        unread = ("model.encoder.layers",)
+    return {key: value for key, value in TINY.items() if not key.startswith(unread)} | own
+
+
 def tiny_config(corpus, **values):
-    return attnlab.load_config("transformer", TINY | settings(data__train=str(corpus), **values))
+    return attnlab.load_config("transformer", _tiny(corpus, values))
 
 
 def tiny_flags(corpus, workdir, **values):
-    chosen = TINY | settings(data__train=corpus, **values)
-    flags = [f"--config.{key}={value}" for key, value in chosen.items()]
+    flags = [f"--config.{key}={value}" for key, value in _tiny(corpus, values).items()]
     return ["--config=transformer", f"--workdir={workdir}", *flags]
 
 
@@ -106,11 +126,11 @@ def model(workdir):
 
 def stored_params(workdir, checkpoint="last", count=1):
     from attnlab.models.build import build_blueprint
-    from attnlab.runs.checkpoints import load_params
+    from attnlab.runs.migrations import read_params
 
     workdir = Workdir(workdir)
-    blueprint = build_blueprint(resolve(workdir.read_config()), *workdir.read_vocabulary().sizes)
-    return load_params(workdir, blueprint.shapes, checkpoint, count)[1]
+    blueprint = build_blueprint(resolve(read_config(workdir)), *workdir.read_vocabulary().sizes)
+    return read_params(workdir, blueprint.shapes, checkpoint, count)[1]
 
 
 def assert_identical(params, others):

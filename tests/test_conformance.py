@@ -13,7 +13,7 @@ from attnlab.attention import (
     register_score,
 )
 from attnlab.attention.mixers import SelfAttention
-from attnlab.config.resolve import override
+from attnlab.config.layers import override
 from attnlab.conformance.suite import cases_of_model
 from attnlab.errors import UserError
 from attnlab.models import register_decoder

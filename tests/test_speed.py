@@ -9,7 +9,7 @@ import pytest
 
 import attnlab
 from attnlab.batch import Batch, fill_rows
-from attnlab.config.resolve import override
+from attnlab.config.layers import override
 from attnlab.inference import compiled
 from attnlab.models import transformer
 from attnlab.models.build import build_blueprint

@@ -52,7 +52,6 @@ class AttentionSpec:
         bool | None,
         setting(
             "Rotate keys before the bilinear map, as workdirs of format 1 do. None: after it.",
-            sticky=True,
         ),
     ] = None
 

@@ -23,11 +23,10 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     from attnlab.conformance.accelerator import tokens_per_second
     from attnlab.runtime import hosts
     from attnlab.runtime.devices import describe, make_mesh, memory_errors, warn_of_unused_gpu
+    from attnlab.training.configuring import configure
     from attnlab.training.run import TO_SAVE_MEMORY
-    from attnlab.training.setup import checked_model, run_plugins
 
-    run_plugins(config)
-    config = checked_model(config)
+    config = configure(config, needs_corpus=False)
     warn_of_unused_gpu()
     print(f"JAX {jax.__version__}, {describe(make_mesh(jax.devices()))}", flush=True)
     if jax.default_backend() == "cpu":

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from absl import flags
 from ml_collections import ConfigDict
 
-from attnlab.config.resolve import override
+from attnlab.config.layers import override
 from attnlab.config.settings import SETTINGS
 from attnlab.errors import UserError
 from attnlab.runtime.storage import locate

@@ -82,7 +82,9 @@ def _train(values: flags.FlagValues, overrides: dict[str, str], folder: Path) ->
 
     from attnlab.studies.study import StudyRunner
 
-    runner = StudyRunner(study, configs, seeds, values.metric or study.metric, folder)
+    runner = StudyRunner(
+        study, configs, seeds, values.metric or study.metric, folder, values.trust_code
+    )
     if values.dry_run:
         for one in runner.listed(shard):
             state = ("begun" if one.folder.exists() else "new") if one.missing() else "finished"

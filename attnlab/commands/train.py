@@ -62,8 +62,5 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     if not hosts.is_first():
         return
     print(f"{results['split']} set, {format_size(results)}, step {results['best_step']}")
-    print(
-        format_metrics(
-            results, results.get("metric") or str(config.train.metric), config.data.lexicon
-        )
-    )
+    lexicon = Workdir(workdir).stored_config()["data"]["lexicon"]
+    print(format_metrics(results, results["metric"], lexicon))

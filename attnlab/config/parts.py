@@ -9,18 +9,16 @@ A keyword-only argument is one of three things:
 
 import dataclasses
 import inspect
-import logging
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 from ml_collections import ConfigDict
 
+from attnlab.config.layers import flatten
 from attnlab.config.resolve import names_in
 from attnlab.config.settings import SETTINGS, Setting
 from attnlab.errors import UserError
-
-log = logging.getLogger(__name__)
 
 # Each key that chooses a part, with the registry of its candidates.
 Choices = Mapping[str, Any]
@@ -37,7 +35,7 @@ class Part(NamedTuple):
         return [p for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "rngs"]
 
     def beside(self, keyword: str) -> str:
-        """The flat form of a setting: `model.attention.radius` beside `model.attention.score`."""
+        """As `model.attention.heads` stands beside `model.attention.score`."""
         return f"{self.choice.rpartition('.')[0]}.{keyword}"
 
     def below_root(self, *names: str) -> str:
@@ -84,10 +82,9 @@ class Parts:
     """The parts that a config chooses, and the key from which each of their keywords comes."""
 
     def __init__(
-        self, given: Mapping[str, Any], choices: Choices, built_in: Mapping[str, Setting]
+        self, config: ConfigDict, choices: Choices, built_in: Mapping[str, Setting]
     ) -> None:
-        """`given` has dotted keys."""
-        self._given, self._choices, self._built_in = given, choices, built_in
+        self._given, self._choices, self._built_in = flatten(config), choices, built_in
         self.chosen = {choice: list(self._named_by(choice)) for choice in choices}
         self.settings: dict[str, Setting] = {}  # that plugins add
         self.owners: dict[str, tuple[Part, str]] = {}  # of each of those: the part and the keyword
@@ -121,8 +118,6 @@ class Parts:
         key = part.below_root(name, keyword.name)
         if part.name in registry.built_in():
             return key
-        # With a built-in namesake, a stored run may have been given that one's value.
-        setting = dataclasses.replace(setting, sticky=bool(shared))
         is_taken = key in self._built_in or part.below_root(name) in self._built_in
         if is_taken or self.settings.get(key, setting).default != setting.default:
             key = part.below_root(f"{name}_{registry.noun}", keyword.name)
@@ -138,50 +133,24 @@ class Parts:
     def _is_group(self, key: str) -> bool:
         return any(other.startswith(f"{key}.") for other in self._built_in)
 
-    def with_flat_forms(self) -> tuple[dict[str, Any], dict[str, Setting]]:
-        """The given values and all known settings, once each flat form has reached its parts."""
-        given, known = dict(self._given), {**self._built_in, **self.settings}
-        for key, (part, keyword) in self.owners.items():
-            flat, default = part.beside(keyword), self.settings[key].default
-            value = given.get(flat, default)
-            if flat in self._built_in and flat.endswith(".features") and value is None:
-                value = given["model.features"]
-                is_set = value != SETTINGS["model.features"].default
-            else:
-                is_set = value != (known[flat].default if flat in self._built_in else default)
-            if is_set and given.get(key, default) == default:
-                given[key] = value
-            if flat not in self._built_in:
-                known[flat] = self.settings[key]
-        for key, (part, keyword) in self.owners.items():
-            flat = part.beside(keyword)
-            owners = [other for other, (p, k) in self.owners.items() if p.beside(k) == flat]
-            if flat not in self._built_in and owners == [key]:
-                given[flat] = given.get(key, known[key].default)
-            elif flat not in self._built_in:  # its value has reached them all
-                given.pop(flat, None), known.pop(flat, None)
-        return given, known | self._of_parts_not_chosen(given.keys() - known.keys())
-
-    def _of_parts_not_chosen(self, keys: set[str]) -> dict[str, Setting]:
-        """They are no mistakes, and so get a warning rather than an error."""
+    def known(self) -> dict[str, Setting]:
+        """All settings: the built-in ones, the chosen parts', and any given of other parts."""
         parts = (Part(c, *named) for c, r in self._choices.items() for named in r.classes.items())
-        return {
+        of_others = {
             key: described(keyword.annotation, keyword.default)
-            for part in (parts if keys else ())
+            for part in parts
             for keyword in part.keywords()
-            if (key := part.below_root(part.name, keyword.name)) in keys
+            if (key := part.below_root(part.name, keyword.name)) in self._given
             and keyword.default is not keyword.empty
+            and key not in self._built_in
         }
+        return {**self._built_in, **of_others, **self.settings}
 
-    def warn_of_namesakes(self) -> None:
-        """For the parts of a resolved config."""
-        for key, (part, keyword) in self.owners.items():
-            if (shared := self.shared(part, keyword)) and self._given[key] != self._given[shared]:
-                log.warning(
-                    "%s reads its own %s=%r, and not the built-in %s=%r. A keyword without a "
-                    "default would get the built-in one.",
-                    *(part.name, key, self._given[key], shared, self._given[shared]),
-                )
+    def is_for_parts(self, key: str) -> bool:
+        """Whether a setting counts only if a constructor reads it."""
+        parts = (Part(c, *n) for c, r in self._choices.items() for n in r.built_in().items())
+        shared = {self.shared(part, one.name) for part in parts for one in part.keywords()}
+        return key.startswith("model.") or key not in SETTINGS or key in shared
 
     def constructors(self, choice: str, config: ConfigDict) -> list[Callable[..., Any]]:
         """The classes that a key chooses, with their keywords filled in from a resolved config."""
@@ -200,8 +169,6 @@ class Parts:
         if dataclasses.is_dataclass(keyword.annotation):
             return self.group(keyword.annotation, key, config)
         self.read |= {other for other in self._given if f"{other}.".startswith(f"{key}.")}
-        if key in self.owners:
-            self.read.add(self.owners[key][0].beside(keyword.name))  # its flat form
         if key in self.chosen:
             return self.constructors(key, config)
         return config[key].to_dict() if isinstance(config[key], ConfigDict) else config[key]

@@ -8,6 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from attnlab.config.layers import Origin, flatten, layer, nest, origins
 from attnlab.errors import UserError, did_you_mean
 from attnlab.runtime.storage import local_copy, locate
 
@@ -34,7 +35,10 @@ def read_config_file(name: str | os.PathLike[str]) -> ConfigDict:
     config = call_in_file(path, "get_config")
     if not isinstance(config, ConfigDict):
         raise UserError(f"{path} must define get_config(), which returns the config.")
-    return config
+    if path.resolve().parent != _preset_folder():
+        return config
+    own = dict.fromkeys(layer(config), Origin.PRESET)
+    return nest(flatten(config), origins(config) | own, preset=path.stem)
 
 
 def call_in_file(path: Path, name: str) -> Any:

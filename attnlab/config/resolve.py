@@ -1,4 +1,4 @@
-"""Overrides, checks, and the settings that follow others."""
+"""From layers of settings to one checked config, with those that follow others filled in."""
 
 import ast
 import codecs
@@ -10,12 +10,18 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from attnlab.config.settings import (
-    Setting,
+from attnlab.config.layers import (
+    Config,
+    Origin,
     flatten,
+    layer,
     nest,
+    origins,
+    preset_of,
+    unknown_key,
 )
-from attnlab.errors import UserError, did_you_mean
+from attnlab.config.settings import Setting
+from attnlab.errors import UserError
 
 _NOUNS = {
     bool: "true or false",
@@ -24,18 +30,6 @@ _NOUNS = {
     str: "text",
     tuple: "a list",
 }
-
-
-def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
-    """A copy with dotted keys set. Unknown keys pass: a plugin may declare them."""
-    flat = flatten(config)
-    for key in values:
-        inside = [other for other in flat if other.startswith(f"{key}.")]
-        if inside:
-            raise UserError(f"{key} is a group of settings. Set one of them, such as {inside[0]}.")
-        if "" in key.split(".") or any(key.startswith(f"{other}.") for other in flat):
-            raise _unknown(key, flat)
-    return nest({**flat, **values})
 
 
 def parse_value(text: str, setting: Setting | None) -> Any:
@@ -53,17 +47,25 @@ def parse_value(text: str, setting: Setting | None) -> Any:
         return text
 
 
-def completed(given: Mapping[str, Any], known: Mapping[str, Setting]) -> ConfigDict:
-    """A checked, locked config with every known setting. Those that follow others are filled in."""
-    for key in given:
+def completed(config: ConfigDict, known: Mapping[str, Setting]) -> Config:
+    """A checked, locked config with every known setting, each with its origin.
+
+    A key that is not known is dropped, unless it is the user's: a part that is no longer chosen may
+    have left it.
+    """
+    for key in layer(config):
         if key not in known:
-            raise _unknown(key, known)
-    resolved = nest({key: checked(key, given.get(key, s.default), s) for key, s in known.items()})
+            raise unknown_key(key, known)
+    given = flatten(config)
+    values = {key: checked(key, given.get(key, s.default), s) for key, s in known.items()}
+    sources = dict.fromkeys(known, Origin.DEFAULT) | origins(config)
+    so_far = nest(values)
     for key, setting in known.items():
-        if setting.follows and resolved[key] is None:
-            resolved.update_from_flattened_dict({key: setting.follows(resolved)})
-    _check_together(resolved)
-    return resolved.lock()
+        if setting.is_derived and values[key] is None:
+            values[key], sources[key] = setting.derive(so_far), Origin.DEFAULT
+            so_far.update_from_flattened_dict({key: values[key]})
+    _check_together(so_far)
+    return nest(values, sources, preset_of(config)).lock()
 
 
 def checked(name: str, value: Any, setting: Setting) -> Any:
@@ -100,12 +102,6 @@ def _converted(value: Any, kind: type) -> Any:
     if kind is tuple and isinstance(value, list | tuple):
         return tuple(str(item) if isinstance(item, os.PathLike) else item for item in value)
     return value
-
-
-def _unknown(key: str, known: Mapping[str, Any]) -> UserError:
-    same_name = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
-    hint = f" Did you mean {' or '.join(same_name)}?" if same_name else did_you_mean(key, known)
-    return UserError(f"There is no setting {key}.{hint} `attnlab train --help` lists them all.")
 
 
 def _check_together(config: ConfigDict) -> None:

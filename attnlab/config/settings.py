@@ -18,19 +18,32 @@ class Setting:
     at_least: float | None = None
     at_most: float | None = None
     below: float | None = None
-    follows: Callable[[ConfigDict], Any] | None = None  # fills in None, after the overrides
+    leader: str = ""  # the key whose value fills in None
+    follows: Callable[[ConfigDict], Any] | None = None  # or a function of the config that does
+    needs: tuple[Callable[[ConfigDict], Any], str] | None = None  # to count: a test, and in words
     listed: bool = False  # names parted by commas, for which Python may give a list
     flat: bool = False  # of a part: it stands beside the key that chooses the part
     corpus: str | None = None  # "pairs" or "text", if only that kind of corpus reads it
     resumable: bool = False  # it may change when a run is resumed
-    sticky: bool = False  # left at None, it keeps the value that a resumed run has
-    tokenizer: bool = False  # fine-tuning takes it over, with the tokenizer
+    tokenizer: bool = False  # it describes the tokenizer, which fine-tuning cannot change
+    context: bool = False  # fine-tuning takes it over, as it does the model's settings
     changes_tokens: bool = True  # under `data`: a change makes the corpus be prepared again
     changes_result: bool = True  # a change makes a study train the run again
 
     @property
     def kind(self) -> Any:
         return self.type or type(self.default)
+
+    @property
+    def inherited(self) -> bool:
+        return self.tokenizer or self.context
+
+    @property
+    def is_derived(self) -> bool:
+        return bool(self.leader or self.follows)
+
+    def derive(self, config: ConfigDict) -> Any:
+        return self.follows(config) if self.follows else config[self.leader]
 
     def describe(self) -> str:
         return self.meaning + f" One of {', '.join(self.choices)}." * bool(self.choices)
@@ -54,19 +67,19 @@ def _mixers(half: str) -> Setting:
 
 
 def _width(meaning: str) -> Setting:
-    return _count(None, f"{meaning} Follows model.features.", follows=lambda c: c.model.features)
+    return _count(None, f"{meaning} Follows model.features.", leader="model.features")
 
 
 def _side_tokenizer(side: str) -> Setting:
     meaning = f"The {side} side's tokenizer. Follows data.tokenizer."
-    return Setting(
-        None, meaning, str, TOKENIZERS, follows=lambda c: c.data.tokenizer, tokenizer=True
-    )
+    return Setting(None, meaning, str, TOKENIZERS, leader="data.tokenizer", tokenizer=True)
 
 
 def _side_model(side: str) -> Setting:
     meaning = f"The {side} side's. Follows data.sentencepiece_model."
-    return Setting(None, meaning, str, follows=lambda c: c.data.sentencepiece_model, tokenizer=True)
+    return Setting(
+        None, meaning, str, leader="data.sentencepiece_model", tokenizer=True, resumable=True
+    )
 
 
 def _sides_are_alike(config: ConfigDict) -> bool:
@@ -84,6 +97,17 @@ def _sister_split(split: str) -> Callable[[ConfigDict], str]:
     return follow
 
 
+def _holds_out(config: ConfigDict) -> bool:
+    return not config.data.dev or (config.data.hold_out_test and not config.data.test)
+
+
+def _learns_tokenizer(config: ConfigDict) -> bool:
+    data = config.data
+    return not (data.source_sentencepiece_model and data.target_sentencepiece_model)
+
+
+_HOLDS_OUT = _holds_out, "a split that is held out from train, as with data.dev=''"
+_LEARNS = _learns_tokenizer, "a tokenizer that this run trains"
 _MULTI30K = {"dev": "val", "test": "test_2016_flickr"}
 _FAMILIES = "rnn, gru, lstm, transformer, convs2s, bytenet, neural_gpu or a plugin's"
 TOKENIZERS = ("sentencepiece", "character", "whitespace")
@@ -122,13 +146,28 @@ SETTINGS: dict[str, Setting] = {
         None,
         "Running text, not pairs. None: if there is no encoder and data.train is a text file.",
         bool,
+        follows=lambda c: c.model.encoder.kind == "none",
         changes_tokens=False,
     ),
+    "data.leave_out": Setting(
+        (), "More test corpora whose text must not be trained on.", **_BOOKKEEPING
+    ),
+    "data.keep_overlap": Setting(
+        False, "Train on what is also in a dev or test set.", changes_result=False
+    ),
     "data.hold_out": _count(
-        1000, "Sources to hold out for a split, up to a tenth of train.", corpus="pairs"
+        1000,
+        "Sources to hold out for a split, up to a tenth of train.",
+        corpus="pairs",
+        needs=_HOLDS_OUT,
     ),
     "data.hold_out_share": Setting(
-        0.05, "The share of running text in a held-out split.", at_least=0, below=0.5, corpus="text"
+        0.05,
+        "The share of running text in a held-out split.",
+        at_least=0,
+        below=0.5,
+        corpus="text",
+        needs=_HOLDS_OUT,
     ),
     "data.hold_out_test": Setting(False, "Hold out a test set too, if data.test is empty."),
     "data.source_lang": Setting("", "A language code. Picks a table's column by its header."),
@@ -166,12 +205,16 @@ SETTINGS: dict[str, Setting] = {
     "data.source_tokenizer": _side_tokenizer("source"),
     "data.target_tokenizer": _side_tokenizer("target"),
     "data.sentencepiece_model": Setting(
-        "", "Your own .model file, instead of training one.", tokenizer=True
+        "", "Your own .model file, instead of training one.", tokenizer=True, **_READING
     ),
     "data.source_sentencepiece_model": _side_model("source"),
     "data.target_sentencepiece_model": _side_model("target"),
     "data.tokenizer_sample": _count(
-        200_000, "Tokenizers learn from at most so many pairs.", at_least=100
+        200_000,
+        "Tokenizers learn from at most so many pairs.",
+        at_least=100,
+        tokenizer=True,
+        needs=_LEARNS,
     ),
     "data.shared_vocab": Setting(
         None,
@@ -186,10 +229,13 @@ SETTINGS: dict[str, Setting] = {
         at_least=8,
         at_most=MAX_VOCAB,
         tokenizer=True,
+        needs=_LEARNS,
     ),
     "data.max_length": _count(
-        256,
-        "Training drops pairs with more tokens on a side.",
+        None,
+        "Training drops pairs with more tokens on a side. None: 256, or all of a generated task.",
+        follows=lambda c: 256,
+        context=True,
         at_least=2,
         at_most=MAX_TOKENS,
         corpus="pairs",
@@ -200,12 +246,24 @@ SETTINGS: dict[str, Setting] = {
         at_least=4,
         at_most=MAX_TOKENS,
         corpus="text",
+        context=True,
         changes_tokens=False,
     ),
     # Model
     "model.features": _count(128, "The width of the model."),
     "model.embedding_features": _width("The width of the embeddings."),
     "model.tie_output": Setting(True, "Use the target embedding as the output layer."),
+    "model.scale_embeddings": Setting(True, "Multiply embeddings by the root of their width."),
+    "model.scale_output": Setting(False, "Divide the output layer's input by it, as T5 does."),
+    "model.hide_special_tokens": Setting(
+        False, "Never predict padding or the unknown token, which an imported model lacks."
+    ),
+    "model.without_parameters": Setting(
+        "", "Parameters that the model lacks, and that count as zeros, as in *.bias.", listed=True
+    ),
+    "model.share_last_position": Setting(
+        False, "Positions past the learned ones share the last vector, instead of being refused."
+    ),
     "model.dropout": _rate(0.1, "Dropout on embeddings and on the output of each layer."),
     "model.remat": Setting(
         False, "Gradient checkpointing: recompute each layer, to save memory.", resumable=True
@@ -245,7 +303,9 @@ SETTINGS: dict[str, Setting] = {
     ),
     "train.microbatches": _count(1, "Gradient accumulation steps, to save memory.", resumable=True),
     "train.optimizer": Setting("adamw", "adamw or a plugin's."),
-    "train.learning_rate": Setting(3e-3, "The peak learning rate.", at_least=0),
+    "train.learning_rate": Setting(
+        3e-3, "The peak learning rate. Fine-tuning has a lower one.", at_least=0
+    ),
     "train.schedule": _choice(
         "The decay after the warm-up.", "linear", "cosine", "inverse_sqrt", "constant"
     ),
@@ -254,14 +314,20 @@ SETTINGS: dict[str, Setting] = {
         "Follows train.steps: a tenth, up to 4,000.",
         at_least=0,
         follows=lambda c: min(c.train.steps // 10, 4000),
-        sticky=True,
     ),
     "train.adam_b1": _rate(0.9, "Adam's decay of the first moment."),
     "train.adam_b2": _rate(0.98, "Adam's decay of the second moment."),
     "train.adam_epsilon": Setting(1e-8, "Added to Adam's denominator.", at_least=1e-30),
     "train.weight_decay": Setting(0.01, "On matrices, and not on biases or gains.", at_least=0),
     "train.clip_norm": Setting(1.0, "Gradient clipping: the largest norm. 0: off.", at_least=0),
-    "train.label_smoothing": _rate(0.1, "The probability that is spread over the vocabulary."),
+    "train.label_smoothing": Setting(
+        None,
+        "The probability that is spread over the vocabulary. None: 0.1, or 0 for text.",
+        float,
+        at_least=0,
+        below=1,
+        follows=lambda c: 0.0 if c.data.running_text else 0.1,
+    ),
     "train.dtype": _choice(
         "Of activations. Parameters stay float32.", "float32", "bfloat16", resumable=True
     ),
@@ -290,7 +356,7 @@ SETTINGS: dict[str, Setting] = {
     "train.checkpoint_every": _count(
         None,
         "In steps. Follows train.eval_every.",
-        follows=lambda c: c.train.eval_every,
+        leader="train.eval_every",
         resumable=True,
     ),
     "train.checkpoint_minutes": Setting(
@@ -300,7 +366,7 @@ SETTINGS: dict[str, Setting] = {
         **_BOOKKEEPING,
     ),
     "train.keep": _count(3, "Recent checkpoints that stay, beside the best.", **_BOOKKEEPING),
-    "train.keep_best": _count(1, "Best checkpoints that stay.", resumable=True),
+    "train.keep_best": _count(3, "Best checkpoints that stay.", **_BOOKKEEPING),
     "train.metric": Setting(
         None,
         "The dev score that picks the best checkpoint. None: bleu, or bits_per_character for text.",
@@ -313,11 +379,15 @@ SETTINGS: dict[str, Setting] = {
         at_least=0,
         resumable=True,
     ),
-    "train.init_from": Setting("", "A workdir to fine-tune: gives the model and the vocabulary."),
+    "train.init_from": Setting(
+        "", "A workdir to fine-tune: gives the model and the vocabulary.", resumable=True
+    ),
     "train.overrides": Setting(
         "",
-        "With train.init_from: the model settings that are this run's, and not the parent's.",
+        "Model settings that fine-tuning takes from the preset, and not from the parent.",
         listed=True,
+        changes_result=False,
+        needs=(lambda c: c.train.init_from, "train.init_from"),
     ),
     "train.freeze": Setting(
         "",
@@ -343,27 +413,3 @@ SETTINGS: dict[str, Setting] = {
     ),
     "search.length_margin": _count(10, "See search.length_ratio.", resumable=True),
 }
-
-
-def nest(flat: dict[str, Any]) -> ConfigDict:
-    """From dotted keys to a config. It has no type checks of its own: `resolve` makes them."""
-    config = ConfigDict(type_safe=False)
-    for key, value in flat.items():
-        *sections, name = key.split(".")
-        section = config
-        for part in sections:
-            if part not in section:
-                section[part] = ConfigDict(type_safe=False)
-            section = section[part]
-        section[name] = value
-    return config
-
-
-def flatten(config: ConfigDict | dict[str, Any]) -> dict[str, Any]:
-    flat = {}
-    for name, value in config.items():
-        if isinstance(value, ConfigDict | dict):
-            flat.update({f"{name}.{key}": leaf for key, leaf in flatten(value).items()})
-        else:
-            flat[name] = value
-    return flat

@@ -18,7 +18,7 @@ from attnlab.attention.core import AttentionCore, paths_taken
 from attnlab.attention.kernels import blocked, fused
 from attnlab.attention.masks import Visibility
 from attnlab.batch import Batch, fill_rows, round_up
-from attnlab.config.resolve import override
+from attnlab.config.layers import override
 from attnlab.conformance.checks import stepwise_logits
 from attnlab.data.batching import Batcher, Cursor
 from attnlab.data.token_store import Sequences

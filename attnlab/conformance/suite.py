@@ -6,8 +6,7 @@ from typing import Any
 
 from attnlab.attention import StatefulScore
 from attnlab.attention.mixers import MIXERS
-from attnlab.config.resolve import override
-from attnlab.config.settings import flatten
+from attnlab.config.layers import flatten, override
 from attnlab.conformance.checks import VOCAB, Subject, checks_for
 from attnlab.errors import UserError
 from attnlab.models.build import CHOICES, build_blueprint

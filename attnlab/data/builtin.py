@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import itertools
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -101,19 +102,30 @@ def built_in_pairs(scheme: str, split: str) -> list[Pair]:
                 f"{scheme} has no valid size. Give one from 1 to {_LARGEST_SIZE:,}, or a range, "
                 f"as in {name}/16:{split} or {name}/1-40:{split}."
             )
-    pairs = _generated(TASKS[name], least, greatest)  # type: ignore[arg-type]
-    return [pair for pair in pairs if split_of(pair.source) == split]
+    return list(_generated(TASKS[name], least, greatest)[split])  # type: ignore[arg-type]
 
 
-@functools.lru_cache(1)  # the three splits are asked for in a row
-def _generated(task: type[Task], least: int, greatest: int) -> list[Pair]:
-    return list(dict.fromkeys(Pair(*pair) for pair in task().generate(least, greatest)))
+@functools.lru_cache(4)  # a run asks for each split, and a study for its test sets too
+def _generated(task: type[Task], least: int, greatest: int) -> dict[str, list[Pair]]:
+    splits: dict[str, list[Pair]] = {name: [] for name in SPLITS}
+    for pair in dict.fromkeys(Pair(*pair) for pair in task().generate(least, greatest)):
+        splits[split_of(pair.source)].append(pair)
+    return splits
+
+
+def is_task(corpus: str) -> bool:
+    return re.split("[/:]", corpus)[0] in TASKS and corpus.rpartition(":")[2] in SPLITS
 
 
 def task_of(corpus: str) -> Task:
     """For a corpus that is no task, one with the defaults."""
-    name = re.split("[/:]", corpus)[0]
-    return TASKS[name]() if name in TASKS and corpus.rpartition(":")[2] in SPLITS else Task()
+    return TASKS[re.split("[/:]", corpus)[0]]() if is_task(corpus) else Task()
+
+
+def longest_example(corpus: str, by_words: bool) -> int:
+    """The most tokens that a side of a task can have: its words or its bytes, and the end token."""
+    sides = itertools.chain(*built_in_pairs(*corpus.rsplit(":", 1)))
+    return 1 + max((len(s.split()) if by_words else len(s.encode()) + 1 for s in sides), default=0)
 
 
 def has_weights(corpus: str) -> bool:

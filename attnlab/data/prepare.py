@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import logging
 import random
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from attnlab.batch import UNKNOWN, in_chunks
-from attnlab.data.corpora import SIDES, Corpus, corpus_files, open_corpus
+from attnlab.data.corpora import SIDES, Corpus, corpus_files, open_corpus, read_references
 from attnlab.data.pairs import Pair, fingerprint, stable_fraction
 from attnlab.data.readers.tables import require_rereadable
 from attnlab.data.summary import Summary
@@ -43,9 +44,22 @@ class Preparation:
         for other in others.values():
             _require_same_direction(self._corpus, other)
         self._given = {name: corpus.load() for name, corpus in others.items()}
+        more = (
+            Pair(s, t)
+            for name in data.leave_out
+            for s, own in read_references(name, data)
+            for t in own
+        )
+        scored = () if data.keep_overlap else itertools.chain(more, *self._given.values())
+        self._scored, self._left_out = set(scored), 0
         wanted = ("dev", "test") if data.hold_out_test else ("dev",)
         self._held = [name for name in wanted if name not in self._given]
         self._survey = survey(self._read("pair read"), data, self._held)
+        if self._left_out and not self._survey.sample:
+            raise UserError(
+                f"All of {data.train} is in the dev or test set too, so nothing is left to train "
+                f"on. Give other pairs, or set data.keep_overlap=True."
+            )
         if not self._survey.sample:
             raise UserError(
                 f"{data.train} has too few complete pairs: none is left to train on. Check that "
@@ -94,6 +108,7 @@ class Preparation:
                 raise UserError(f"No pair that was held out is short enough. Give data.{name}.")
             for at, side in enumerate(SIDES):
                 encode_lines(tokenizers[at], [pair[at] for pair in pairs], f"In {name}, {side}")
+        summary.left_out = self._left_out
         summary.finish(lengths, splits, vocabulary.sizes)
         return splits, summary
 
@@ -125,10 +140,14 @@ class Preparation:
             summary.overlap[name] = [len(found), sum(found)]
 
     def _read(self, unit: str, total: int | None = None) -> Iterator[Pair]:
+        """The training corpus, without the pairs that a dev or test set has."""
+        self._left_out = 0
         with contextlib.closing(Progress(unit, total)) as progress:
             for chunk in in_chunks(self._corpus, _CHUNK):
-                yield from chunk
-                progress.advance(len(chunk))
+                kept = [pair for pair in chunk if pair not in self._scored]
+                self._left_out += len(chunk) - len(kept)
+                yield from kept
+                progress.advance(len(kept))
 
 
 def _require_same_direction(train: Corpus, other: Corpus) -> None:

@@ -24,6 +24,7 @@ class Summary:
     lengths: list[dict[str, float]] = dataclasses.field(default_factory=list)
     unknown: list[int] = dataclasses.field(default_factory=lambda: [0, 0])
     vocabulary: list[int] = dataclasses.field(default_factory=list)
+    left_out: int = 0  # of train, as a dev or test set has them
     beyond_model: int = 0  # of the pairs in train, those whose target the model cannot write
 
     def drop(self, reason: str, number: int) -> None:
@@ -62,6 +63,8 @@ class Summary:
         for reason, count in self.dropped.items():
             numbers = ", ".join(map(str, self.first_dropped[reason])) + ", ..." * (count > _NAMED)
             lines.append(f"Dropped from train: {count:,} {reasons[reason]} (pair {numbers}).")
+        if self.left_out:
+            lines.append(f"Left out of train: {self.left_out:,} pairs that dev or test has too.")
         if self.beyond_model:
             lines.append(
                 f"Dropped from train: {self.beyond_model:,} of those, whose target is longer than "

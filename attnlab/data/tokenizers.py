@@ -24,6 +24,7 @@ class Tokenizer(abc.ABC):
     suffix: str  # of its file
     start: int = END  # what a model reads before running text
     line_break: int = END  # ends a paragraph of running text
+    other_ends: tuple[int, ...] = ()  # at which generation stops, as it does at END
     tidies: bool = True  # whether it strips a text and joins its runs of spaces
 
     def encode(self, text: str) -> list[int]:
@@ -267,15 +268,24 @@ class ImportedTokenizer(Tokenizer):
         described: the content of tokenizer.json.
         start, end: the ids there of the model's first and last token.
         rows: of the model's embedding, which may have spare ones.
+        other_ends: the ids there of further tokens that end a text.
     """
 
     suffix = ".imported"
     tidies = False
 
-    def __init__(self, described: str, start: int, end: int, rows: int) -> None:
+    def __init__(
+        self, described: str, start: int, end: int, rows: int, other_ends: Sequence[int] = ()
+    ) -> None:
         import tokenizers  # other models do without it
 
-        self._stored = {"described": described, "start": start, "end": end, "rows": rows}
+        self._stored: dict[str, Any] = {
+            "described": described,
+            "start": start,
+            "end": end,
+            "rows": rows,
+        }
+        self._stored |= {"other_ends": list(other_ends)} if other_ends else {}
         read: Any = tokenizers.Tokenizer.from_str(described)
         # Release 1 has this step, and transformers, which users install beside us, needs release 0.
         self._tokenizer = read.compile() if hasattr(read, "compile") else read
@@ -283,6 +293,7 @@ class ImportedTokenizer(Tokenizer):
         self.theirs = [start, end, start, *range(end), *range(end + 1, rows)]
         self._ours = {theirs: ours for ours, theirs in enumerate(self.theirs)} | {end: END}
         self.size, self.start = len(self.theirs), self._ours[start]
+        self.other_ends = tuple(self._ours[token] for token in other_ends)
         self.line_break = [END, *self._encode(["\n"])[0]][-1]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:

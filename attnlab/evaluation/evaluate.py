@@ -114,6 +114,8 @@ def evaluate(
             scores[f"{name}_signature"] = signature
         if isinstance(metric, Bleu) and not metric.suits(references):
             scores["bleu_note"] = TOO_SHORT_FOR_BLEU
+    if searches:
+        scores["cut_outputs"] = sum(item.cut for item in items)
     scores["loss"] = sum(item.loss for item in items) / sum(item.tokens for item in items)
     return Evaluation(scores | {"items": len(items)} | facts, items, units)
 
@@ -139,9 +141,11 @@ def _score_pairs(
             row |= dict(zip(("loss", "tokens", "right_tokens"), sums.tolist(), strict=True))
         if options:
             bar.expect(len(own))
-            n_bests = model.search(sources, options, first=first, on_progress=bar.advance)
+            encode = model.vocabulary.target.encode_all
+            expected = [max(map(len, encode(references))) for _, references in own]
+            n_bests = model.search(sources, options, None, first, bar.advance, expected)
             for row, (best, *_) in zip(rows, n_bests, strict=True):
-                row |= {"output": best.text, "log_prob": best.log_prob}
+                row |= {"output": best.text, "log_prob": best.log_prob, "cut": not best.finished}
         return rows
 
     rows = [row for part in hosts.gather(hosts.together(score_own)) for row in part]

@@ -33,6 +33,7 @@ class Item:
     tokens: float = 0.0
     right_tokens: float = 0.0  # those that were the model's first choice
     bits: float = 0.0  # of running text: the loss, and the spelling of unknown tokens
+    cut: bool = False  # the output reached its length limit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -229,7 +230,8 @@ def shown_metrics(scores: dict[str, Any], chosen: str, lexicon: bool) -> list[st
 
 def format_size(scores: dict[str, Any]) -> str:
     unit = "characters" if "characters" in scores else "items"
-    return f"{scores[unit]:,} {unit}"
+    cut = f" ({count:,} cut at the length limit)" if (count := scores.get("cut_outputs")) else ""
+    return f"{scores[unit]:,} {unit}{cut}"
 
 
 def format_metrics(scores: dict[str, Any], chosen: str, lexicon: bool) -> str:

@@ -134,19 +134,22 @@ class Engine:
         numbers: Sequence[int] | None = None,
         on_progress: OnProgress | None = None,
         on_step: Callable[[Found], Any] | None = None,
+        expected: Sequence[int] | None = None,
     ) -> list[list[Found]]:
         """The n best for each source. With its number, the seed fixes a source's samples.
 
         Without sources, the prefixes are prompts, and up to `options.max_length` tokens follow.
-        `on_step` is given each row's best hypothesis so far, after every step.
+        `on_step` is given each row's best hypothesis so far, after every step. The usual limit on
+        an output's length is raised to cover the one that is `expected`.
         """
         prefixes = prefixes or [[] for _ in sources or ()]
         if sources is None:
             limits = [len(prompt) + options.max_length for prompt in prefixes]
             options = dataclasses.replace(options, min_length=0, max_length=0)
         else:
-            lengths = zip(map(len, sources), map(len, prefixes), strict=True)
-            limits = [self._limit(source, prefix, options) for source, prefix in lengths]
+            self._require_positions(sources, prefixes)
+            lengths = zip(sources, prefixes, expected or [0] * len(sources), strict=True)
+            limits = [self._limit(len(s), len(p), options, n) for s, p, n in lengths]
         queue = Queue(sources, prefixes, limits, numbers or range(len(prefixes)))
         window = self.window if sources is None and not self.recurrent else None
         rows = self._given_batch_size or self._search_rows(options.width)
@@ -185,11 +188,26 @@ class Engine:
             return max(self._batch_size // width, 1)
         return self._batch_size * (2 if width == 1 else 1)
 
-    def _limit(self, source: int, prefix: int, options: SearchOptions) -> int:
-        usual = math.ceil(self._length_ratio * source) + self._length_margin
+    def _limit(self, source: int, prefix: int, options: SearchOptions, expected: int = 0) -> int:
+        usual = max(math.ceil(self._length_ratio * source), expected) + self._length_margin
         asked = options.max_length or min(max(prefix, options.min_length) + usual, MAX_TOKENS)
         bounds = [blueprint.longest_output(source) for blueprint in self.blueprints]
+        bounds += [
+            b.max_positions and b.max_positions - source * (not b.has_encoder)
+            for b in self.blueprints
+        ]
         return min([asked, *(max(bound, prefix, 1) for bound in bounds if bound is not None)])
+
+    def _require_positions(self, sources: Ids | None, targets: Ids) -> None:
+        for blueprint in (one for one in self.blueprints if one.max_positions):
+            for index, target in enumerate(targets):
+                lengths = (len(sources[index]), len(target)) if sources else (len(target) - 1,)
+                needed = max(lengths) if blueprint.has_encoder else sum(lengths)
+                if needed > (blueprint.max_positions or needed):
+                    raise UserError(
+                        f"An input has {needed:,} tokens, and the model has learned only "
+                        f"{blueprint.max_positions:,} positions. Split it into shorter ones."
+                    )
 
     def _capacity(self, queue: Queue, bucket: Bucket, ratio: float, options: SearchOptions) -> int:
         if queue.sources is None:
@@ -276,6 +294,7 @@ class Engine:
         return [kind for kind, layers in weights.items() if jax.tree.leaves(layers)]
 
     def embed(self, sources: Ids) -> np.ndarray:
+        self._require_positions(sources, [[]] * len(sources))
         vectors: dict[int, np.ndarray] = {}
         for batch in self._batches(list(map(len, sources)), self._batch_size):
             rows = self._run(compiled.embed_rows, batch.rows(sources))
@@ -290,6 +309,7 @@ class Engine:
         self, function: Callable[..., Any], sources: Ids | None, targets: Ids, rows: int
     ) -> Iterator[tuple[int, Any]]:
         """Each example's index, and its row of the function's result."""
+        self._require_positions(sources, targets)
         lengths = [
             max(len(sources[index]), len(target)) if sources else len(target) - 1
             for index, target in enumerate(targets)

@@ -2,13 +2,15 @@
 
 import dataclasses
 import logging
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from attnlab.config.resolve import checked, override
+from attnlab.config.layers import override
+from attnlab.config.resolve import checked
 from attnlab.config.settings import SETTINGS
 from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
@@ -16,9 +18,9 @@ from attnlab.inference.engine import Engine
 from attnlab.inference.model import LineWarnings, TrainedModel
 from attnlab.models.blueprint import Blueprint, Params, name_patterns
 from attnlab.models.build import build_blueprint
-from attnlab.runs.checkpoints import load_params
-from attnlab.runs.config import parts_of, resolve
-from attnlab.runs.plugins import run_plugin
+from attnlab.runs.config import require_effect, resolve, resolve_stored
+from attnlab.runs.migrations import read_config, read_params
+from attnlab.runs.plugins import run_stored_plugins
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.devices import warn_of_unused_gpu
 
@@ -96,21 +98,13 @@ def _load(
     trust_code: bool,
     overrides: Mapping[str, Any],
 ) -> _Member:
-    workdir.require_trained()
-    plugins = workdir.plugin_copies()
-    if plugins and not trust_code:
-        raise UserError(
-            f"{workdir} needs the Python code in {', '.join(map(str, plugins))}. If you trust it, "
-            f"add --trust_code (in Python, trust_code=True)."
-        )
-    for plugin in plugins:
-        run_plugin(plugin)
-    config, vocabulary = resolve(workdir.read_config()), workdir.read_vocabulary()
+    run_stored_plugins(workdir, trust_code)
+    config, vocabulary = resolve_stored(read_config(workdir)), workdir.read_vocabulary()
     blueprint = build_blueprint(config, *vocabulary.sizes)
     stored = blueprint.shapes
     if overrides:
         config, blueprint = _overridden(config, overrides, vocabulary, stored)
-    steps, params = load_params(workdir, stored, checkpoint, average)
+    steps, params = read_params(workdir, stored, checkpoint, average)
     return _Member(config, vocabulary, blueprint, {n: params[n] for n in blueprint.shapes}, steps)
 
 
@@ -121,18 +115,21 @@ def _overridden(
     stored: Mapping[str, Any],
 ) -> tuple[ConfigDict, Blueprint]:
     """The run's model under other settings, for which the `stored` parameters must suffice."""
-    config = resolve(override(config, overrides))
-    parts = parts_of(config)
-    blueprint = build_blueprint(config, *vocabulary.sizes, parts)
-    for key, value in overrides.items():
+    for key in overrides:
         if not (key.startswith(("model.", "search.")) or key == "data.window"):
             raise UserError(f"Overrides are for model.*, search.* and data.window, not for {key}.")
-        if key.startswith("model.") and key not in parts.read:
-            log.warning("%s=%r has no effect: no part of this model reads it.", key, value)
+    config = resolve(override(config, overrides))
+    require_effect(config)
+    blueprint = build_blueprint(config, *vocabulary.sizes)
+    if config.data.running_text and config.data.window > (blueprint.max_positions or math.inf):
+        raise UserError(
+            f"data.window={config.data.window} is more than the model's "
+            f"{blueprint.max_positions:,} learned positions. Lower it."
+        )
     if missing := [name for name, shape in blueprint.shapes.items() if stored.get(name) != shape]:
         raise UserError(
             f"These overrides need parameters that the run did not train, or in other shapes: "
-            f"{name_patterns(missing)[:300]}. Fine-tune with train.init_from and train.overrides."
+            f"{name_patterns(missing)[:300]}. Fine-tune with train.init_from."
         )
     if unused := stored.keys() - blueprint.shapes.keys():
         log.warning("Under these overrides, %s are not used.", name_patterns(unused))

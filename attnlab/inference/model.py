@@ -123,13 +123,14 @@ class TrainedModel:
         prefixes: list[str] | None = None,
         first: int = 1,
         on_progress: OnProgress | None = None,
+        expected: Sequence[int] | None = None,
     ) -> list[list[Hypothesis]]:
         """The n best for each line. A blank line gives one blank hypothesis."""
         self.require_pairs()
         ids, pieces = self.encode("source", sources, first), self.vocabulary.target.pieces
         return [
             [Hypothesis(self.decode(found.ids), pieces(found.ids), *found[1:]) for found in n_best]
-            for n_best in self.search_ids(ids, options, prefixes, first, on_progress)
+            for n_best in self.search_ids(ids, options, prefixes, first, on_progress, expected)
         ]
 
     def search_ids(
@@ -139,6 +140,7 @@ class TrainedModel:
         prefixes: list[str] | None = None,
         first: int = 1,
         on_progress: OnProgress | None = None,
+        expected: Sequence[int] | None = None,
     ) -> list[list[Found]]:
         forced = encode_lines(self.vocabulary.target, prefixes or [""] * len(ids), "Prefix", first)
         for number, prefix in enumerate(forced, start=first):
@@ -153,6 +155,7 @@ class TrainedModel:
             [forced[index][:-1] for index in real],
             [first + index for index in real],
             on_progress,
+            expected=expected and [expected[index] for index in real],
         )
         by_line = dict(zip(real, found, strict=True))
         for index, n_best in by_line.items():
@@ -174,11 +177,14 @@ class TrainedModel:
         encoded, tokenizer = list(map(self.encode_prompt, prompts)), self.vocabulary.target
         count = options.max_length or max(DEFAULT_TOKENS, options.min_length)
         goes_on = tokenizer.line_break == END  # else END closes the whole text
-        options = dataclasses.replace(options, max_length=count, running_text=goes_on)
+        options = dataclasses.replace(
+            options, max_length=count, running_text=goes_on, other_ends=tokenizer.other_ends
+        )
 
         def scored(index: int, found: Found) -> Scored:
             prompt = prompts[index].rstrip(" \t") if tokenizer.tidies else prompts[index]
-            text = prompt + tokenizer.continuation(encoded[index], found.ids)
+            written = [END if token in tokenizer.other_ends else token for token in found.ids]
+            text = prompt + tokenizer.continuation(encoded[index], written)
             return Scored(text, tokenizer.pieces(found.ids), found.token_log_probs, found.log_prob)
 
         on_step = (lambda found: on_text(scored(0, found).text)) if on_text else None

@@ -14,8 +14,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from attnlab.config.resolve import override
-from attnlab.config.settings import flatten, nest
+from attnlab.config.layers import as_layers, flatten, layer, nest, origins, override
 from attnlab.data.corpora import corpus_files, map_corpus_files, open_corpus, read_text
 from attnlab.data.readers.languages import language_code
 from attnlab.data.readers.tables import require_rereadable
@@ -24,19 +23,19 @@ from attnlab.errors import UserError
 from attnlab.launch.workers import BUNDLE, JOB, SCRIPT
 from attnlab.models.build import all_settings
 from attnlab.runs.config import resolve
+from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import is_remote, locate
-from attnlab.training.resuming import check_same_plugins, check_same_settings
-from attnlab.training.setup import checked_run
+from attnlab.training.configuring import configure
 
 log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_CONFIG = """from attnlab.config.settings import nest
+_CONFIG = """from attnlab.config.layers import from_layers
 
 
 def get_config():
-    return nest({})
+    return from_layers(**{})
 """
 _MODELS = [f"data.{side}sentencepiece_model" for side in ("", "source_", "target_")]
 _NOT_FOR_FINE_TUNING = ("prepared", "tensorboard")
@@ -44,7 +43,7 @@ _NOT_FOR_FINE_TUNING = ("prepared", "tensorboard")
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    settings: dict[str, Any]  # by dotted key, with the VM's paths
+    config: ConfigDict  # with the VM's paths
     changed: list[str]  # the keys that were overridden, or whose files moved
     files: dict[str, Path]  # by their names in the bundle
     workdir: str  # as the VM names it
@@ -62,26 +61,23 @@ def make_job(config: ConfigDict, workdir: str, overridden: list[str], offline: b
     bucket = _open_bucket(workdir) if is_remote(workdir) and not offline else None
     resumed = bucket if bucket and bucket.steps() else None
     names = config.plugins if isinstance(config.plugins, list | tuple) else [config.plugins]
-    config = override(config, {"plugins": tuple(map(str, names))})
+    config = override(config, {"plugins": tuple(map(str, names))} if names else {})
     if offline and any(map(is_remote, (config.train.init_from, *config.plugins))):
-        resolved = resolve(nest({k: v for k, v in flatten(config).items() if k in all_settings()}))
+        built_in = {key: value for key, value in flatten(config).items() if key in all_settings()}
+        resolved = resolve(nest(built_in, origins(config)))
     else:
-        resolved, _ = checked_run(config, resumed)
+        resolved = configure(config, resumed)
 
     inputs = _Inputs(resolved, offline)
     inputs.add_plugins()
-    inputs.add_models(resumed.read_config() if resumed else None)
+    inputs.add_models(read_config(resumed) if resumed else None)
     inputs.add_corpora(bucket.read_stamp() if bucket else {})
-    if resumed:
-        check_same_settings(override(resolved, inputs.moved), resumed.read_config(), resumed)
-        check_same_plugins([locate(name) for name in config.plugins], resumed)
-
-    # What follows other settings stays None: on a resume, it may have to follow the stored run.
-    plain = flatten(resolved)
-    settings = {k: v if v is None else plain.get(k, v) for k, v in flatten(config).items()}
-    changed = [key for key in settings if key in overridden or key in inputs.moved]
-    requirements = _requirements(resolved.data)
-    return Job(settings | inputs.moved, changed, inputs.files, _on_the_vm(workdir), requirements)
+    plain = flatten(resolved)  # as text and numbers, where Python gave paths or lists
+    given = {k: v if v is None else plain.get(k, v) for k, v in layer(config).items()}
+    moved = {k: v for k, v in inputs.moved.items() if k not in _MODELS or k in given}
+    config = override(config, given | moved)
+    changed = [key for key in flatten(config) if key in overridden or key in moved]
+    return Job(config, changed, inputs.files, _on_the_vm(workdir), _requirements(resolved.data))
 
 
 def _requirements(data: ConfigDict) -> str:
@@ -235,7 +231,7 @@ def write_bundle(job: Job, folder: Path) -> None:
         files["attnlab/configs"] = configs
     texts = {
         # Already evaluated, since a config file may import its neighbours or read other files.
-        "config.py": _CONFIG.format(pprint.pformat(job.settings)),
+        "config.py": _CONFIG.format(pprint.pformat(as_layers(job.config))),
         "requirements.txt": job.requirements,
         "workdir": job.workdir,
         "workdir.json": json.dumps(job.workdir),

@@ -222,7 +222,7 @@ def dry_run(vm: Vm, job: Job, accelerator_type: str, spot: bool, *, watch: bool)
     yield f"# The rest is skipped if training is running. {workers.BUNDLE} holds attnlab, and:"
     yield from (f"#   {name!r} from {str(path)!r}" for name, path in job.files.items())
     yield f"#   the evaluated config, with workdir = {job.workdir!r}"
-    yield from (f"#     {key} = {job.settings[key]!r}" for key in job.changed)
+    yield from (f"#     {key} = {job.config[key]!r}" for key in job.changed)
     yield "# `install` sets up Python with jax[tpu]. `start` runs `attnlab train`, detached."
     yield from map(shlex.join, workers.start_commands(vm, hardware))
     if watch:

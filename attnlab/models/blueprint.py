@@ -1,5 +1,6 @@
 """A model split into its structure and its parameters, for use under plain JAX transforms."""
 
+import fnmatch
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -14,6 +15,7 @@ from jax.typing import DTypeLike
 from attnlab.attention import Attention, Float32Param, HeadOutputs, MultiHeadAttention
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.batch import fill_rows
+from attnlab.models.positions import AbsolutePositions
 from attnlab.models.seq2seq import Seq2Seq
 from attnlab.models.transformer import Stack
 
@@ -42,6 +44,12 @@ def _head_sites(model: Seq2Seq) -> dict[str, HeadSite]:
     return {_name(path): HeadSite(layer, count) for layer, (path, count) in sites.items()}
 
 
+def _max_positions(model: Seq2Seq) -> int | None:
+    """The rows of the shortest table of learned positions."""
+    found = (m for _, m in nnx.iter_modules(model) if isinstance(m, AbsolutePositions))
+    return min((one.table.num_embeddings for one in found if one.table), default=None)
+
+
 def _name(path: tuple[object, ...]) -> str:
     return ".".join(map(str, path))
 
@@ -61,11 +69,13 @@ def _is_matrix(name: str, shape: tuple[int, ...]) -> bool:
 class Blueprint:
     """The structure of a model. Making one checks the settings, and computes nothing."""
 
-    def __init__(self, make: Callable[[nnx.Rngs], Seq2Seq]) -> None:
+    def __init__(self, make: Callable[[nnx.Rngs], Seq2Seq], without: Iterable[str] = ()) -> None:
+        """`without` has patterns for the parameters that it lacks, and that count as zeros."""
         self._make = make
         abstract = nnx.eval_shape(lambda: make(nnx.Rngs(0)))
         self.takes_packed_rows: bool = abstract.takes_packed_rows
         self.longest_output = abstract.longest_output
+        self.max_positions = _max_positions(abstract)
         self.carries_state: bool = abstract.decoder.carries_state
         self.has_encoder = abstract.encoder is not None
         self.head_sites = _head_sites(abstract)
@@ -83,6 +93,7 @@ class Blueprint:
         self.shapes = {
             _name(path): jax.ShapeDtypeStruct(variable.shape, variable.dtype)
             for path, variable in variables.items()
+            if not any(fnmatch.fnmatchcase(_name(path), pattern) for pattern in without)
         }
 
         # Multi-head attention stacks a copy of its score's parameters for each head.
@@ -99,7 +110,8 @@ class Blueprint:
             name
             for path, module in nnx.iter_modules(abstract)
             if isinstance(module, Linear)
-            and self.shapes[name := _name((*path, "kernel"))].ndim == 2
+            and (name := _name((*path, "kernel"))) in self.shapes
+            and self.shapes[name].ndim == 2
         }
 
     def __eq__(self, other: object) -> bool:
@@ -117,7 +129,8 @@ class Blueprint:
 
     def initialise(self, seed: int) -> Params:
         state = nnx.state(self._make(nnx.Rngs(seed)))
-        return {_name(path): variable[...] for path, variable in nnx.to_flat_state(state)}
+        named = {_name(path): variable[...] for path, variable in nnx.to_flat_state(state)}
+        return {name: named[name] for name in self.shapes}
 
     def transposed(self, name: str, array: Any) -> tuple[str, Any]:
         """A linear layer's kernel as `NAME.T`, which `bind` takes too. A CPU decodes it faster."""
@@ -161,7 +174,10 @@ class Blueprint:
         """
 
         def fill(path: tuple[object, ...], variable: nnx.Variable) -> nnx.Variable:
-            value = self.parameter(params, _name(path))
+            if (name := _name(path)) in self.shapes:
+                value = self.parameter(params, name)
+            else:
+                value = jnp.zeros(variable.shape)
             # The tables stay in float32: a frequent token's gradient is a sum of many small terms.
             stays = len(path) == 1 or isinstance(variable, Float32Param)
             return variable.replace(value if stays else value.astype(dtype))

@@ -10,7 +10,8 @@ from attnlab.attention.mixers import MIXERS
 from attnlab.attention.normalisers import NORMALISERS
 from attnlab.attention.scores import SCORES
 from attnlab.config.parts import Choices, Parts, built_in_settings, group_settings
-from attnlab.config.settings import SETTINGS, Setting, flatten
+from attnlab.config.resolve import names_in
+from attnlab.config.settings import SETTINGS, Setting
 from attnlab.errors import UserError, place_in_plugin
 from attnlab.models.blueprint import Blueprint
 from attnlab.models.interfaces import DECODERS, ENCODERS, AttentionSpec
@@ -26,6 +27,7 @@ CHOICES: Choices = {
     "model.attention.normaliser": NORMALISERS,
     "model.attention.self_normaliser": NORMALISERS,
 }
+_OF_THE_WHOLE = "tie_output", "scale_embeddings", "scale_output", "hide_special_tokens"
 
 
 @functools.cache
@@ -51,7 +53,7 @@ def build_blueprint(
 
     Given `parts` learn which settings the model reads.
     """
-    parts = parts or Parts(flatten(config), CHOICES, all_settings())
+    parts = parts or Parts(config, CHOICES, all_settings())
 
     def chosen(key: str) -> Any:
         return next(iter(parts.constructors(f"model.{key}", config)), None)
@@ -75,17 +77,25 @@ def build_blueprint(
             features=features,
             source_vocab_size=source_vocab_size,
             target_vocab_size=target_vocab_size,
-            tie_output=config.model.tie_output,
+            **{name: config.model[name] for name in _OF_THE_WHOLE},
             rngs=rngs,
         )
 
     try:
-        blueprint = Blueprint(make)
+        blueprint = Blueprint(make, names_in(config.model.without_parameters))
     except ValueError as error:
         message = f"The settings under `model` cannot work. {place_in_plugin(error)}{error}"
         raise UserError(message) from error
-    own = "features", "embedding_features", "tie_output", "encoder.kind", "decoder.kind"
-    parts.read |= {f"model.{name}" for name in own}
+    if blueprint.max_positions and config.model.share_last_position:
+        blueprint.max_positions = None
+    own = (
+        "share_last_position",
+        "embedding_features",
+        "without_parameters",
+        "encoder.kind",
+        "decoder.kind",
+    )
+    parts.read |= {f"model.{name}" for name in own + _OF_THE_WHOLE}
     if make_encoder is None:
         parts.read.discard("model.attention.score")
     return blueprint

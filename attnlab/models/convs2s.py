@@ -26,7 +26,7 @@ from attnlab.models.interfaces import (
     register_encoder,
 )
 from attnlab.models.layers import Resize, mean_of_real
-from attnlab.models.positions import AbsolutePositions
+from attnlab.models.positions import AbsolutePositions, MaxPositions
 
 HALF = 0.5**0.5  # keeps the variance of a sum of two terms
 
@@ -34,9 +34,7 @@ HALF = 0.5**0.5  # keeps the variance of a sum of two terms
 @dataclasses.dataclass(frozen=True)
 class ConvS2SSettings:
     kernel: Annotated[int, setting("The convolutions' kernel size.", at_least=2)] = 3
-    max_positions: Annotated[
-        int, setting("Learned positions; later ones share the last.", at_least=1)
-    ] = 256
+    max_positions: MaxPositions = None
 
 
 def _gated_convolution(

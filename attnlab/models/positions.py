@@ -1,13 +1,31 @@
 """How a Transformer learns where each token stands."""
 
 import bisect
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
+from ml_collections import ConfigDict
 
+from attnlab.attention.registry import setting
 from attnlab.attention.rotary import position_angles
+
+
+def training_length(config: ConfigDict) -> int:
+    """The most positions that a sequence has in training."""
+    if config.data.running_text:
+        return config.data.window
+    return config.data.max_length * (2 if config.model.encoder.kind == "none" else 1)
+
+
+MaxPositions = Annotated[
+    int | None,
+    setting(
+        "Learned positions. None: as many as training needs.", at_least=1, follows=training_length
+    ),
+]
 
 
 def sinusoids(positions: Int[Array, "*shape"], features: int) -> Float[Array, "*shape features"]:
@@ -19,17 +37,19 @@ def sinusoids(positions: Int[Array, "*shape"], features: int) -> Float[Array, "*
 class AbsolutePositions(nnx.Module):
     """Adds a sinusoidal or a learned vector to each token, or nothing for the other kinds."""
 
-    def __init__(self, kind: str, features: int, max_positions: int, rngs: nnx.Rngs) -> None:
-        self.kind = kind
+    def __init__(
+        self, kind: str, features: int, max_positions: Any, rngs: nnx.Rngs, scaled: bool = True
+    ) -> None:
+        self.kind, self.scale = kind, features**0.5 if scaled else 1.0
         self.table = nnx.Embed(max_positions, features, rngs=rngs) if kind == "learned" else None
 
     def __call__(
         self, vectors: Float[Array, "batch length features"], positions: Int[Array, "batch length"]
     ) -> Float[Array, "batch length features"]:
         if self.table is not None:
-            # Positions past the table share its last vector, so that any line can be scored.
+            # Callers refuse a longer sequence, unless model.share_last_position is set.
             last = self.table.num_embeddings - 1
-            learned = self.table(jnp.minimum(positions, last)) * vectors.shape[-1] ** 0.5
+            learned = self.table(jnp.minimum(positions, last)) * self.scale
             return vectors + learned.astype(vectors.dtype)  # nnx.Embed always gives float32
         if self.kind == "sinusoidal":
             return vectors + sinusoids(positions, vectors.shape[-1]).astype(vectors.dtype)

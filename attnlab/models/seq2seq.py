@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from attnlab.attention.dropout import DropoutKey, split_key
 from attnlab.attention.kernels.matmul import transposed_product
-from attnlab.batch import START, Batch, Rows
+from attnlab.batch import PAD, START, UNKNOWN, Batch, Rows
 from attnlab.models.interfaces import (
     Decoded,
     Decoder,
@@ -25,6 +25,7 @@ from attnlab.models.layers import Resize, keep_where
 # A recurrent state that lasts from one batch to the next: arrays that lead with the batch axis.
 Carry = list[Array]
 NO_MEMORY = MemorySpec(1, empty=True)
+_NEVER = -1e4  # the logit of a token that is hidden
 
 
 class Seq2Seq(nnx.Module):
@@ -44,6 +45,9 @@ class Seq2Seq(nnx.Module):
         source_vocab_size: int | None,
         target_vocab_size: int,
         tie_output: bool,
+        scale_embeddings: bool = True,
+        scale_output: bool = False,
+        hide_special_tokens: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         def table(size: int) -> nnx.Param:
@@ -56,6 +60,10 @@ class Seq2Seq(nnx.Module):
         self.target_table = table(target_vocab_size)
         self.output_table = None if tie_output else table(target_vocab_size)
         self.output_bias = nnx.Param(jnp.zeros(target_vocab_size))
+        # The embeddings then have unit variance, while the table stays small enough to serve as W.
+        self.input_scale = features**0.5 if scale_embeddings else 1.0
+        self.output_scale = features**-0.5 if scale_output else 1.0
+        self.hidden_tokens = (PAD, UNKNOWN) if hide_special_tokens else ()
         self.dtype: Any = jnp.float32  # of the activations
 
     @property
@@ -83,7 +91,7 @@ class Seq2Seq(nnx.Module):
         """What the output layer reads, and with a `carry` that for the next batch."""
         _, decoded = self.run(batch, dropout_key, carry)
         carry = carry and _with_types(jax.tree.leaves(decoded.carry), carry)
-        return self.resize(decoded.states), carry
+        return self.resize(decoded.states) * self.output_scale, carry
 
     def run(
         self, batch: Batch, dropout_key: DropoutKey = None, carry: Carry | None = None
@@ -150,14 +158,17 @@ class Seq2Seq(nnx.Module):
     ) -> tuple[Float[Array, "batch vocab"], DecoderState]:
         """The logits of the next token."""
         output, state = self.decoder.step(state, self._embed(previous))
-        return self.project(self.resize(output)), state
+        return self.project(self.resize(output) * self.output_scale), state
 
     # Embeddings and the output layer
 
     def output_layer(self) -> tuple[Float[Array, "vocab features"], Float[Array, "vocab"]]:
         """W and b"""
         table = self.target_table if self.output_table is None else self.output_table
-        return jnp.asarray(table[...]), jnp.asarray(self.output_bias[...])
+        bias = jnp.asarray(self.output_bias[...])
+        for token in self.hidden_tokens:
+            bias = bias.at[token].set(_NEVER)
+        return jnp.asarray(table[...]), bias
 
     def project(self, states: Float[Array, "*shape features"]) -> Float[Array, "*shape vocab"]:
         table, bias = self.output_layer()
@@ -168,8 +179,7 @@ class Seq2Seq(nnx.Module):
 
     def _embed(self, tokens: Int[Array, "*shape"], table: nnx.Param | None = None) -> Array:
         table = self.target_table if table is None else table
-        # Scaled to unit variance, while the table itself stays small enough to serve as W.
-        return (jnp.asarray(table[...])[tokens] * table.shape[1] ** 0.5).astype(self.dtype)
+        return (jnp.asarray(table[...])[tokens] * self.input_scale).astype(self.dtype)
 
 
 def _interleave(source: Inputs, target: Inputs) -> tuple[Inputs, Int[Array, "batch target"]]:

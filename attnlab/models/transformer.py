@@ -31,7 +31,7 @@ from attnlab.models.interfaces import (
     register_encoder,
 )
 from attnlab.models.layers import FeedForward, Resize, mean_of_real
-from attnlab.models.positions import AbsolutePositions, Alibi, RelativeBias
+from attnlab.models.positions import AbsolutePositions, Alibi, MaxPositions, RelativeBias
 
 States = Float[Array, "batch length features"]
 MakeMixer = Callable[..., Mixer]
@@ -52,9 +52,8 @@ class TransformerSettings:
         Literal["sinusoidal", "learned", "rotary", "relative", "alibi", "none"],
         "The position encoding.",
     ] = "sinusoidal"
-    max_positions: Annotated[
-        int, setting("Learned positions; later ones share the last.", at_least=1)
-    ] = 256
+    max_positions: MaxPositions = None
+    scale_positions: Annotated[bool, "Multiply learned positions by the root of the width."] = True
     rotary_base: Annotated[float, setting("The base of the rotary wavelengths.", at_least=1)] = (
         10000.0
     )
@@ -186,8 +185,9 @@ class Stack(nnx.Module):
         self.rate, self.remat = rate, remat
         self.packed = True  # a caller that never packs rows says so, for the fused kernel's sake
         self.resize = Resize(input_features, features, rngs=rngs)
-        table_size = settings.max_positions if kind == "learned" else 0
-        self.positions = AbsolutePositions(kind, features, table_size, rngs)
+        learned = kind == "learned"
+        rows, scaled = (settings.max_positions, settings.scale_positions) if learned else (0, False)
+        self.positions = AbsolutePositions(kind, features, rows, rngs, scaled)
         self.relative_bias = _position_bias(settings, attention, causal, rngs)
         base = settings.rotary_base if kind == "rotary" else None
         specs = [MixerSpec(causal, n, attention, settings.bias, base) for n in range(layers)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attnlab.config.resolve import override
+from attnlab.config.layers import Origin, override
 from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
 from attnlab.models.build import build_blueprint
@@ -49,7 +49,7 @@ def import_model(model: str, path: str | os.PathLike[str]) -> int:
         settings = read_settings(theirs)
         with files.open_tensors() as tensors:
             conversion = convert(theirs, settings, files, tensors)
-            config = resolve(override(base_config(), conversion.settings))
+            config = resolve(override(base_config(), conversion.settings, Origin.PRESET))
             blueprint = build_blueprint(config, None, conversion.tokenizer.size)
             params = _params(conversion, tensors, blueprint.shapes)
 
@@ -67,7 +67,7 @@ def _params(
     """Every parameter must be found, and every tensor used."""
     params = {}
     for name, wanted in shapes.items():
-        params[name] = np.ascontiguousarray(conversion.param(name, wanted.shape))
+        params[name] = np.ascontiguousarray(conversion.param(name))
         if params[name].shape != wanted.shape:
             raise UserError(
                 f"{tensors.model}: the tensor for {name} does not have the shape that its config "

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from attnlab.batch import PAD, UNKNOWN
 from attnlab.config.settings import MAX_TOKENS
 from attnlab.data.tokenizers import ImportedTokenizer
 from attnlab.errors import UserError, first_line
@@ -20,8 +19,15 @@ _ARCHITECTURES = {
     "qwen3": "Qwen3ForCausalLM",
 }
 _BUFFERS = r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)"  # masks and constants
-_NEVER = -1e4  # the output bias of the two tokens that only we have
-_SHARED = {"data.running_text": True, "model.encoder.kind": "none", "model.dropout": 0.0}
+_SHARED: dict[str, Any] = {
+    "data.running_text": True,
+    "model.encoder.kind": "none",
+    "model.dropout": 0.0,
+    "model.scale_embeddings": False,
+    "model.hide_special_tokens": True,
+    "model.without_parameters": ["output_bias", "decoder.bridge.*"],
+    "model.transformer.scale_positions": False,
+}
 
 # Our modules in a layer, and theirs.
 _GPT2_NAMES = {
@@ -54,6 +60,7 @@ def gpt2_settings(config: ModelConfig) -> dict[str, Any]:
     for feature in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):
         config.require(feature, False)
     config.require("pruned_heads", {})
+    config.require("is_causal", True)
     is_scaled = config.get("scale_attn_weights", True)
     return _SHARED | {
         "data.window": config.size("n_positions"),
@@ -73,27 +80,29 @@ def gpt2_settings(config: ModelConfig) -> dict[str, Any]:
 def llama_settings(config: ModelConfig) -> dict[str, Any]:
     kind, epsilon = config["model_type"], config.get("rms_norm_eps", 1e-6)
     config.require("architectures", [_ARCHITECTURES[kind]])
-    for key in ("rope_scaling", "rope_parameters"):  # older and newer files
-        rope = config.get(key) or {}
-        if (
-            not isinstance(rope, dict)
-            or rope.get("rope_type", rope.get("type", "default")) != "default"
-        ):
-            raise config.refusal(key, "Only plain rotary positions are, without rope_scaling.")
-        config.update({n: rope[n] for n in ("rope_theta", "partial_rotary_factor") if n in rope})
+    config.require("is_causal", True)
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"  # as transformers
+    rope = config.get(key) or {}
+    if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) not in (
+        None,
+        "default",
+    ):
+        raise config.refusal(key, "Only plain rotary positions are, without rope_scaling.")
+    config.update({n: rope[n] for n in ("rope_theta", "partial_rotary_factor") if n in rope})
     config.require("partial_rotary_factor", 1)
     config.require("rope_interleaved", False)
     config.require("use_sliding_window", False)
-    config.require("layer_types", ["full_attention"] * config.size("num_hidden_layers"))
     if kind == "qwen3":
         config.require("rms_norm_eps", 1e-6)  # that of our QK-norm
-    window = config.get("sliding_window", 4096) if kind == "mistral" else None
-    has_bias = kind == "qwen2" or any(config.get(f"{part}_bias") for part in ("attention", "mlp"))
+    biased = {name: _has_bias(config, theirs) for name, theirs in _LLAMA_NAMES.items()}
+    has_bias = any(biased.values())
+    absent = [f"*.{name}.bias" for name, has in biased.items() if has_bias and has is False]
     return _SHARED | {
+        "model.without_parameters": [*_SHARED["model.without_parameters"], *absent],
         "data.window": min(config.size("max_position_embeddings"), MAX_TOKENS),
         "model.features": config.size("hidden_size"),
-        "model.decoder.layers": config["num_hidden_layers"],
-        **({"model.decoder.mixers": "window", "model.window.size": window} if window else {}),
+        "model.decoder.layers": config.size("num_hidden_layers"),
+        **_windows(config),
         "model.attention.heads": config.size("num_attention_heads"),
         "model.attention.key_value_heads": config.get("num_key_value_heads"),
         "model.attention.head_features": config.get("head_dim"),
@@ -110,14 +119,39 @@ def llama_settings(config: ModelConfig) -> dict[str, Any]:
     }
 
 
+def _has_bias(config: ModelConfig, module: str) -> bool | None:
+    """None for a norm."""
+    if not module.endswith("_proj"):
+        return None
+    if config["model_type"] == "qwen2":
+        return module.endswith(("q_proj", "k_proj", "v_proj"))
+    return bool(config.get("mlp_bias" if module.startswith("mlp.") else "attention_bias"))
+
+
+def _windows(config: ModelConfig) -> dict[str, Any]:
+    """Mistral's layers have a sliding window, but for those that `layer_types` calls full."""
+    size = config.get("sliding_window", 4096) if config["model_type"] == "mistral" else None
+    mixers = {"full_attention": "attention"} | ({"sliding_attention": "window"} if size else {})
+    if (kinds := config.get("layer_types")) is None:
+        kinds = [list(mixers)[-1]]
+    elif not (
+        isinstance(kinds, list)
+        and len(kinds) == config["num_hidden_layers"]
+        and all(str(kind) in mixers for kind in kinds)
+    ):
+        raise config.refusal("layer_types", f"Each layer must be {' or '.join(mixers)}.")
+    names = [mixers[kind] for kind in (kinds if len(set(kinds)) > 1 else kinds[:1])]
+    return {"model.decoder.mixers": names, "model.window.size": size} if "window" in names else {}
+
+
 def convert_gpt2(
     config: ModelConfig, settings: dict[str, Any], files: ModelFiles, tensors: Tensors
 ) -> Conversion:
     root = "transformer." if "transformer.wte.weight" in tensors else ""
 
-    def in_stack(ours: str, shape: tuple[int, ...]) -> np.ndarray:
-        if ours == "positions.table.embedding":  # ours is multiplied by sqrt(d) when it is read
-            return tensors[f"{root}wpe.weight"] / np.float32(shape[1] ** 0.5)
+    def in_stack(ours: str) -> np.ndarray:
+        if ours == "positions.table.embedding":
+            return tensors[f"{root}wpe.weight"]
         module, tensor = _their_name(ours, f"{root}h", _GPT2_NAMES, f"{root}ln_f")
         if module.endswith("c_attn"):  # the three projections side by side
             part = ["query", "key", "value"].index(ours.split(".")[-2])
@@ -130,13 +164,8 @@ def convert_gpt2(
 def convert_llama(
     config: ModelConfig, settings: dict[str, Any], files: ModelFiles, tensors: Tensors
 ) -> Conversion:
-    def in_stack(ours: str, shape: tuple[int, ...]) -> np.ndarray:
+    def in_stack(ours: str) -> np.ndarray:
         module, tensor = _their_name(ours, "model.layers", _LLAMA_NAMES, "model.norm")
-        has_bias = config.get("mlp_bias" if ".mlp." in module else "attention_bias")
-        if config["model_type"] == "qwen2":
-            has_bias = module.endswith(("q_proj", "k_proj", "v_proj"))
-        if tensor == "bias" and not has_bias:  # ours has all biases or none
-            return np.zeros(shape, np.float32)
         return tensors[f"{module}.{tensor}"].T
 
     return _conversion(config, settings, files, tensors, "model.embed_tokens.weight", in_stack)
@@ -158,28 +187,19 @@ def _conversion(
     files: ModelFiles,
     tensors: Tensors,
     embedding: str,
-    in_stack: Callable[[str, tuple[int, ...]], np.ndarray],
+    in_stack: Callable[[str], np.ndarray],
 ) -> Conversion:
-    """Our model multiplies the embeddings that it reads by sqrt(d), so its tables are theirs
-    divided by that. The last norm's gain makes up for it in the output layer.
-    """
-    tokenizer, scale = _tokenizer(config, files), np.float32(settings["model.features"] ** 0.5)
+    tensors.require_rows(embedding, config)
+    tokenizer = _tokenizer(config, files)
     tied = settings["model.tie_output"]
     if tied and "lm_head.weight" in tensors:
         tied = np.array_equal(tensors["lm_head.weight"], tensors[embedding])
 
-    def param(ours: str, shape: tuple[int, ...]) -> np.ndarray:
+    def param(ours: str) -> np.ndarray:
         if ours.endswith("_table"):
             table = tensors[embedding if ours == "target_table" else "lm_head.weight"]
-            return (
-                table[tokenizer.theirs] / scale if len(table) == config["vocab_size"] else table[:0]
-            )
-        if not ours.startswith("decoder.stack."):  # the output's bias, or the unused bridge
-            zeros = np.zeros(shape, np.float32)
-            zeros[[PAD, UNKNOWN] if ours == "output_bias" else []] = _NEVER
-            return zeros
-        tensor = in_stack(ours.removeprefix("decoder.stack."), shape)
-        return tensor * scale if ".final_norm." in ours else tensor
+            return table[tokenizer.theirs] if len(table) == config["vocab_size"] else table[:0]
+        return in_stack(ours.removeprefix("decoder.stack."))
 
     own = {"data.vocab_size": tokenizer.size, "model.tie_output": tied}
     return Conversion(settings | own, tokenizer, param, _BUFFERS)
@@ -188,23 +208,31 @@ def _conversion(
 def _tokenizer(config: ModelConfig, files: ModelFiles) -> ImportedTokenizer:
     if (described := files.read_json("tokenizer.json")) is None:
         raise UserError(f"{files.name} has no tokenizer.json. Save it with a fast tokenizer.")
-    rows, ends = config.size("vocab_size"), config.get("eos_token_id")
-    config["eos_token_id"] = ends[0] if isinstance(ends, list) and ends else ends
-    if config.get("bos_token_id") is None:
-        config["bos_token_id"] = config["eos_token_id"]
-    for key in ("eos_token_id", "bos_token_id"):
-        if not 0 <= config.size(key) < rows:
-            raise config.refusal(key, f"It must be below vocab_size, {rows}.")
+    rows = config["vocab_size"]
+    for_generation = (files.read_json("generation_config.json") or {}).get("eos_token_id")
+    ends = _token_ids(config, "eos_token_id")
+    start, *_ = ends if config.get("bos_token_id") is None else _token_ids(config, "bos_token_id")
+    if for_generation is not None:  # transformers stops at these
+        config["eos_token_id"] = for_generation
+        ends += _token_ids(config, "eos_token_id")
     try:
-        tokens = (
-            len(described["model"]["vocab"]),
-            *(one["id"] + 1 for one in described["added_tokens"]),
-        )
-        if max(tokens) <= rows:
+        vocab = described["model"]["vocab"]
+        ids = vocab.values() if isinstance(vocab, dict) else range(len(vocab))
+        if (last := max([*ids, *(one["id"] for one in described["added_tokens"])])) < rows:
             plain = json.dumps(described | {"padding": None, "truncation": None})
-            return ImportedTokenizer(plain, config["bos_token_id"], config["eos_token_id"], rows)
+            return ImportedTokenizer(plain, start, ends[0], rows, sorted({*ends} - {ends[0]}))
     except Exception as error:  # the library raises no narrower type
         raise UserError(
             f"Cannot read tokenizer.json of {files.name} ({first_line(error)})."
         ) from error
-    raise config.refusal("vocab_size", f"Its tokenizer.json has {max(tokens)} tokens.")
+    raise UserError(
+        f"tokenizer.json of {files.name} has the id {last:,}, and the model has only {rows:,} "
+        f"tokens (vocab_size). Get the tokenizer that belongs to it."
+    )
+
+
+def _token_ids(config: ModelConfig, key: str) -> list[int]:
+    ids = value if isinstance(value := config.get(key), list) else [value]
+    if not (ids and all(type(one) is int and 0 <= one < config["vocab_size"] for one in ids)):
+        raise config.refusal(key, f"It must be below vocab_size, {config['vocab_size']}.")
+    return list(ids)

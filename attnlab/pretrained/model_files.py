@@ -75,7 +75,13 @@ class ModelFiles:
         """From one safetensors file, or from its shards."""
         paths = [self.find("model.safetensors")]
         if paths == [None] and (index := self.read_json("model.safetensors.index.json")):
-            paths = [self.find(name) for name in sorted(set(index.get("weight_map", {}).values()))]
+            shards = index.get("weight_map")
+            if not (isinstance(shards, dict) and shards and all(map(_is_name, shards.values()))):
+                raise UserError(
+                    f"The weight_map in model.safetensors.index.json of {self.name} must give "
+                    f"each tensor the name of a file beside it. Get it again."
+                )
+            paths = [self.find(name) for name in sorted(set(shards.values()))]
         places: dict[str, Path] = {}
         with contextlib.ExitStack() as stack:
             for path in paths:
@@ -93,6 +99,10 @@ class ModelFiles:
             yield Tensors(self.name, places)
 
 
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and Path(name).name == name
+
+
 class Tensors:
     """Each is read when it is asked for, so that no file is ever in memory as a whole."""
 
@@ -104,13 +114,32 @@ class Tensors:
 
     def __getitem__(self, name: str) -> np.ndarray:
         """In float32."""
-        if name not in self.places:
-            raise UserError(f"{self.model} lacks the tensor {name}, which its config calls for.")
         self.unread.discard(name)
-        with safetensors.safe_open(self.places[name], "numpy") as file:
+        with self._open(name) as file:
             if (kind := file.get_slice(name).get_dtype()) not in ("F16", "BF16", "F32", "F64"):
                 raise UserError(f"{self.model} has quantised weights: {name} is of type {kind}.")
-            return file.get_tensor(name).astype(np.float32, copy=False)
+            tensor = file.get_tensor(name).astype(np.float32, copy=False)
+        if not np.isfinite(tensor).all():
+            raise UserError(
+                f"{self.places[name].name} of {self.model} is damaged: {name} holds a NaN or an "
+                f"infinity. Get it again."
+            )
+        return tensor
+
+    def require_rows(self, name: str, config: "ModelConfig") -> None:
+        """Before anything of the size that the config claims is made."""
+        with self._open(name) as file:
+            shape = file.get_slice(name).get_shape()
+        if shape[:1] != [config.size("vocab_size")]:
+            raise UserError(
+                f"config.json of {self.model} has vocab_size={config['vocab_size']}, but {name} in "
+                f"{self.places[name].name} has the shape {tuple(shape)}. Get both again."
+            )
+
+    def _open(self, name: str) -> Any:
+        if name not in self.places:
+            raise UserError(f"{self.model} lacks the tensor {name}, which its config calls for.")
+        return safetensors.safe_open(self.places[name], "numpy")
 
 
 class ModelConfig(dict[str, Any]):
@@ -122,7 +151,8 @@ class ModelConfig(dict[str, Any]):
 
     def refusal(self, key: str, advice: str) -> UserError:
         return UserError(
-            f"{self.model} has {key}={self.get(key)!r}, which is not supported. {advice}"
+            f"config.json of {self.model} has {key}={self.get(key)!r}, which is not supported. "
+            f"{advice}"
         )
 
     def require(self, key: str, *supported: Any) -> None:
@@ -146,5 +176,5 @@ class Conversion(NamedTuple):
 
     settings: dict[str, Any]
     tokenizer: Tokenizer
-    param: Callable[[str, tuple[int, ...]], np.ndarray]  # from our name and shape
+    param: Callable[[str], np.ndarray]  # from our name
     ignored: str  # a regular expression for tensors that hold no parameters of the model

@@ -27,9 +27,13 @@ def t5_settings(t5: ModelConfig) -> dict[str, Any]:
     implied = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
     if implied not in ACTIVATIONS:
         raise t5.refusal("feed_forward_proj", "Only relu, silu and gated-gelu, -relu, -silu are.")
+    tied = t5["model_type"] == "t5" and t5.get("tie_word_embeddings", True)
     return {
         "data.vocab_size": t5.size("vocab_size"),
         "data.max_length": min(t5.get("n_positions", 512), 4096),
+        "model.scale_embeddings": False,
+        "model.scale_output": t5.get("scale_decoder_outputs", tied),
+        "model.without_parameters": "output_bias",
         "model.features": t5.size("d_model"),
         "model.encoder.layers": t5.size("num_layers"),
         "model.decoder.layers": t5.get("num_decoder_layers") or t5.size("num_layers"),
@@ -55,9 +59,10 @@ def t5_settings(t5: ModelConfig) -> dict[str, Any]:
 def convert_t5(
     t5: ModelConfig, settings: dict[str, Any], files: ModelFiles, tensors: Tensors
 ) -> Conversion:
+    tensors.require_rows(next((key for key in _EMBEDDINGS if key in tensors), _EMBEDDINGS[0]), t5)
     tokenizer, tables = t5_tokenizer(files, t5["vocab_size"]), _tables(t5, tensors)
 
-    def param(ours: str, shape: tuple[int, ...]) -> np.ndarray:
+    def param(ours: str) -> np.ndarray:
         if ours in tables:
             return tables[ours]
         tensor = tensors[_their_name(ours, settings["model.transformer.gated"])]
@@ -72,17 +77,10 @@ def _tables(t5: ModelConfig, tensors: Tensors) -> dict[str, np.ndarray]:
     copies = [tensors[key] for key in _EMBEDDINGS if key in tensors]
     if not copies or any(not np.array_equal(copy, copies[0]) for copy in copies):
         raise UserError(f"{t5.model} lacks one embedding for both sides, shared.weight, as T5 has.")
-    scale = np.float32(copies[0].shape[-1] ** -0.5)
-    # Our model multiplies the embeddings that it reads by sqrt(d), and T5 does not.
-    tables = {"target_table": copies[0] * scale}
     is_own = "lm_head.weight" in tensors or t5.get("tie_word_embeddings") is False
     output = tensors["lm_head.weight"] if is_own else copies[0]
-    # Under a tied embedding, T5 divides the decoder's output by sqrt(d).
-    tied = t5["model_type"] == "t5" and t5.get("tie_word_embeddings", True)
-    output = output * scale if t5.get("scale_decoder_outputs", tied) else output
-    if not np.array_equal(output, tables["target_table"]):
-        tables["output_table"] = output
-    return tables | {"output_bias": np.zeros(len(output), np.float32)}
+    own = {} if np.array_equal(output, copies[0]) else {"output_table": output}
+    return {"target_table": copies[0], **own}
 
 
 def _their_name(ours: str, gated: bool) -> str:

@@ -20,6 +20,8 @@ def t5_tokenizer(files: ModelFiles, vocab_size: int) -> SentencePieceTokenizer:
         described = files.read_json("tokenizer.json")
         model = _read_model(files, described)
         added = {token["id"]: token for token in (described or {}).get("added_tokens", [])}
+        if max(added, default=0) >= vocab_size:
+            raise ValueError(f"tokenizer.json has the id {max(added)}, past vocab_size")
         first_spare = len(model.pieces)
         for index in range(first_spare, vocab_size):
             sentinel = first_spare + 99 - index  # <extra_id_99> comes first

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from attnlab.analysis.maps import attention_maps
-from attnlab.config.settings import flatten
+from attnlab.config.layers import flatten
 from attnlab.evaluation.evaluate import Evaluation
 from attnlab.evaluation.metrics import METRICS, format_score, format_size, label_of, shown_metrics
 from attnlab.inference.model import TrainedModel

@@ -176,10 +176,9 @@ def load_params(
     if damaged := [str(error) for step, error in skipped.items() if step in workdir.steps()]:
         log.warning("%s Using %s instead.", " ".join(damaged), used)
     elif deleted := [step for step in ranked[:count] if step not in (*stored, *skipped)]:
-        log.warning(
-            "Using %s, as %s did not keep %s, which scored better. Training with "
-            "train.keep_best=%d keeps the best.",
-            *(used, workdir, _in_words(deleted), count),
+        raise UserError(
+            f"{workdir} did not keep {_in_words(deleted)}, so it lacks the {count} best "
+            f"checkpoints. Take fewer, or the last ones with --checkpoint=last."
         )
     elif count > 1:
         log.info("Using %s.", used)

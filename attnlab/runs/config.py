@@ -1,25 +1,41 @@
 """A run's config: the general settings, and those of the parts that it chooses."""
 
-import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from attnlab.config.layers import (
+    Config,
+    Origin,
+    flatten,
+    layer,
+    nest,
+    origins,
+    override,
+    preset_of,
+    with_origin,
+)
 from attnlab.config.parts import Choices, Parts
 from attnlab.config.presets import read_config_file
-from attnlab.config.resolve import completed, override, parse_value
-from attnlab.config.settings import Setting, flatten, nest
-from attnlab.data.builtin import has_weights
+from attnlab.config.resolve import completed, parse_value
+from attnlab.data.builtin import has_weights, is_task, longest_example
 from attnlab.data.corpora import is_text_file
-from attnlab.errors import UserError
-from attnlab.models.build import CHOICES, all_settings
+from attnlab.errors import UserError, place_in_plugin
+from attnlab.models.build import CHOICES, all_settings, build_blueprint
+
+_TOKENIZERS = [f"data.{side}tokenizer" for side in ("", "source_", "target_")]
+_FOR_WEIGHTED_TASKS = dict.fromkeys(_TOKENIZERS, "whitespace") | {"train.metric": "accuracy"}
+_CORPUS_NEEDS = {
+    "pairs": "a corpus of pairs",
+    "text": "a language model: model.encoder.kind=none, and text as data.train",
+}
 
 
 def base_config() -> ConfigDict:
     """The defaults, which a preset starts from. Keys are checked when the config is used."""
-    return nest({key: setting.default for key, setting in all_settings().items()})
+    return with_defaults(Config())
 
 
 def load_config(
@@ -32,9 +48,12 @@ def load_config(
     return override(with_defaults(read_config_file(name)), overrides or {})
 
 
-def with_defaults(config: ConfigDict | dict[str, Any]) -> ConfigDict:
+def with_defaults(config: ConfigDict) -> Config:
     """A copy in which missing keys have their defaults."""
-    return override(base_config(), flatten(config))
+    defaults = {key: setting.default for key, setting in all_settings().items()}
+    base = nest(defaults, dict.fromkeys(defaults, Origin.DEFAULT), preset_of(config))
+    merged = override(base, flatten(config))
+    return nest(flatten(merged), origins(merged) | origins(config), preset_of(config))
 
 
 def parse_overrides(texts: Mapping[str, str]) -> dict[str, Any]:
@@ -43,38 +62,123 @@ def parse_overrides(texts: Mapping[str, str]) -> dict[str, Any]:
 
 
 def parts_of(config: ConfigDict, choices: Choices = CHOICES) -> Parts:
-    return Parts(flatten(config), choices, all_settings())
+    return Parts(config, choices, all_settings())
 
 
-def resolve(config: ConfigDict, choices: Choices = CHOICES) -> ConfigDict:
+def resolve(config: ConfigDict, choices: Choices = CHOICES) -> Config:
     """A checked, locked copy with every setting filled in. Its plugins must have been run."""
-    given, known = parts_of(config, choices).with_flat_forms()
-    if "train.optimizer" not in choices and given["train.optimizer"] != "adamw":
-        # Only training knows the optimizers, and has checked their settings.
-        known |= {k: Setting(None, "") for k in given.keys() - known if k.startswith("train.")}
-    if has_weights(str(given["data.train"])):  # its symbols must be the tokens
-        given |= {f"data.{side}tokenizer": "whitespace" for side in ("", "source_", "target_")}
-        given["train.metric"] = "accuracy"  # the rest of its target cannot be predicted
-    if given["data.running_text"] is None:
-        has_encoder = given["model.encoder.kind"] != "none"
-        given["data.running_text"] = not has_encoder and is_text_file(str(given["data.train"]))
-    return completed(given, known)
+    config = with_defaults(config)
+    known = parts_of(config, choices).known()
+    return completed(_fitted_to_corpus(config), known)
 
 
-def migrated(stored: dict[str, Any], version: int) -> ConfigDict:
-    """The config of a workdir of this format, in today's terms."""
-    flat = flatten(stored)
-    config = with_defaults(stored)
-    if version > 1 or "data.running_text" in flat:
-        return config
-    changes = {"data.running_text": config.model.encoder.kind == "none"}
-    if config.model.transformer.positions == "rotary":
-        changes["model.attention.rotate_first"] = True
-    # A plugin's keyword took the value of any setting of its name, whatever its own default.
-    with contextlib.suppress(UserError):  # its parts are unknown to a caller that builds no model
-        for key, (part, keyword) in parts_of(config).owners.items():
-            if namesakes := [
-                n for n in (part.beside(keyword), part.below_root(keyword)) if n in flat
-            ]:
-                changes[key] = flat[namesakes[0]]
-    return override(config, changes)
+def resolve_stored(config: ConfigDict, choices: Choices = CHOICES) -> Config:
+    """A stored run's, with nothing in it that the present user has given."""
+    return resolve(with_origin(config, flatten(config), Origin.STORED), choices)
+
+
+def _fitted_to_corpus(config: Config) -> Config:
+    corpus, implied = str(config.data.train), dict[str, Any]()
+    if has_weights(corpus):  # its symbols are the tokens, and only some can be predicted
+        for key, value in layer(config).items():
+            if value not in (None, needed := _FOR_WEIGHTED_TASKS.get(key, value)):
+                raise UserError(f"{key}={value!r} cannot take effect: {corpus} needs {needed}.")
+        config = override(config, _FOR_WEIGHTED_TASKS, Origin.PRESET)
+    if config.data.running_text is None:
+        implied["data.running_text"] = config.model.encoder.kind == "none" and is_text_file(corpus)
+    if is_task(corpus) and (
+        config.data.max_length is None or origins(config)["data.max_length"] < Origin.STORED
+    ):
+        sides = (config[key] or config.data.tokenizer for key in _TOKENIZERS[1:])
+        longest = longest_example(corpus, by_words=all(kind == "whitespace" for kind in sides))
+        implied["data.max_length"] = max(longest, config.data.max_length or 256)
+    return with_origin(override(config, implied), implied, Origin.DEFAULT)
+
+
+# Settings that nothing reads
+
+
+def unread_settings(config: ConfigDict, choices: Choices = CHOICES) -> list[str]:
+    """Those of a resolved config that have no effect. It builds the model and the optimizer."""
+    parts = parts_of(config, choices)
+    blueprint = build_blueprint(config, None, config.data.vocab_size, parts)
+    try:
+        for choice in choices.keys() - CHOICES.keys():
+            parts.constructors(choice, config)[0]()
+    except ValueError as error:
+        raise UserError(f"{place_in_plugin(error)}{error}") from error
+    known, other_corpus = parts.known(), "pairs" if config.data.running_text else "text"
+
+    def is_read(key: str) -> bool:
+        setting, followers = known[key], [k for k, one in known.items() if one.leader == key]
+        if setting.corpus == other_corpus or (setting.needs and not setting.needs[0](config)):
+            return False
+        if key == "train.buckets":
+            return not blueprint.takes_packed_rows
+        if followers and key != "train.eval_every" and key not in parts.read:
+            return any(config[one] == config[key] and is_read(one) for one in followers)
+        return key in parts.read or not parts.is_for_parts(key)
+
+    return [key for key in known if not is_read(key)]
+
+
+def without_effect(config: ConfigDict, choices: Choices = CHOICES) -> list[str]:
+    """The user's keys among those. One that spells out most settings is a copy of a stored one."""
+    given, unread = layer(config), unread_settings(config, choices)
+    is_copy = len(given) > len(all_settings()) / 2
+    return [key for key in unread if given.get(key) is not None and not is_copy]
+
+
+def no_effect(config: ConfigDict, key: str, choices: Choices = CHOICES) -> UserError:
+    """Says what would make the key count."""
+    parts = parts_of(config, choices)
+    known, last = parts.known(), key.rpartition(".")[2]
+    followers = [other for other, setting in known.items() if setting.leader == key]
+    own = [other for other, (_, keyword) in parts.owners.items() if keyword == last]
+    corpus = known[key].corpus
+    if corpus and (corpus == "text") != config.data.running_text:
+        remedy = f"It needs {_CORPUS_NEEDS[corpus]}."
+    elif needs := known[key].needs:
+        remedy = f"It needs {needs[1]}."
+    elif others := followers or [other for other in own if other != key]:
+        remedy = f"Set {' or '.join(others)} instead."
+    elif change := next((c for c in _changes(key, choices) if _reads(config, c, key, choices)), {}):
+        needed = (f"{k}={value}" for k, value in change.items() if config[k] != value)
+        remedy = f"It needs {' and '.join(needed)}. Add that, or drop it."
+    else:
+        remedy = "Drop it."
+    return UserError(f"{key}={config[key]!r} has no effect: nothing here reads it. {remedy}")
+
+
+def require_effect(config: ConfigDict, choices: Choices = CHOICES) -> None:
+    for key in without_effect(config, choices):
+        raise no_effect(config, key, choices)
+
+
+def _changes(key: str, choices: Choices) -> Iterator[dict[str, str]]:
+    """Other choices of parts under which a key might be read, the likeliest first."""
+    offered = {choice: registry.names() for choice, registry in choices.items()}
+    offered["model.transformer.positions"] = all_settings()["model.transformer.positions"].choices
+    half = "encoder" if ".encoder." in key else "decoder"
+    kind = f"model.{half}.kind"
+    named = [
+        {choice: name}
+        for choice in sorted(offered, key=lambda choice: half not in choice)
+        for name in offered[choice]
+        if name in key.replace("_", ".").split(".") or f".{name}." in key
+    ]
+    usual = [{kind: "lstm"}, {kind: "bytenet"}, {"model.transformer.positions": "learned"}]
+    usual += [{"model.encoder.kind": "transformer"}, {"train.optimizer": "adamw"}]
+    for change in [{}, *named, *usual]:
+        yield from filter(None, (change, {kind: "transformer"} | change))
+
+
+def _reads(config: ConfigDict, change: dict[str, str], key: str, choices: Choices) -> bool:
+    if key in change or all(config[k] == value for k, value in change.items()):
+        return False
+    needs_pairs = {"data.running_text": False} if "model.encoder.kind" in change else {}
+    try:
+        changed = resolve(override(config, {**change, **needs_pairs}), choices)
+        return key not in unread_settings(changed, choices)
+    except UserError:
+        return False

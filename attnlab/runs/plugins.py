@@ -11,6 +11,7 @@ from attnlab.attention.registry import Registry
 from attnlab.config.presets import failure_in
 from attnlab.data.builtin import TASKS
 from attnlab.errors import PLUGIN_MODULE, UserError
+from attnlab.runs.workdir import Workdir
 
 
 def run_plugin(path: Path) -> None:
@@ -25,6 +26,17 @@ def run_plugin(path: Path) -> None:
         exec(compile(source, str(path), "exec"), module.__dict__)
     except Exception as error:
         raise failure_in(path, error) from error
+
+
+def run_stored_plugins(workdir: Workdir, trust_code: bool) -> None:
+    workdir.require_trained()
+    if (plugins := workdir.plugin_copies()) and not trust_code:
+        raise UserError(
+            f"{workdir} needs the Python code in {', '.join(map(str, plugins))}. If you trust it, "
+            f"add --trust_code (in Python, trust_code=True)."
+        )
+    for plugin in plugins:
+        run_plugin(plugin)
 
 
 @contextlib.contextmanager

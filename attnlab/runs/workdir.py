@@ -4,12 +4,13 @@ import contextlib
 import importlib.metadata
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from attnlab.config.layers import layer, preset_of
 from attnlab.data.pairs import Pair
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.data.vocabulary import Vocabulary, stored_tokenizer
@@ -17,7 +18,7 @@ from attnlab.errors import UserError
 from attnlab.runs.locks import Lease, file_lock
 from attnlab.runtime.storage import files_under, is_remote, locate, remove_folder, write_atomically
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 COMMITTED = "commit_success.txt"  # the file of a checkpoint that goes into a bucket last
 _LIBRARIES = ("attnlab", "jax", "flax", "optax", "orbax-checkpoint", "sentencepiece", "sacrebleu")
 _MANIFEST = "manifest.json"
@@ -122,13 +123,13 @@ class Workdir:
             write_atomically(path, tokenizer.to_bytes())
         for name, pairs in splits.items():
             self._write_json(f"splits/{name}.json", pairs, indent=None)
-        self._update_manifest(hashes=hashes, splits=sorted(splits), libraries=_library_versions())
+        self.update_manifest(hashes=hashes, splits=sorted(splits), libraries=_library_versions())
 
     def write_plugins(self, plugins: Sequence[Path]) -> None:
         copies = {f"plugins/{i}_{path.name}": path.read_bytes() for i, path in enumerate(plugins)}
         for name, content in copies.items():
             write_atomically(self.path / name, content)
-        self._update_manifest(plugins=list(copies))
+        self.update_manifest(plugins=list(copies))
 
     def write_stamp(self, stamp: dict[str, Any]) -> None:
         self._write_json("prepared/stamp.json", stamp)
@@ -140,22 +141,20 @@ class Workdir:
         except UserError:
             return {}
 
-    def write_config(self, config: ConfigDict) -> None:
+    def write_config(self, config: ConfigDict, given_before: Iterable[str] = ()) -> None:
         self._write_json("config.json", config.to_dict())
-        self._update_manifest(format_version=FORMAT_VERSION)
+        given, preset = sorted({*layer(config), *given_before}), preset_of(config)
+        self.update_manifest(format_version=FORMAT_VERSION, given=given, preset=preset)
 
-    def read_config(self) -> ConfigDict:
-        """In today's terms, if its plugins have been run."""
-        from attnlab.runs.config import migrated  # it imports JAX
+    def stored_config(self) -> dict[str, Any]:
+        """As its format wrote it. `migrations.read_config` gives it in today's terms."""
+        return self._read_json("config.json")
 
-        stored, version = (
-            self._read_json("config.json"),
-            self._read_json(_MANIFEST)["format_version"],
-        )
-        return migrated(stored, version)
+    def manifest(self) -> dict[str, Any]:
+        return self._read_json(_MANIFEST)
 
     def note_command(self, facts: dict[str, Any]) -> None:
-        self._update_manifest(commands=[*self.commands(), facts])
+        self.update_manifest(commands=[*self.commands(), facts])
 
     def commands(self) -> list[dict[str, Any]]:
         """Each command that trained here, with its first step and the code's commit."""
@@ -214,7 +213,7 @@ class Workdir:
             raise self._damaged(_MANIFEST)
         return value
 
-    def _update_manifest(self, **facts: Any) -> None:
+    def update_manifest(self, **facts: Any) -> None:
         self._write_json(_MANIFEST, self._read_json(_MANIFEST) | facts)
 
     def _write_json(self, name: str, content: Any, indent: int | None = 2) -> None:

@@ -128,6 +128,10 @@ def visible_files(folder: Path) -> list[Path]:
     return found
 
 
+def subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir()) if folder.exists() else []
+
+
 def remove_file(path: Path) -> None:
     if is_remote(path):
         _system(path).rm_file(str(path))

@@ -118,7 +118,7 @@ def advance(
             state = reorder_state(state, parents, beam.growing & running[:, None])
         tokens = ids[rows, parents, picks]
         chosen = log_probs[rows, parents, tokens]
-        beam = _append(beam, time, tokens, chosen, requests.limits, not options.running_text)
+        beam = _append(beam, time, tokens, chosen, requests.limits, options)
         beam = _drop(beam, _prunable(beam, requests.limits, options))
         beam = jax.tree.map(
             lambda new, old: jnp.where(running, new.T, old.T).T, beam, searches.beam
@@ -147,11 +147,11 @@ def _sampling_keys(seed: int, number: Array, time: Array) -> Array:
 
 
 def _append(
-    beam: Beam, time: Array, tokens: Array, log_probs: Array, limits: Array, stops_at_end: bool
+    beam: Beam, time: Array, tokens: Array, log_probs: Array, limits: Array, options: SearchOptions
 ) -> Beam:
     tokens = jnp.where(beam.growing, tokens, PAD)
     log_probs = jnp.where(beam.growing, log_probs, 0)
-    ends = (tokens == END) & stops_at_end
+    ends = jnp.isin(tokens, jnp.array([END, *options.other_ends])) & (not options.running_text)
     now = jnp.arange(beam.tokens.shape[-1]) == time[:, None, None]
     return Beam(
         tokens=jnp.where(now, tokens[..., None], beam.tokens),

@@ -51,6 +51,7 @@ class SearchOptions:
     seed: int
     # In running text the end token only ends a paragraph, and the unknown one is never written.
     running_text: bool = False
+    other_ends: tuple[int, ...] = ()  # tokens that end an output, as the end token does
 
     @property
     def width(self) -> int:

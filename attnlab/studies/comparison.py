@@ -145,6 +145,11 @@ def _notes(variants: list[Variant], metric: str, comparisons: int) -> list[str]:
         )
     if sample.split == "dev":
         notes.append("The dev set also chose the checkpoints. Give data.test for unbiased scores.")
+    cut = {v.name: sum(item.cut for run in v.runs for item in run.items) for v in variants}
+    if counts := [f"{name}: {count:,}" for name, count in cut.items() if count]:
+        notes.append(
+            f"Outputs that were cut at the length limit, in all seeds: {'; '.join(counts)}."
+        )
     if not all(gap.covers_seeds for gap in gaps):
         notes.append(
             "With one seed a side, an interval covers only the test items. Its verdict is about "

@@ -8,8 +8,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from attnlab.config.layers import override
 from attnlab.config.presets import call_in_file
-from attnlab.config.resolve import override
 from attnlab.errors import UserError
 from attnlab.runs.config import load_config, with_defaults
 from attnlab.runtime.storage import locate

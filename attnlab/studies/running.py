@@ -16,6 +16,7 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from attnlab.config.layers import as_layers, override
 from attnlab.errors import Interrupted
 from attnlab.runtime.devices import total_memory
 from attnlab.runtime.progress import Progress, duration
@@ -128,7 +129,7 @@ class _Workers:
         with process:
             assert process.stdin and process.stdout
             with contextlib.suppress(BrokenPipeError), process.stdin:
-                process.stdin.write(json.dumps(_job(run, share)))
+                process.stdin.write(json.dumps(_job(run, share), default=os.fspath))
             for line in process.stdout:
                 lines.append(line)
                 is_due = time.monotonic() - self._shown > _SECONDS_BETWEEN_LINES
@@ -147,7 +148,8 @@ class _Workers:
 def _job(run: PlannedRun, share: Share) -> dict[str, Any]:
     missing = run.missing()
     return {
-        "config": run.config.to_dict(),
+        "config": as_layers(override(run.layers, {"seed": run.seed})),
+        "digest": run.digest,
         "workdir": str(run.folder),
         "trial": run.is_trial,
         "trains": "" in missing,

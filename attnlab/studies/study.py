@@ -2,23 +2,29 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from attnlab.config.settings import flatten
+from attnlab.config.inherit import is_import
+from attnlab.config.layers import override
 from attnlab.errors import UserError
-from attnlab.models.build import all_settings
+from attnlab.runs.checkpoints import load_history
+from attnlab.runs.config import resolve_stored
+from attnlab.runs.migrations import read_config
+from attnlab.runs.plugins import registries_restored, run_stored_plugins
 from attnlab.runs.workdir import Workdir
 from attnlab.studies.comparison import Findings, chosen_metric, compare
 from attnlab.studies.design import Study
+from attnlab.studies.identity import effective_settings
 from attnlab.studies.outcomes import Outcome, measure
 from attnlab.studies.plan import PlannedRun, plan_variants, twin_notes
 from attnlab.studies.running import run_all
 from attnlab.studies.tuning import Tuning
-from attnlab.training.run import code_hash
-from attnlab.training.setup import run_plugins
+from attnlab.training.configuring import run_plugins
+from attnlab.training.optimizer import CHOICES
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +44,13 @@ class StudyRunner:
         seeds: Sequence[int],
         metric: str | None,
         folder: Path,
+        trust_code: bool = False,
     ) -> None:
         self._study, self._seeds, self._metric = study, seeds, metric
-        self._variants = plan_variants(configs, folder, study.tune, study.tests)
+        self._variants = plan_variants(configs, folder, study.tune, study.tests, trust_code)
         self._notes = twin_notes(self._variants)
         first = next(iter(self._variants.values()))[0].config
-        run_plugins(first)  # they may register the metric
+        run_plugins(override(first, {}))  # they may register the metric
         self._tuned_metric = chosen_metric(metric, first.train.metric, first.data.running_text)
         self.trials = [
             dataclasses.replace(run.with_seed(seeds[0]), is_trial=True)
@@ -51,8 +58,6 @@ class StudyRunner:
             for run in (runs if study.tune else ())
         ]
         self.failures: dict[str, str] = {}
-        known = self.trials + self.runs() if self._is_tuned() else self.trials
-        self._notes += _staleness(known)
         for note in self._notes:
             log.warning("%s", note)
 
@@ -107,47 +112,55 @@ class StudyRunner:
             for test in ["", *self._study.tests]
         ]
         notes = [tuning.note(), *tuning.edge_warnings()] if tuning else [_NOT_TUNED]
-        notes += self._notes + [
-            f"Left out, as it failed: {r}. {why}" for r, why in self.failures.items()
-        ]
+        notes += (
+            self._notes
+            + _warnings(runs)
+            + [f"Left out, as it failed: {r}. {why}" for r, why in self.failures.items()]
+        )
         return Findings(self._study.question, comparisons, notes, tuning)
 
 
-def _staleness(runs: Sequence[PlannedRun]) -> list[str]:
-    """A folder's hash covers the settings that were given, but not the code or the defaults."""
-    stale, keys = set(), set()
-    for run in {run.folder: run for run in runs}.values():
-        if not (workdir := Workdir(run.folder)).steps():
-            continue
-        old, new = flatten(workdir.read_config()), flatten(run.config)
-        changed = {
-            key
-            for key, setting in all_settings().items()
-            if old[key] != new[key] == setting.default and not setting.resumable
-            if new[key] is not None and setting.changes_result
-        }
-        if changed or {one.get("code") for one in workdir.commands()} != {code_hash()}:
-            stale.add(run.folder)
-            keys |= changed
-    if not stale:
-        return []
-    what = f"the default of {', '.join(sorted(keys))}" if keys else "attnlab's code"
-    return [
-        f"{len(stale)} of the runs are reused although {what} has changed since they were trained, "
-        f"such as {min(stale, key=str)}. Delete their folders to train them again."
-    ]
+def _warnings(runs: Sequence[PlannedRun]) -> list[str]:
+    """Those in the runs' logs, each once, with the variants that it concerns."""
+    found: dict[str, dict[str, None]] = {}
+    for run in runs:
+        text = run.log.read_text("utf-8") if run.log.exists() else ""
+        for warning in re.findall("^warning: (.*)", text, re.MULTILINE):
+            found.setdefault(warning, {})[run.variant] = None
+    return [f"Warning from {'; '.join(names)}: {warning}" for warning, names in found.items()]
 
 
 def compare_trained(
     workdirs: Mapping[str, Sequence[Workdir]], metric: str | None, corpus: str, trust_code: bool
 ) -> Findings:
     for name, own in workdirs.items():
-        for workdir in own:
-            workdir.require_trained()
-        if len({workdir.read_config().seed for workdir in own}) < len(own):
-            raise UserError(
-                f"Two runs of {name!r} have the same seed, so they would hide how much it varies. "
-                f"Give runs that differ in --config.seed."
-            )
+        with registries_restored():
+            _require_seeds_of_one_config(name, own, trust_code)
     outcomes = {n: [measure(one, trust_code, corpus) for one in own] for n, own in workdirs.items()}
     return Findings("", [compare(outcomes, metric)], [])
+
+
+def _require_seeds_of_one_config(name: str, workdirs: Sequence[Workdir], trust_code: bool) -> None:
+    seeds, facts = set(), []
+    for workdir in workdirs:
+        run_stored_plugins(workdir, trust_code)
+        config, history = resolve_stored(read_config(workdir), CHOICES), load_history(workdir)
+        stopped_early = 0 < config.train.patience <= history.stale_evaluations
+        if not (is_import(config) or stopped_early or history.step >= config.train.steps):
+            raise UserError(
+                f"{workdir} has trained for {history.step} of its {config.train.steps} steps. "
+                f"Repeat its command to finish it, or leave it out."
+            )
+        seeds.add(config.seed)
+        plugins = [path.read_bytes() for path in workdir.plugin_copies()]
+        facts.append(effective_settings(config) | workdir.hashes() | {"plugins": plugins})
+        if differing := [k for k in facts[0] | facts[-1] if facts[0].get(k) != facts[-1].get(k)]:
+            raise UserError(
+                f"{workdirs[0]} and {workdir} differ in {', '.join(differing[:5])}, so they are no "
+                f"seeds of one variant. Give each its own name."
+            )
+    if len(seeds) < len(workdirs):
+        raise UserError(
+            f"Two runs of {name!r} have the same seed, so they would hide how much it varies. "
+            f"Give runs that differ in --config.seed."
+        )

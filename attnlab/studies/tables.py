@@ -25,8 +25,9 @@ TEXT_COLUMNS = (0, 5)  # the others hold numbers
 
 def cells(comparison: Comparison) -> list[list[str]]:
     """The head, and a row for each variant."""
+    split = comparison.name or ("" if comparison.sample.split == "test" else "dev")
     head = [
-        f"variant, on {comparison.name}" if comparison.name else "variant",
+        f"variant, on {split}" if split else "variant",
         label_of(comparison.metric),
         "difference",
         "interval",
@@ -126,6 +127,8 @@ def as_csv(findings: Findings) -> str:
                 "state_bytes": variant.runs[0].state_bytes,
                 "test": _as_cell(comparison.name),
                 "tuned": " ".join(labels(tuning.best(variant.name)[0].point) if tuning else ()),
+                "split": comparison.sample.split,
+                "notes": _as_cell(" ".join(comparison.notes + findings.notes)),
             }
         )
     content = io.StringIO()

@@ -19,15 +19,17 @@ def _work() -> None:
     if job["cores"]:  # before JAX counts them
         os.sched_setaffinity(0, job["cores"])
 
-    from attnlab.runs.config import with_defaults
+    from attnlab.config.layers import from_layers
     from attnlab.runtime.devices import run_steps_in_turn
+    from attnlab.studies.identity import Contents
     from attnlab.studies.outcomes import measure
-    from attnlab.studies.plan import require_unchanged
+    from attnlab.training.configuring import configure
     from attnlab.training.run import train
 
     run_steps_in_turn()
-    config, workdir = with_defaults(job["config"]), Workdir(job["workdir"])
-    require_unchanged(config, locate(job["workdir"]))
+    config, workdir = from_layers(**job["config"]), Workdir(job["workdir"])
+    if Contents().identity(configure(config, needs_effect=False)).digest != job["digest"]:
+        raise UserError("A corpus or a plugin has changed since the study began. Start it again.")
     if job["trains"]:
         results = train(config, workdir, command=job["command"], is_trial=job["trial"])
         if results["stopped_by"] == "train.max_minutes":
@@ -38,6 +40,7 @@ def _work() -> None:
         if job["trial"]:
             write_atomically(locate(path), json.dumps(results))
         else:
+            # The plan has checked that its plugins are the study's own, or trusted.
             measure(workdir, True, corpus).write(locate(path))
 
 

@@ -137,6 +137,7 @@ class Trainer:
         log.info("Batches: %s.", batcher.describe(history.epoch))
         log.info("Training on %s. Each new shape is compiled first.", describe(self.mesh))
         batches = prefetch(batcher.batches(Cursor(history.epoch, history.batch)))
+        is_new = not workdir.steps()
         if history.step:
             log.info("Resuming from step %d.", history.step)
         started = last_save = time.monotonic()
@@ -152,6 +153,10 @@ class Trainer:
             deferred_interrupts() as signals,
             StepTracer(profile, history.step, train.steps) as tracer,
         ):
+            if train.init_from and hosts.gather(is_new)[0]:  # the parent may stay the best
+                with self._meter.untimed():
+                    self._evaluate(metrics, on_schedule=False)
+                    self._save(metrics)
             while not reason:
                 tracer.before(history.step, self._state)
                 batch, (history.epoch, history.batch) = next(batches)
@@ -233,7 +238,7 @@ class Trainer:
         bar.status(f"{losses}, {speed:,.0f} tokens/s, {duration(left)} left")
 
     def _evaluate(self, metrics: MetricsLog, on_schedule: bool) -> None:
-        """An evaluation that the clock caused neither uses up patience nor restores it."""
+        """An evaluation that is not on schedule neither uses up patience nor restores it."""
         history, metric = self.history, self._train.metric
         self.model.engine.use([fetch(self._state.params)])
         dev, lexicon = self._run.data.splits["dev"], self._run.config.data.lexicon

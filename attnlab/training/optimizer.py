@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from attnlab.attention.registry import Registry
 from attnlab.config.resolve import names_in
 from attnlab.errors import UserError
+from attnlab.models import build
 
 
 class Optimizer:
@@ -28,6 +29,7 @@ class Optimizer:
 
 OPTIMIZERS = Registry(Optimizer)
 register_optimizer = OPTIMIZERS.register
+CHOICES = {**build.CHOICES, "train.optimizer": OPTIMIZERS}
 
 
 @register_optimizer("adamw")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from attnlab.config.layers import layer
 from attnlab.config.settings import SETTINGS
 from attnlab.data.corpora import corpus_stamp
 from attnlab.data.pairs import Pair
@@ -20,7 +21,7 @@ from attnlab.errors import UserError
 from attnlab.models.blueprint import Blueprint
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import local_copy, locate, open_buffered, remove_folder, staged
-from attnlab.training.resuming import check_same_inputs
+from attnlab.training.configuring import parent_hashes, require_same_content
 
 log = logging.getLogger(__name__)
 
@@ -39,16 +40,19 @@ class PreparedData:
 def prepare_data(config: ConfigDict, workdir: Workdir) -> PreparedData:
     """The caller holds the workdir's lock. A workdir with checkpoints keeps its vocabulary."""
     data, resumes = config.data, bool(workdir.steps())
+    inputs = input_hashes(config, resumes)
     if resumes:
-        check_same_inputs(_tokenizer_hashes(config, resumes), workdir)
-    if _is_current(workdir.read_stamp(), config, resumes) and (found := open_prepared(workdir)):
+        _require_same_inputs(inputs, workdir)
+    if _is_current(workdir.read_stamp(), data, None if resumes else inputs) and (
+        found := open_prepared(workdir)
+    ):
         log.info("Reusing the prepared data.")
         return found
 
-    preparation = TextPreparation(data) if data.running_text else Preparation(data)
-    hashes = preparation.hashes | _tokenizer_hashes(config, resumes)
+    preparation = preparation_of(data)
+    hashes = preparation.hashes | inputs
     if resumes:
-        check_same_inputs(hashes, workdir)
+        _require_same_inputs(hashes, workdir)
         vocabulary = workdir.read_vocabulary()
     elif config.train.init_from:
         vocabulary = Workdir(config.train.init_from).read_vocabulary()
@@ -57,7 +61,7 @@ def prepare_data(config: ConfigDict, workdir: Workdir) -> PreparedData:
     stamp = {
         "corpora": {name: [data[name], corpus_stamp(data[name], data)] for name in _given(data)},
         "settings": _settings(data),
-        "tokenizers": _tokenizer_hashes(config, resumes),
+        "tokenizers": inputs,
     }
     workdir.claim()
     workdir.write_stamp({})
@@ -76,6 +80,10 @@ def prepare_data(config: ConfigDict, workdir: Workdir) -> PreparedData:
     return found
 
 
+def preparation_of(data: ConfigDict) -> Preparation | TextPreparation:
+    return TextPreparation(data) if data.running_text else Preparation(data)
+
+
 def _given(data: ConfigDict) -> list[str]:
     return [name for name in _SPLITS if data[name]]
 
@@ -84,17 +92,24 @@ def _settings(data: ConfigDict) -> dict[str, Any]:
     """Those that the tokens depend on."""
     settings = {key: SETTINGS[f"data.{key}"] for key in data}
     other = "pairs" if data.running_text else "text"
-    return {k: data[k] for k, one in settings.items() if one.changes_tokens and one.corpus != other}
+    values = {
+        k: data[k] for k, one in settings.items() if one.changes_tokens and one.corpus != other
+    }
+    return values | {"leave_out": [corpus_stamp(name, data) for name in data.leave_out]}
 
 
-def _tokenizer_hashes(config: ConfigDict, resumes: bool) -> dict[str, str]:
-    """Of the tokenizers that come from elsewhere. A resume does not need them to be there."""
+def _require_same_inputs(hashes: dict[str, str], workdir: Workdir) -> None:
+    stored = workdir.hashes()
+    changed = [key for key, value in hashes.items() if value != stored.get(key, value)]
+    require_same_content([key.partition(":")[0] for key in changed], workdir)
+
+
+def input_hashes(config: ConfigDict, resumes: bool = False) -> dict[str, str]:
+    """Of the parent, or of tokenizers from elsewhere. A resume does not need them to be there."""
     if config.train.init_from:
-        if resumes:
-            return {}
-        parent = Workdir(config.train.init_from).read_vocabulary()
-        content = parent.source.to_bytes() + parent.target.to_bytes()
-        return {"train.init_from": hashlib.sha256(content).hexdigest()}
+        parent = Workdir(config.train.init_from)
+        is_named = "train.init_from" in layer(config) and parent.steps()
+        return parent_hashes(parent) if is_named or not resumes else {}
     hashes = {}
     for key in ("data.source_sentencepiece_model", "data.target_sentencepiece_model"):
         if (path := locate(config[key])).is_file():
@@ -103,16 +118,15 @@ def _tokenizer_hashes(config: ConfigDict, resumes: bool) -> dict[str, str]:
     return hashes
 
 
-def _is_current(stamp: dict[str, Any], config: ConfigDict, resumes: bool) -> bool:
-    data = config.data
+def _is_current(stamp: dict[str, Any], data: ConfigDict, inputs: dict[str, str] | None) -> bool:
     if "summary" not in stamp or ("pairs" not in stamp["summary"]) != data.running_text:
         return False
-    for key, value in _settings(data).items():  # one that is newer than the stamp had its default
-        if stamp["settings"].get(key, SETTINGS[f"data.{key}"].default) != value:
+    for key, value in _settings(data).items():  # one that is newer than the stamp is as it was
+        if stamp["settings"].get(key, value) != value:
             return False
     if list(stamp["corpora"]) != _given(data):
         return False
-    if not resumes and stamp["tokenizers"] != _tokenizer_hashes(config, resumes):
+    if inputs is not None and stamp["tokenizers"] != inputs:
         return False
     absent = []
     for name, (corpus, stored) in stamp["corpora"].items():

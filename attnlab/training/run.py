@@ -13,6 +13,7 @@ import jax
 from ml_collections import ConfigDict
 
 from attnlab.batch import END
+from attnlab.errors import UserError
 from attnlab.evaluation.evaluate import evaluate, examples_of
 from attnlab.reports.report import write_report
 from attnlab.runs.checkpoints import load_params
@@ -23,20 +24,12 @@ from attnlab.runtime.devices import describe, memory_errors, warn_of_unused_gpu
 from attnlab.runtime.storage import write_atomically
 from attnlab.search.options import search_options
 from attnlab.training.loop import Trainer
+from attnlab.training.probe import computes_the_same, probe
 from attnlab.training.setup import Run, set_up
 
 log = logging.getLogger(__name__)
 
-_AFFECT_RESULTS = (
-    "attention",
-    "config",
-    "data",
-    "evaluation",
-    "inference",
-    "models",
-    "search",
-    "training",
-)
+_SCORING = "evaluation", "inference", "search"
 _LONG_RUN = 60  # seconds
 TO_SAVE_MEMORY = (
     "Raise train.microbatches, or set model.remat=True, train.dtype=bfloat16 or, on several "
@@ -61,10 +54,10 @@ def train(
         for line in run.data.summary.lines():
             log.info("%s", line)
         log.info("Parameters: %s.", f"{run.blueprint.parameter_count:,}")
+        _require_same_code(run)
         trainer = Trainer(run)
         if hosts.is_first() and not trainer.finished():
             origin = {"command": shlex.join(command or sys.argv), "commit": code_commit()}
-            origin["code"] = code_hash()
             workdir.note_command({"step": trainer.history.step, **origin})
         stopped_by = trainer.train(profile)
         if is_trial:
@@ -75,11 +68,25 @@ def train(
             "step": trainer.history.step,
             "search": run.config.search.to_dict(),
             "test_items": run.config.train.test_items,
+            "code": code_hash(),
         }
         if any(results.get(k) != v for k, v in wanted.items()):
             results = _finish(run, trainer, wanted | {"stopped_by": stopped_by})
     log.info("Report: %s", workdir.report)
     return results
+
+
+def _require_same_code(run: Run) -> None:
+    config, workdir = run.config, run.workdir
+    now = hosts.together(lambda: probe(config))
+    if workdir.steps() and not computes_the_same(workdir, config, now):
+        raise UserError(
+            f"{workdir} was trained with code that computes something else: attnlab, or a module "
+            f"that a plugin imports, has changed since. Restore it to resume, or choose another "
+            f"--workdir."
+        )
+    if hosts.is_first() and not (workdir.steps() and workdir.manifest().get("probe")):
+        workdir.update_manifest(probe=now)
 
 
 def _finish(run: Run, trainer: Trainer, facts: dict[str, Any]) -> dict[str, Any]:
@@ -141,9 +148,9 @@ def code_commit() -> str | None:
 
 @functools.cache
 def code_hash() -> str:
-    """Of the source that a run's result depends on, which holds the settings' defaults too."""
+    """Of the source that scores a trained model. After a change, a finished run is scored anew."""
     root, digest = Path(__file__).resolve().parents[1], hashlib.sha256()
-    for package in _AFFECT_RESULTS:
+    for package in _SCORING:
         for path in sorted((root / package).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:16]

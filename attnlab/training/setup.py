@@ -8,39 +8,31 @@ import dataclasses
 import errno
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 
+import numpy as np
 import optax
 from ml_collections import ConfigDict
 
-from attnlab.attention.multi_head import depends_on_distance_alone
-from attnlab.config.parts import Part
-from attnlab.config.settings import flatten
-from attnlab.data.pairs import Pair
+from attnlab.config.layers import Origin, flatten, layer, origins, override
+from attnlab.data.builtin import is_task
 from attnlab.data.prepare import length_ratio
 from attnlab.errors import UserError, place_in_plugin
-from attnlab.evaluation.evaluate import TOO_SHORT_FOR_BLEU, units_of
-from attnlab.evaluation.metrics import Bleu, metrics_for
 from attnlab.models.blueprint import Blueprint
-from attnlab.models.build import CHOICES, all_settings, build_blueprint
-from attnlab.runs.config import parts_of, resolve, with_defaults
-from attnlab.runs.plugins import run_plugin
+from attnlab.models.build import build_blueprint
+from attnlab.runs.config import parts_of, resolve_stored
+from attnlab.runs.migrations import read_config
+from attnlab.runs.plugins import run_stored_plugins
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime import hosts
 from attnlab.runtime.devices import total_memory
 from attnlab.runtime.storage import locate
-from attnlab.training.optimizer import OPTIMIZERS, AdamW, make_optimizer
+from attnlab.training.configuring import configure, with_useful_metric
+from attnlab.training.optimizer import CHOICES, make_optimizer
 from attnlab.training.preparing import PreparedData, open_prepared, prepare_data, within_reach
-from attnlab.training.resuming import (
-    check_same_plugins,
-    check_same_settings,
-    inherit_model,
-    keep_sticky,
-)
 
 log = logging.getLogger(__name__)
 
-_CHOICES = {**CHOICES, "train.optimizer": OPTIMIZERS}
+_TABLES = "model.transformer.max_positions", "model.convs2s.max_positions"
 _WRITE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
@@ -94,15 +86,16 @@ def _write_errors(workdir: Workdir) -> Iterator[None]:
         ) from error
 
 
-def _set_up(config: ConfigDict, workdir: Workdir) -> Run:
+def _set_up(given: ConfigDict, workdir: Workdir) -> Run:
     resumes = bool(workdir.steps())
-    config, plugins = checked_run(with_defaults(config), workdir if resumes else None)
-    if resumes:
-        check_same_settings(config, workdir.read_config(), workdir)
-        check_same_plugins(plugins, workdir)
-
+    config = configure(given, workdir if resumes else None)
     data = prepare_data(config, workdir)
-    run = _make_run(config, workdir, data)
+    if not resumes:
+        config = _fitted_to_data(config, data)
+    if config.search.length_ratio is None and len(data.source):
+        ratio = length_ratio(data.source, data.target, config.search.length_margin)
+        config = override(config, {"search.length_ratio": ratio}, Origin.STORED)
+    run = _make_run(config.lock(), workdir, data)
     remedy = "Raise data.vocab_size, or use another tokenizer."
     if parent := config.train.init_from:
         remedy = (
@@ -113,13 +106,45 @@ def _set_up(config: ConfigDict, workdir: Workdir) -> Run:
     for warning in run.data.summary.warnings(remedy):
         log.warning("%s", warning)
     if not resumes:
-        _avoid_useless_bleu(config, data.splits["dev"])
-        workdir.write_plugins(plugins)
-    if config.search.length_ratio is None and len(data.source):
-        margin = config.search.length_margin
-        config.search.length_ratio = length_ratio(data.source, data.target, margin)
-    workdir.write_config(config)
+        workdir.write_plugins([locate(name) for name in config.plugins])
+    workdir.write_config(config, layer(read_config(workdir)) if resumes else ())
     return run
+
+
+def _fitted_to_data(config: ConfigDict, data: PreparedData) -> ConfigDict:
+    """A new run's, with a metric that can work and enough learned positions."""
+    if is_task(config.data.train) and getattr(data.summary, "dropped", {}).get("long"):
+        raise UserError(
+            f"data.max_length={config.data.max_length} would drop the longer examples of "
+            f"{config.data.train}. Drop that setting, or give the task a smaller size."
+        )
+    config = with_useful_metric(config, data.splits["dev"])
+    blueprint = build_blueprint(config, *data.vocabulary.sizes)
+    if not blueprint.max_positions:
+        return config
+    needed = _longest(config, data, blueprint.has_encoder)
+    wider = {key: max(config[key], needed) for key in _TABLES}
+    config = override(config, wider, Origin.DEFAULT)
+    if (rows := build_blueprint(config, *data.vocabulary.sizes).max_positions or needed) < needed:
+        shorter = "Lower data.window" if config.data.running_text else "Shorten the pairs"
+        given = [key for key in _TABLES if origins(config)[key] == Origin.USER]
+        raise UserError(
+            f"The model has {rows:,} learned positions, and this run needs {needed:,}. {shorter}"
+            + "".join(f", or raise {key}" for key in given)
+            + "."
+        )
+    return config
+
+
+def _longest(config: ConfigDict, data: PreparedData, has_encoder: bool) -> int:
+    """The most positions that the model reads at once, in any split."""
+    if config.data.running_text:
+        return config.data.window
+    lengths = [np.stack([data.source.lengths, data.target.lengths], axis=1)]
+    source, target = data.vocabulary.source, data.vocabulary.target
+    for pairs in data.splits.values():
+        lengths.append(np.array([[len(source.encode(s)), len(target.encode(t))] for s, t in pairs]))
+    return int(max((own if has_encoder else own.sum(axis=1)).max() for own in lengths))
 
 
 def _make_run(config: ConfigDict, workdir: Workdir, data: PreparedData) -> Run:
@@ -130,7 +155,7 @@ def _make_run(config: ConfigDict, workdir: Workdir, data: PreparedData) -> Run:
 
 
 def build_optimizer(config: ConfigDict, blueprint: Blueprint) -> optax.GradientTransformation:
-    (construct,) = parts_of(config, _CHOICES).constructors("train.optimizer", config)
+    (construct,) = parts_of(config, CHOICES).constructors("train.optimizer", config)
     return make_optimizer(config.train, construct, blueprint.matrices)
 
 
@@ -144,22 +169,12 @@ def _require_memory(blueprint: Blueprint) -> None:
         )
 
 
-def _avoid_useless_bleu(config: ConfigDict, dev: list[Pair]) -> None:
-    references = [pair.target for pair in dev]
-    if config.train.metric == "bleu" and not Bleu(units_of(config.data, references)).suits(
-        references
-    ):
-        log.warning("%s chrF chooses the best checkpoint instead.", TOO_SHORT_FOR_BLEU)
-        config.train.metric = "chrf"
-
-
 def _follow(workdir: Workdir) -> Run:
-    for plugin in workdir.plugin_copies():  # of the files that this host's command names too
-        run_plugin(plugin)
-    config, data = workdir.read_config(), open_prepared(workdir)
+    run_stored_plugins(workdir, trust_code=True)  # this host's command names them too
+    config, data = read_config(workdir), open_prepared(workdir)
     if data is None:
         raise UserError(f"Cannot read the prepared data in {workdir}.")
-    return _make_run(resolve(config, _CHOICES), workdir, data)
+    return _make_run(resolve_stored(config, CHOICES), workdir, data)
 
 
 def _require_one_config(config: ConfigDict) -> None:
@@ -170,84 +185,3 @@ def _require_one_config(config: ConfigDict) -> None:
                 f"Hosts 0 and {host} differ in {', '.join(differing)}. Every host must run the "
                 f"same command."
             )
-
-
-def checked_run(
-    config: ConfigDict, resumed: Workdir | None, warn: bool = True
-) -> tuple[ConfigDict, list[Path]]:
-    """The resolved config, with what it takes over from a run that it resumes or fine-tunes.
-
-    It runs the plugins, and also returns their files.
-    """
-    plugins, stored = run_plugins(config), None
-    if resumed:
-        resumed.require_trained()
-        config = keep_sticky(config, stored := resumed.read_config())
-    if config.train.init_from:
-        config = inherit_model(config, resumed or Workdir(config.train.init_from))
-    config = checked_model(config) if warn else resolve(config, _CHOICES)
-    if resumed and stored and stored.train.metric == "chrf":
-        _avoid_useless_bleu(config, resumed.read_split("dev"))
-    if config.train.metric not in (offered := metrics_for(config.data.running_text)):
-        raise UserError(
-            f"For this kind of corpus, train.metric must be one of {', '.join(offered)}, not "
-            f"{config.train.metric}."
-        )
-    Bleu(units_of(config.data, []))  # for its checks
-    if not config.data.train:
-        example = "BOOK.txt" if config.data.running_text else "SOURCE_FILE,TARGET_FILE or PAIRS.tsv"
-        raise UserError(f"This config needs your corpus. Add --config.data.train={example}.")
-    return config, plugins
-
-
-def run_plugins(config: ConfigDict) -> list[Path]:
-    names = config.plugins if isinstance(config.plugins, list | tuple) else [config.plugins]
-    plugins = [locate(str(name)) for name in names]
-    config.plugins = tuple(map(str, plugins))
-    for plugin in plugins:
-        run_plugin(plugin)
-    return plugins
-
-
-def checked_model(config: ConfigDict) -> ConfigDict:
-    """The resolved config. Warns of settings that will not do what they seem to."""
-    config = resolve(config, _CHOICES)
-    for key in unread_settings(config):
-        log.warning("%s=%r has no effect: no part of this run reads it.", key, config[key])
-    parts = parts_of(config, _CHOICES)
-    parts.warn_of_namesakes()
-    model = config.model
-    if model.transformer.positions == "rotary" and model.attention.self_score != "scaled_dot":
-        (score,) = parts.constructors("model.attention.self_score", config)
-        size = model.attention.head_features or model.decoder.features // model.attention.heads
-        if not depends_on_distance_alone(score, size + size % 2):
-            log.warning(
-                "With rotary positions, the %s score depends on where two tokens stand, and not "
-                "on their distance alone. Use another score, or relative positions.",
-                model.attention.self_score,
-            )
-    return config
-
-
-def unread_settings(config: ConfigDict) -> list[str]:
-    """Those of a resolved config that were changed, and that nothing reads. Builds the model."""
-    parts = parts_of(config, _CHOICES)
-    build_blueprint(config, None, config.data.vocab_size, parts)
-    try:
-        parts.constructors("train.optimizer", config)[0]()
-    except ValueError as error:
-        raise UserError(f"{place_in_plugin(error)}{error}") from error
-    adamw = {f"train.{keyword.name}" for keyword in Part("", "", AdamW).keywords()}
-    other_corpus = "pairs" if config.data.running_text else "text"
-    known, unread = all_settings() | parts.settings, []
-    for key, value in flatten(config).items():
-        if setting := known.get(key):
-            if value == (setting.follows(config) if setting.follows else setting.default):
-                continue
-            if setting.corpus == other_corpus:
-                unread.append(key)
-        elif any(part.beside(keyword) == key for part, keyword in parts.owners.values()):
-            continue  # the flat form of a plugin's setting
-        is_a_parts = key.startswith("model.") or key in adamw or not setting
-        unread += [key] * (is_a_parts and key not in parts.read)
-    return unread

@@ -11,13 +11,12 @@ from jax.sharding import Mesh, NamedSharding
 from attnlab.batch import round_up
 from attnlab.data.batching import stream_count
 from attnlab.models.blueprint import Params, name_patterns
-from attnlab.models.build import build_blueprint
 from attnlab.runs import checkpoints
 from attnlab.runs.checkpoints import History
-from attnlab.runs.config import resolve
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime import hosts
 from attnlab.runtime.devices import BY_ROWS, fetch, join_rows, place, shardings
+from attnlab.training.configuring import parent_params
 from attnlab.training.setup import Run
 from attnlab.training.step import TrainState, state_mesh, state_shapes
 
@@ -59,10 +58,9 @@ def _first_params(run: Run) -> Params:
     """In fine-tuning, the parent's where name and shape agree. Those of a new part are new."""
     if not run.config.train.init_from:
         return run.blueprint.initialise(run.config.seed)
-    parent = Workdir(run.config.train.init_from)
-    shapes = build_blueprint(resolve(parent.read_config()), *run.data.vocabulary.sizes).shapes
-    old = checkpoints.load_params(parent, shapes)[1]
-    kept = {name: old[name] for name, x in run.blueprint.shapes.items() if shapes.get(name) == x}
+    old = parent_params(Workdir(run.config.train.init_from))
+    shapes = run.blueprint.shapes
+    kept = {name: x for name, x in old.items() if name in shapes and x.shape == shapes[name].shape}
     if unused := old.keys() - kept.keys():
         log.info("The parent's parameters that are not used: %s.", name_patterns(unused))
     if new := run.blueprint.shapes.keys() - kept.keys():

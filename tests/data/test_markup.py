@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from attnlab.config.resolve import override
+from attnlab.config.layers import override
 from attnlab.data.corpora import read_references
 from attnlab.data.readers.inputs import input_chunks
 from attnlab.errors import UserError

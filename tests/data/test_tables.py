@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnlab.config.resolve import override
+from attnlab.config.layers import override
 from attnlab.data.readers.inputs import input_chunks
 from attnlab.errors import UserError
 from tests.support import config_of, read

@@ -12,6 +12,7 @@ from attnlab.search.options import search_options
 from tests.support import ROOT, stored_params, tiny_config
 
 TINY = ROOT / "tests/fixtures/tiny_language_models"
+REFERENCE = json.loads((ROOT / "tests/fixtures/transformers_reference.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,11 @@ def test_log_probabilities_and_greedy_output_equal_those_of_transformers(tmp_pat
         ("gpt2", {"architectures": ["GPT2ForSequenceClassification"]}, "SequenceClassification"),
         ("gpt2", {"n_layer": 1}, "h.1."),
         ("gpt2", {"vocab_size": 40}, "vocab_size"),
-        ("gpt2", {"vocab_size": 50}, "shape"),
+        ("gpt2", {"vocab_size": 10**9}, "model.safetensors has the shape (48, 16)"),
+        ("gpt2", {"is_causal": False}, "is_causal"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ("llama", {"eos_token_id": [5, 48]}, "eos_token_id"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "rope_scaling"),
         ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -63,6 +68,47 @@ def test_a_feature_that_we_lack_is_refused_by_name(cli, tmp_path, name, change, 
     assert not (tmp_path / "run").exists()
 
 
+def _changed(name, folder, file="config.json", **change):
+    folder = shutil.copytree(TINY / name, folder)
+    content = json.loads((folder / file).read_text()) if (folder / file).exists() else {}
+    (folder / file).write_text(json.dumps(content | change))
+    return folder
+
+
+@pytest.mark.parametrize("number", range(len(REFERENCE["variations"])))
+def test_variations_of_a_config_are_read_as_transformers_reads_them(tmp_path, number):
+    name, change, wanted = REFERENCE["variations"][number]
+    import_model(str(_changed(name, tmp_path / "model", **change)), tmp_path / "run")
+    found = attnlab.load(tmp_path / "run").score("head ace bee fed a dab gag").token_log_probs
+    np.testing.assert_allclose(found[: len(wanted)], wanted, atol=2e-4)
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+def test_generation_stops_at_every_end_token(tmp_path, file):
+    written = np.load(TINY / "llama/expected.npz")["greedy_0"].tolist()
+    folder = _changed("llama", tmp_path / "model", file, eos_token_id=[5, written[2]])
+    import_model(str(folder), tmp_path / "run")
+    ((best,),) = attnlab.load(tmp_path / "run")._model.generate(["a"], search_options())
+    assert len(best.tokens) == written.index(written[2]) + 1
+
+
+def test_damaged_files_are_named(cli, tmp_path):
+    def refusal(folder):
+        return cli("import", f"--model={folder}", f"--workdir={tmp_path}/run").refusal
+
+    folder = _changed("llama", tmp_path / "a", "model.safetensors.index.json", weight_map=["a"])
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors["model.norm.weight"][3] = np.nan
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    assert "model.safetensors of" in refusal(folder) and "NaN" in refusal(folder)
+    (folder / "model.safetensors").unlink()
+    assert "model.safetensors.index.json" in refusal(folder)
+    described = json.loads((TINY / "llama/tokenizer.json").read_text())["model"]
+    described["vocab"]["a"] = 10**9
+    folder = _changed("llama", tmp_path / "b", "tokenizer.json", model=described)
+    assert "tokenizer.json of" in refusal(folder)
+
+
 def test_integer_weights_and_a_damaged_tokenizer_are_refused(cli, tmp_path):
     folder = shutil.copytree(TINY / "llama", tmp_path / "model")
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
@@ -74,10 +120,11 @@ def test_integer_weights_and_a_damaged_tokenizer_are_refused(cli, tmp_path):
     assert "Cannot read tokenizer.json" in cli("import", *flags).refusal
 
 
-def test_overrides_run_the_weights_under_other_settings(llama, caplog):
+def test_overrides_run_the_weights_under_other_settings(llama):
     text, window = "head ace bee fed a dab gag", {"model.window.size": 4}
-    whole = attnlab.load(llama, overrides=window).score(text).token_log_probs
-    assert "model.window.size=4 has no effect" in caplog.text
+    whole = attnlab.load(llama).score(text).token_log_probs
+    with pytest.raises(attnlab.UserError, match=r"no effect.*model\.decoder\.mixers=window"):
+        attnlab.load(llama, overrides=window)
     narrow = attnlab.load(llama, overrides=window | {"model.decoder.mixers": "window"})
     same = np.isclose(narrow.score(text).token_log_probs, whole, atol=1e-5)
     assert same.tolist() == [True] * 4 + [False] * (len(whole) - 4)
@@ -94,12 +141,11 @@ def test_a_new_part_is_trained_beside_frozen_weights(llama, tmp_path):
         data__window=16,
         model__attention__sink=True,
         train__init_from=llama,
-        train__overrides="model.attention.sink",
         train__freeze="*,-*.sink,-*.1.*.query.*",
         train__steps=2,
     )
     attnlab.train(config, tmp_path / "run")
-    old, new = stored_params(llama), stored_params(tmp_path / "run")
+    old, new = stored_params(llama), stored_params(tmp_path / "run", 2)
     changed = {name for name in new if not np.array_equal(new[name], old.get(name, np.zeros(4)))}
     own = "0.self_attention.sink", "1.self_attention.sink"
     own += "1.self_attention.query.kernel", "1.self_attention.query.bias"

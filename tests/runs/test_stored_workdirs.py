@@ -1,6 +1,8 @@
 """The promise that a workdir of any release opens in every later one."""
 
+import csv
 import json
+import shlex
 import shutil
 
 import jax
@@ -8,9 +10,9 @@ import numpy as np
 import pytest
 
 import attnlab
-from attnlab.config.resolve import override
-from attnlab.config.settings import flatten
+from attnlab.config.layers import override
 from attnlab.runs import checkpoints
+from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import FORMAT_VERSION, Workdir
 from tests.fixtures.make_workdirs import next_losses, says, write_inputs
 from tests.support import STORED, TRANSFORMER, model, stored_params
@@ -18,8 +20,10 @@ from tests.support import STORED, TRANSFORMER, model, stored_params
 WORKDIRS = sorted(path for path in STORED.parent.glob("*/*") if path.is_dir())
 
 
-def test_every_format_has_stored_workdirs():
-    assert {w.parent.name for w in WORKDIRS} == {f"format_{n + 1}" for n in range(FORMAT_VERSION)}
+def test_every_earlier_format_has_stored_workdirs():
+    assert {w.parent.name for w in WORKDIRS} == {
+        f"format_{n + 1}" for n in range(FORMAT_VERSION - 1)
+    }
 
 
 @pytest.mark.parametrize("workdir", WORKDIRS, ids=lambda path: f"{path.parent.name}-{path.name}")
@@ -54,21 +58,49 @@ def test_those_losses_would_show_a_lost_optimizer_state(tmp_path, monkeypatch):
 
 def test_a_resumed_workdir_takes_the_new_format_and_keeps_its_meaning(tmp_path, own_registries):
     copy = shutil.copytree(STORED / "rotary_plugin", tmp_path / "run")
-    config = override(
-        attnlab.base_config(), flatten(json.loads((copy / "config.json").read_text()))
-    )
-    config.plugins = [copy / "plugins/0_cool.py"]
-    config.train.steps += 1
-    config.search.beam_size = 1
+    given = {"plugins": [copy / "plugins/0_cool.py"], "train.steps": 601, "search.beam_size": 1}
+    config = override(attnlab.base_config(), given)
     for _ in range(2):
         assert attnlab.train(config, copy)["step"] == 601
     assert json.loads((copy / "manifest.json").read_text())["format_version"] == FORMAT_VERSION
-    stored = Workdir(copy).read_config().model
+    stored = read_config(Workdir(copy)).model
     assert (stored.attention.rotate_first, stored.cool.dropout, stored.cool.warmth) == (
         True,
         0,
         1.5,
     )
+
+
+@pytest.mark.parametrize("name", ["lstm_text", "flat_plugin", "half_fine_tune"])
+def test_a_run_resumes_by_its_own_command(cli, tmp_path, monkeypatch, own_registries, name):
+    monkeypatch.chdir(tmp_path)
+    write_inputs()
+    workdir = Workdir(shutil.copytree(STORED.with_name("format_2") / name, name))
+    before, (*_, last) = workdir.read_results(), workdir.commands()
+    command = shlex.split(last["command"])[1:]
+    if name == "flat_plugin":
+        assert "Did you mean model.cool.warmth?" in cli(*command).refusal
+        command = [flag.replace("attention.warmth", "cool.warmth") for flag in command]
+    assert cli(*command).status == 0
+    after = workdir.read_results()
+    assert after["step"] == before.get("step", 20)
+    assert after["loss"] == pytest.approx(before.get("loss", after["loss"]), rel=1e-4)
+
+
+def test_a_stored_study_gives_its_table_without_training(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("subprocess.Popen", None)
+    write_inputs()
+    stored = STORED.parents[1] / "studies/format_2"
+    shutil.copytree(stored, "study")
+    assert cli("study", "--config=study.py", "--workdir=study").status == 0
+    old, new = (
+        [(row["variant"], row["test"], row["scores"]) for row in csv.DictReader(text.splitlines())]
+        for text in (
+            (folder / "results.csv").read_text() for folder in (stored, tmp_path / "study")
+        )
+    )
+    assert new == old
 
 
 @pytest.mark.parametrize("command", ["translate", "train"])

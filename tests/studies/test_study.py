@@ -7,18 +7,22 @@ import shutil
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
+import safetensors.numpy
 
 from attnlab.errors import UserError
 from attnlab.evaluation.metrics import Item, Units
+from attnlab.pretrained.importing import import_model
 from attnlab.runs.workdir import Workdir
 from attnlab.studies import running, tables, worker
 from attnlab.studies.comparison import Findings, compare
 from attnlab.studies.outcomes import Outcome
-from attnlab.studies.plan import plan_variants, require_unchanged
+from attnlab.studies.plan import plan_variants
 from attnlab.studies.report import write_report
 from tests.support import (
+    IMPORTS_ITS_FORMULA,
     LSTM,
     LSTM_TEXT,
     ROOT,
@@ -85,24 +89,15 @@ def test_it_resumes_goes_on_past_a_crash_and_skips_what_is_finished(
     assert "verdict holds for one shared setting" in " ".join(outcome.out.split())
     assert "parameter counts differ by over 10%: wide has" in " ".join(outcome.out.split())
 
-    assert "reused" not in cli(*study(variants=TWO), "--dry_run").err
-    monkeypatch.setattr("attnlab.studies.study.code_hash", lambda: "another")
-    assert (
-        "2 of the runs are reused although attnlab's code"
-        in cli(*study(variants=TWO), "--dry_run").err
-    )
-    stored = next(tmp_path.glob("out/runs/wide*/config.json"))
-    stored.write_text(stored.read_text().replace('"adam_b2": 0.98', '"adam_b2": 0.9'))
-    assert "the default of train.adam_b2" in cli(*study(variants=TWO), "--dry_run").err
 
+@pytest.fixture
+def jobs(monkeypatch, own_registries):
+    """Runs the workers in this process, which spares a test many starts of Python."""
 
-def test_tuning_on_dev_and_a_test_set_that_is_added_later(cli, study, tmp_path, monkeypatch):
     def in_this_process(workers, run):
-        """Spares the test ten starts of Python."""
         jobs.append(running._job(run, running.Share([], {})))
-        monkeypatch.setattr(
-            sys, "stdin", io.TextIOWrapper(io.BytesIO(json.dumps(jobs[-1]).encode()))
-        )
+        text = json.dumps(jobs[-1], default=os.fspath)
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
         try:
             worker._work()
         except UserError as error:
@@ -110,6 +105,10 @@ def test_tuning_on_dev_and_a_test_set_that_is_added_later(cli, study, tmp_path, 
 
     jobs = []
     monkeypatch.setattr(running._Workers, "run", in_this_process)
+    return jobs
+
+
+def test_tuning_on_dev_and_a_test_set_that_is_added_later(cli, study, tmp_path, jobs):
     fields = {
         "variants": TWO,
         "metric": "accuracy",
@@ -145,7 +144,9 @@ def test_variants_that_are_alike_are_named_and_share_their_runs(cli, study):
     outcome = cli(*study(variants={"transformer": {}, "lstm": lstm}, grid=grid), "--dry_run")
     assert "'lstm, heads=1' and 'lstm, heads=2' build the same model" in outcome.err
     assert len({line.split("\t")[-1] for line in outcome.lines}) == 3
-    assert "nothing to compare" in cli(*study(variants={"lstm": lstm}, grid=grid)).refusal
+    assert "heads=1 has no effect" in cli(*study(variants={"lstm": lstm}, grid=grid)).refusal
+    shared = "--config.model.attention.heads=2", "--dry_run"
+    assert cli(*study(variants={"transformer": {}, "lstm": lstm}), *shared).status == 0
 
 
 def test_runs_share_the_gpus_or_the_cores(monkeypatch):
@@ -178,13 +179,70 @@ def test_a_run_gets_a_new_folder_when_its_config_data_or_plugin_changes(cli, stu
     assert not (tmp_path / "out").exists()
 
 
-def test_a_file_that_changes_during_a_study_is_noticed(tmp_path):
+def test_a_file_that_changes_during_a_study_is_noticed(tmp_path, jobs):
     config = tiny_config(write_reversals(tmp_path / "pairs.tsv"))
     (run,) = plan_variants({"only": config}, tmp_path)["only"]
-    require_unchanged(run.config, run.folder)
     write_reversals(tmp_path / "pairs.tsv", seed=1)
-    with pytest.raises(UserError, match="has changed"):
-        require_unchanged(run.config, run.folder)
+    assert "has changed" in running._Workers.run(None, run)
+
+
+def test_what_a_study_does_unless_it_is_asked_otherwise(tmp_path):
+    def planned(**values):
+        config = tiny_config(write_reversals(tmp_path / "pairs.tsv"), **values)
+        config = plan_variants({"only": config}, tmp_path)["only"][0].config
+        return config.data.hold_out_test, config.train.patience
+
+    assert planned() == (True, 0)
+    assert planned(data__test="", train__patience=5) == (False, 5)
+
+
+def test_a_parents_weights_are_part_of_a_runs_identity(tmp_path):
+    def digest(parent):
+        config = tiny_config(write_reversals(tmp_path / "pairs.tsv"), train__init_from=parent)
+        return plan_variants({"only": config}, tmp_path)["only"][0].digest
+
+    folder = shutil.copytree(ROOT / "tests/fixtures/tiny_t5/tied", tmp_path / "t5")
+    for name in "ab":
+        import_model(str(folder), tmp_path / name)
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    safetensors.numpy.save_file(
+        {n: 2 * x for n, x in tensors.items()}, folder / "model.safetensors"
+    )
+    import_model(str(folder), tmp_path / "c")
+    assert digest(tmp_path / "a") == digest(tmp_path / "b") != digest(tmp_path / "c")
+
+
+def test_changed_code_warnings_and_foreign_plugins(cli, study, tmp_path, jobs, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "formula.py").write_text("SCALE = 1.0\n")
+    (plugin := tmp_path / "mine.py").write_text(IMPORTS_ITS_FORMULA)
+    mine = {"plugins": [str(plugin)], "model.attention.score": "mine"}
+    command = *study(variants={"plain": {}, "mine": mine}), "--jobs=1"
+    assert "on the test set" in " ".join(cli(*command).out.split())
+
+    first = _listed(cli, *command)
+    (tmp_path / "out/logs").mkdir()
+    (tmp_path / "out/logs" / f"{Path(first[1][2]).name}.log").write_text("warning: No GPU.\n")
+    assert "Warning from mine: No GPU." in cli(*command).out
+    for name in ("results.md", "results.csv", "results.tex", "report.html"):
+        text = (tmp_path / "out" / name).read_text()
+        assert "Warning from mine: No GPU." in text and "on the test set" in text
+
+    monkeypatch.setattr("formula.SCALE", 0.5)
+    plain, changed = _listed(cli, *command)
+    assert plain == first[0] and changed[0] == "new" and changed[2] != first[1][2]
+    monkeypatch.setattr("formula.SCALE", 1.0)
+    assert _listed(cli, *command) == first
+
+    next(tmp_path.glob("out/runs/mine*/plugins/*")).write_text("raise SystemExit")
+    assert "--trust_code" in cli(*command).refusal
+
+
+def test_only_finished_seeds_of_one_config_are_compared(cli, tmp_path):
+    flags = "study", f"--workdir={tmp_path}", f"--compare=a={LSTM}"
+    assert "no seeds of one" in cli(*flags, f"--compare=b={LSTM},{TRANSFORMER}").refusal
+    half = STORED.with_name("format_2") / "half_fine_tune"
+    assert "10 of its 20 steps" in cli(*flags, f"--compare=b={half}").refusal
 
 
 def test_a_grid_and_its_shards(cli, study):

@@ -13,6 +13,7 @@ from attnlab.inference import compiled
 from attnlab.models.build import build_blueprint
 from attnlab.runs.config import resolve
 from attnlab.runs.metrics_log import read_metrics
+from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime import devices
 from attnlab.training import loop
@@ -74,7 +75,7 @@ def test_sharded_state_on_four_devices_and_restored_on_fewer(corpus, tmp_path, m
     for count in (1, 2):
         with monkeypatch.context() as patch:
             patch.setattr(jax, "devices", lambda count=count: jax.local_devices()[:count])
-            with set_up(saved.read_config(), saved) as run:
+            with set_up(read_config(saved), saved) as run:
                 trainer = loop.Trainer(run)
         assert trainer.mesh.size == count
         assert_identical(devices.fetch(trainer._state.params), got)

@@ -6,7 +6,7 @@ from attnlab.conformance.suite import cases_of_model
 from attnlab.runs.metrics_log import read_metrics
 from attnlab.runs.plugins import run_plugin
 from attnlab.runs.workdir import Workdir
-from attnlab.training.setup import checked_model
+from attnlab.training.configuring import configure
 from tests.support import tiny_flags
 
 PLUGIN = """
@@ -55,7 +55,7 @@ class Mine(models.recurrent.GRUDecoder):
 """
 CHOICES = {
     "model__attention__score": "covering",
-    "model__attention__penalty": 0.5,
+    "model__covering__penalty": 0.5,
     "model__attention__normaliser": "cool",
     "model__encoder__kind": "bag",
     "model__decoder__kind": "mine",
@@ -96,7 +96,7 @@ def test_a_workdir_with_plugins_loads_only_on_trust(cli, corpus, tmp_path, plugi
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model__attention__penalti": 2}, "Did you mean model.attention.penalty"),
+        ({"model__attention__penalty": 2}, "Did you mean model.covering.penalty"),
         ({"model__decoder__kind": "transformer"}, "carries state"),
     ],
 )
@@ -130,28 +130,41 @@ class Unused(Second):
 
 
 @pytest.mark.parametrize(
-    ("given", "first", "second", "warning"),
+    ("given", "first", "second"),
     [
-        ({}, (4, 0.25, 1), 2, "reads its own model.first.dropout=0.25"),
-        ({"model.dropout": 0.3, "model.attention.heads": 8}, (8, 0.25, 1), 2, "own"),
-        ({"model.first.heat": 5, "model.first.dropout": 0.5}, (4, 0.5, 5), 2, "own"),
-        ({"model.attention.heat": 7, "model.attention.dropout": 0.1}, (4, 0.1, 7), 7, ""),
-        ({"model.attention.heat": 7, "model.second.heat": 3}, (4, 0.25, 7), 3, "own"),
-        ({"model.unused.heat": 3}, (4, 0.25, 1), 2, "model.unused.heat=3.0 has no effect"),
+        ({}, (4, 0.25, 1), 2),
+        ({"model.attention.dropout": 0.1, "model.attention.heads": 8}, (8, 0.25, 1), 2),
+        ({"model.first.heat": 5, "model.first.dropout": 0.5}, (4, 0.5, 5), 2),
+        ({"model.second.heat": 3}, (4, 0.25, 1), 3),
     ],
 )
-def test_each_plugin_has_its_own_settings(own_registries, caplog, given, first, second, warning):
+def test_each_plugin_has_its_own_settings(own_registries, given, first, second):
     exec(TWINS, names := {"__name__": "twins"})
     chosen = {"model.attention.score": "first", "model.attention.normaliser": "second"}
-    config = checked_model(attnlab.load_config("default", chosen | given))
+    configure(attnlab.load_config("default", chosen | given))
     assert names["built"] == {"first": first, "second": second}
-    assert warning in caplog.text and bool(warning) == bool(caplog.text)
-    assert checked_model(config).to_dict() == config.to_dict()  # as when it is read from a workdir
+    with pytest.raises(attnlab.UserError, match=r"no effect.*normaliser=unused"):
+        configure(attnlab.load_config("default", chosen | {"model.unused.heat": 3}))
+
+
+@pytest.mark.parametrize("decay", [0, 0.01, 0.1])
+def test_an_optimizers_setting_has_one_key(own_registries, decay):
+    @attnlab.register_optimizer("own")
+    class Own(attnlab.Optimizer):
+        def __init__(self, *, weight_decay=0.5):
+            seen.append(weight_decay)
+
+    seen, chosen = [], {"train.optimizer": "own"}
+    configure(attnlab.load_config("transformer", chosen), needs_corpus=False)
+    configure(attnlab.load_config("default", chosen | {"train.own.weight_decay": decay}))
+    assert seen == [0.5, decay]
+    with pytest.raises(attnlab.UserError, match=r"Set train\.own\.weight_decay instead"):
+        configure(attnlab.load_config("default", chosen | {"train.weight_decay": decay}))
 
 
 def test_rotary_positions_with_the_mlp_score_draw_a_warning(caplog):
     rotary = {"model.transformer.positions": "rotary", "model.attention.self_score": "mlp"}
-    checked_model(attnlab.load_config("default", rotary))
+    configure(attnlab.load_config("default", rotary))
     assert "not on their distance alone" in caplog.text
 
 
@@ -230,7 +243,7 @@ def test_a_mixer_a_task_a_metric_and_an_optimizer_of_ones_own(
     own |= {"model__decoder__mixers": "idle,attention", "model__decoder__layers": 3}
     outcome = cli(*tiny_flags("double/4-6:train", tmp_path / "run", plugins=plugin, **own))
     assert outcome.lines[-1].startswith("brevity")
-    assert "train.weight_decay=0.05 has no effect" in outcome.err
+    assert "warning" not in outcome.err  # of the weight decay that the preset left
     rows = read_metrics(Workdir(tmp_path / "run"))
     assert {round(row["rent_loss"], 5) for row in rows if row["split"] == "train"} == {0.5}
     assert len({(row["loss"], row["brevity"]) for row in rows if row["split"] == "dev"}) == 1

@@ -9,6 +9,7 @@ import attnlab
 from attnlab.data.readers.tfds import read_tfrecords
 from attnlab.runs.checkpoints import load_history
 from attnlab.runs.metrics_log import read_metrics
+from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
 from attnlab.training.run import code_commit
 from tests.support import (
@@ -79,7 +80,7 @@ def test_a_corpus_may_move_and_be_saved_again_but_not_change(cli, corpus, finish
 def test_raising_the_steps_keeps_the_warm_up_and_logs_both_rates(cli, corpus, finished):
     outcome = cli(*tiny_flags(corpus, finished, train__steps=10, train__warmup_steps=None))
     assert "from 6 to 10, and the learning rate at step 6 from 0 to 0.0015" in outcome.err
-    assert Workdir(finished).read_config().train.warmup_steps == 2
+    assert read_config(Workdir(finished)).train.warmup_steps == 2
     assert Workdir(finished).read_results()["step"] == 10
 
 
@@ -102,7 +103,10 @@ def test_early_stopping_keeps_the_best_checkpoint(corpus, tmp_path):
 def test_the_clock_stops_a_run_and_takes_checkpoints(corpus, tmp_path, undisturbed):
     results = attnlab.train(tiny_config(corpus, train__max_minutes=1e-9), tmp_path)
     assert (results["stopped_by"], results["step"]) == ("train.max_minutes", 1)
-    attnlab.train(tiny_config(corpus, train__checkpoint_minutes=1e-9, train__keep=9), tmp_path)
+    attnlab.train(
+        tiny_config(corpus, train__checkpoint_minutes=1e-9, train__keep=9, train__max_minutes=0),
+        tmp_path,
+    )
     assert Workdir(tmp_path).steps() == [1, 2, 3, 4, 5, 6]
     assert_identical(stored_params(tmp_path), stored_params(undisturbed))
     stopped, wanted = (load_history(Workdir(one)) for one in (tmp_path, undisturbed))
@@ -157,7 +161,12 @@ def test_each_item_is_kept_and_evaluate_writes_the_same(cli, finished, tmp_path)
 
 
 def test_the_test_set_can_be_cut_or_skipped_and_the_command_is_recorded(cli, corpus, tmp_path):
-    flags = tiny_flags(corpus, tmp_path, data__test=corpus, train__metric="token_error_rate")
+    flags = tiny_flags(
+        corpus,
+        tmp_path,
+        data__test=write_reversals(tmp_path / "test.tsv", seed=5),
+        train__metric="token_error_rate",
+    )
     first, *scores = cli(*flags, "--config.train.test_items=4").lines
     assert first.startswith("test set, 4 items")
     assert [line[:8] for line in scores] == ["sequence", "token er", "perplexi"]  # no BLEU or chrF
@@ -171,11 +180,14 @@ def test_the_test_set_can_be_cut_or_skipped_and_the_command_is_recorded(cli, cor
 def test_bleu_chooses_no_checkpoint_among_single_words(cli, tmp_path):
     rows = write_reversals(corpus := tmp_path / "a.tsv").read_text().splitlines()
     corpus.write_text("".join(row[: row.index("\t") + 2] + "\n" for row in rows))
-    for _ in range(2):  # the second time resumes
+    assert (
+        "Choose another" in cli(*tiny_flags(corpus, tmp_path / "b", train__metric="bleu")).refusal
+    )
+    for is_new in (True, False):
         outcome = cli(*tiny_flags(corpus, tmp_path / "run"))
-        assert "chrF chooses the best checkpoint" in outcome.err
+        assert ("chrF chooses the best checkpoint" in outcome.err) == is_new
         assert outcome.lines[1].split()[:5] == ["BLEU", "-", "BLEU", "cannot", "work"]
-    assert Workdir(tmp_path / "run").read_config().train.metric == "chrf"
+    assert read_config(Workdir(tmp_path / "run")).train.metric == "chrf"
 
 
 @pytest.mark.parametrize("name", ["config.json", "manifest.json", "splits/dev.json"])

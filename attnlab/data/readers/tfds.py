@@ -19,7 +19,7 @@ from tensorflow_datasets.core import read_only_builder, visibility
 from tensorflow_datasets.core.utils import gcs_utils
 
 from attnlab.batch import in_chunks
-from attnlab.config.resolve import override
+from attnlab.config.layers import override
 from attnlab.data.readers import multi30k
 from attnlab.data.readers.formats import Record, Records
 from attnlab.data.readers.tables import Table, open_records

@@ -1,0 +1,127 @@
+"""Reads what earlier formats stored in today's terms. docs/workdirs.md lists the steps."""
+
+import contextlib
+import functools
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from attnlab.config.inherit import is_import
+from attnlab.config.layers import Config, Origin, flatten, nest, override
+from attnlab.config.presets import preset_names
+from attnlab.errors import UserError
+from attnlab.models.build import all_settings, build_blueprint
+from attnlab.models.positions import training_length
+from attnlab.runs.checkpoints import load_params
+from attnlab.runs.config import parts_of, resolve_stored, with_defaults
+from attnlab.runs.workdir import Workdir
+
+_ADDED = "output_bias,decoder.bridge.*"  # what formats 1 and 2 added to an imported model
+
+
+def read_config(workdir: Workdir) -> Config:
+    """A run's config, with the origins that its values had. Its plugins should have been run."""
+    stored, manifest = flatten(workdir.stored_config()), workdir.manifest()
+    version = manifest["format_version"]
+    if version < 2 and "data.running_text" not in stored:
+        stored |= _from_format_1(with_defaults(nest(stored)), stored)
+    if version < 3:
+        config = with_defaults(nest(stored))
+        stored |= _from_format_2(config)
+        stored |= _of_old_import(config, workdir) if is_import(config) else {}
+        manifest |= _origins_in(workdir.commands())
+    config = with_defaults(nest(stored, dict.fromkeys(stored, Origin.STORED)))
+    values, given = flatten(config), manifest.get("given", ())
+    known = all_settings()
+    with contextlib.suppress(UserError):  # its parts are unknown to a caller that builds no model
+        known = parts_of(config).known()
+    sources = {
+        key: Origin.USER if key in given and key in known else Origin.STORED for key in values
+    }
+    return nest(values, sources, manifest.get("preset"))
+
+
+def _from_format_1(config: ConfigDict, stored: Mapping[str, Any]) -> dict[str, Any]:
+    changes = {"data.running_text": config.model.encoder.kind == "none"}
+    if config.model.transformer.positions == "rotary":
+        changes["model.attention.rotate_first"] = True
+    # A plugin's keyword took the value of any setting of its name, whatever its own default.
+    with contextlib.suppress(UserError):
+        for key, (part, keyword) in parts_of(config).owners.items():
+            namesakes = [n for n in (part.beside(keyword), part.below_root(keyword)) if n in stored]
+            changes |= {key: stored[namesakes[0]]} if namesakes else {}
+    return changes
+
+
+def _from_format_2(config: ConfigDict) -> dict[str, Any]:
+    model, halves = config.model, (config.model.encoder.kind, config.model.decoder.kind)
+    tables = [model.convs2s.max_positions or 256] * ("convs2s" in halves)
+    if "transformer" in halves and model.transformer.positions == "learned":
+        tables.append(model.transformer.max_positions)
+    outgrown = any(rows < training_length(config) for rows in tables)
+    return {"data.keep_overlap": True, "model.share_last_position": outgrown}
+
+
+def _origins_in(commands: list[dict[str, Any]]) -> dict[str, Any]:
+    """As far as the recorded command lines tell."""
+    lines = [shlex.split(one["command"]) for one in commands]
+    flags = [word for line in lines if line[:2] == ["attnlab", "train"] for word in line]
+    given = [found[1] for word in flags if (found := re.match(r"--config\.([^=]+)", word))]
+    names = [word.removeprefix("--config=") for word in flags if word.startswith("--config=")]
+    name = ["default", *names][-1] if flags else None
+    return {"given": given, "preset": name if name in preset_names() else None}
+
+
+# Imports of formats 1 and 2 have their tables divided by the root of the width, and parameters that
+# the original lacks. That gives the same probabilities, but does not train as the original does.
+
+
+def _of_old_import(config: ConfigDict, workdir: Workdir) -> dict[str, Any]:
+    changes = {"model.scale_embeddings": False, "model.without_parameters": _ADDED}
+    if not config.data.running_text:
+        return changes | {"model.scale_output": config.model.tie_output}
+    if config.model.transformer.bias and config.model.transformer.gated:
+        changes["model.without_parameters"] = ",".join([_ADDED, *_zero_biases(str(workdir.path))])
+    return changes | {"model.transformer.scale_positions": False, "model.hide_special_tokens": True}
+
+
+@functools.cache
+def _zero_biases(path: str) -> list[str]:
+    """A Llama with some biases was given all."""
+    sums: dict[str, float] = {}
+    for name, array in _old_params(Workdir(path), "best", 1)[1].items():
+        if name.startswith("decoder.stack.") and name.endswith(".bias"):
+            pattern = f"*.{'.'.join(name.split('.')[-3:])}"
+            sums[pattern] = sums.get(pattern, 0) + np.abs(array).sum()
+    return [pattern for pattern, total in sums.items() if not total]
+
+
+def _old_params(workdir: Workdir, checkpoint: str | int, count: int) -> tuple[list[int], Any]:
+    config = resolve_stored(nest(flatten(workdir.stored_config())))
+    shapes = build_blueprint(config, *workdir.read_vocabulary().sizes).shapes
+    return load_params(workdir, shapes, checkpoint, count)
+
+
+def read_params(
+    workdir: Workdir,
+    shapes: Mapping[str, jax.ShapeDtypeStruct],
+    checkpoint: str | int = "best",
+    count: int = 1,
+) -> tuple[list[int], dict[str, Any]]:
+    """As `load_params`, for the model that `read_config` describes."""
+    stored = override(with_defaults(ConfigDict()), flatten(workdir.stored_config()))
+    if workdir.manifest()["format_version"] >= 3 or not is_import(stored):
+        return load_params(workdir, shapes, checkpoint, count)
+    steps, params = _old_params(workdir, checkpoint, count)
+    root, is_t5 = np.float32(stored.model.features**0.5), not stored.data.running_text
+    for name in params:
+        if name == "target_table" or name.endswith("positions.table.embedding"):
+            params[name] = params[name] * root
+        elif not is_t5 and (name == "output_table" or ".final_norm." in name):
+            params[name] = params[name] * (root if name == "output_table" else 1 / root)
+    return steps, {name: params[name] for name in shapes}

@@ -1,0 +1,132 @@
+"""What a run's result depends on, and whether a folder holds that run already."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from attnlab.config.layers import flatten, layer
+from attnlab.errors import UserError
+from attnlab.evaluation.evaluate import read_examples
+from attnlab.runs.checkpoints import load_history
+from attnlab.runs.config import parts_of, resolve_stored, unread_settings
+from attnlab.runs.migrations import read_config
+from attnlab.runs.workdir import Workdir
+from attnlab.runtime.storage import locate, subfolders
+from attnlab.training.optimizer import CHOICES
+from attnlab.training.preparing import input_hashes, preparation_of
+from attnlab.training.probe import computes_the_same, probe
+
+log = logging.getLogger(__name__)
+
+# What counts is the content of the files that these name, wherever they are.
+_FILES = re.compile(r"plugins|data\.(train|dev|test|\w*sentencepiece_model)|train\.init_from")
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    settings: dict[str, Any]  # those that are read, and that change the result
+    hashes: dict[str, str]  # of the corpora, the tokenizers and the parent
+    plugins: list[str]
+
+    @property
+    def digest(self) -> str:
+        return _digest(dataclasses.astuple(self))
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def _file_hashes(paths: list[Path]) -> list[str]:
+    return [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
+
+
+def effective_settings(config: ConfigDict) -> dict[str, Any]:
+    known, ignored = parts_of(config, CHOICES).known(), {"seed", *unread_settings(config, CHOICES)}
+    ignored |= {"data.hold_out_test"} if config.data.test else set()
+    return {
+        key: list(value) if isinstance(value, tuple) else value
+        for key, value in flatten(config).items()
+        if key not in ignored and known[key].changes_result and not _FILES.fullmatch(key)
+    }
+
+
+class Contents:
+    """Hashes of what configs name. Each corpus is read once, which also finds its faults."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Any] = {}
+
+    def identity(self, config: ConfigDict) -> Identity:
+        plugins = _file_hashes([locate(name) for name in config.plugins])
+        if (key := f"{config.data} {config.train.init_from} {plugins}") not in self._known:
+            self._known[key] = preparation_of(config.data).hashes | input_hashes(config)
+        return Identity(effective_settings(config), self._known[key], plugins)
+
+    def test_hash(self, corpus: str, config: ConfigDict) -> str:
+        if (key := f"{corpus} {config.data}") not in self._known:
+            self._known[key] = _digest(read_examples(corpus, config.data))
+        return self._known[key]
+
+
+def stored_runs(
+    stem: Path, config: ConfigDict, identity: Identity, trust_code: bool
+) -> tuple[dict[int, Path], frozenset[str]]:
+    """By seed, the folders that hold this run; and the names of the variant's other folders.
+
+    A run is known by what it holds, and not by its name, whose digest a release may change.
+    """
+    found, taken, now, stale = dict[int, Path](), set[str](), None, 0
+    for path in subfolders(stem.parent):
+        named = re.fullmatch(rf"{stem.name}-seed(\d+)-([0-9a-f]{{10}})(-\d+)?", path.name)
+        if not (named and (workdir := Workdir(path)).steps()):
+            continue
+        taken.add(path.name)
+        if _file_hashes(workdir.plugin_copies()) != identity.plugins:
+            if named[2] != identity.digest:
+                continue
+            if not trust_code:
+                raise UserError(
+                    f"{path} holds other plugins than the study names. If you trust their code, "
+                    f"add --trust_code. Else delete that folder."
+                )
+        if int(named[1]) not in found and _holds(workdir, identity):
+            now = now or probe(config)
+            if computes_the_same(workdir, resolve_stored(read_config(workdir), CHOICES), now):
+                found[int(named[1])] = path
+            else:
+                stale += int(named[1]) not in found
+    if stale and not found:
+        log.info("The code of %s computes something else now, so it is trained anew.", stem.name)
+    return found, frozenset(taken)
+
+
+def _holds(workdir: Workdir, identity: Identity) -> bool:
+    if workdir.hashes() != identity.hashes:
+        return False
+    stored = read_config(workdir)
+    given, values = layer(stored), flatten(stored)
+
+    def agrees(key: str, wanted: Any) -> bool:
+        if values.get(key) == wanted:
+            return True
+        if key == "train.patience":  # it makes no difference until it stops the run
+            history = load_history(workdir)
+            stopped = (
+                0 < values[key] <= history.stale_evaluations and history.step < stored.train.steps
+            )
+            return not wanted and not stopped
+        from_data = {  # what preparing the data may have made of a value that was left open
+            "length_ratio": wanted is None,
+            "metric": (wanted, values.get(key)) == ("bleu", "chrf"),
+            "max_positions": isinstance(wanted, int) and (values.get(key) or 0) > wanted,
+        }
+        return key not in given and from_data.get(key.rpartition(".")[2], False)
+
+    return all(agrees(key, value) for key, value in identity.settings.items())

@@ -1,0 +1,176 @@
+"""The config of a run that is to train: new, fine-tuned or resumed."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from attnlab.attention.multi_head import depends_on_distance_alone
+from attnlab.config import inherit
+from attnlab.config.layers import Origin, layer, origins, override, with_origin
+from attnlab.data.pairs import Pair
+from attnlab.errors import UserError
+from attnlab.evaluation.evaluate import TOO_SHORT_FOR_BLEU, units_of
+from attnlab.evaluation.metrics import Bleu, metrics_for
+from attnlab.models.blueprint import Params
+from attnlab.models.build import all_settings, build_blueprint
+from attnlab.runs.checkpoints import load_history
+from attnlab.runs.config import parts_of, require_effect, resolve, resolve_stored, with_defaults
+from attnlab.runs.migrations import read_config, read_params
+from attnlab.runs.plugins import run_plugin
+from attnlab.runs.workdir import Workdir
+from attnlab.runtime.storage import locate
+from attnlab.training.optimizer import CHOICES, make_schedule
+
+log = logging.getLogger(__name__)
+
+
+def configure(
+    config: ConfigDict,
+    resumed: Workdir | None = None,
+    *,
+    needs_corpus: bool = True,
+    needs_effect: bool = True,
+) -> ConfigDict:
+    """Runs the plugins, and resolves the layers. Each key of the user's counts, or is refused."""
+    config = with_defaults(config)
+    # The config of a loaded model may serve as a preset.
+    config = with_origin(config, layer(config, Origin.STORED), Origin.PRESET)
+    plugins = run_plugins(config)
+    if resumed:
+        config = _resumed(config, resumed, plugins)
+    elif config.train.init_from:
+        config = _fine_tuned(config, Workdir(config.train.init_from))
+    else:
+        config = resolve(config, CHOICES)
+    if needs_effect:
+        require_effect(config, CHOICES)
+    _warn_of_absolute_positions(config)
+    if config.train.metric not in (offered := metrics_for(config.data.running_text)):
+        raise UserError(
+            f"For this kind of corpus, train.metric must be one of {', '.join(offered)}, not "
+            f"{config.train.metric}."
+        )
+    Bleu(units_of(config.data, []))  # for its checks
+    if needs_corpus and not config.data.train:
+        example = "BOOK.txt" if config.data.running_text else "SOURCE_FILE,TARGET_FILE or PAIRS.tsv"
+        raise UserError(f"This config needs your corpus. Add --config.data.train={example}.")
+    return config
+
+
+def run_plugins(config: ConfigDict) -> list[Path]:
+    names = config.plugins if isinstance(config.plugins, list | tuple) else [config.plugins]
+    plugins = [locate(str(name)) for name in names]
+    if plugins:
+        config.plugins = tuple(map(str, plugins))
+    for plugin in plugins:
+        run_plugin(plugin)
+    return plugins
+
+
+def with_useful_metric(config: ConfigDict, dev: list[Pair]) -> ConfigDict:
+    references = [pair.target for pair in dev]
+    if config.train.metric != "bleu" or Bleu(units_of(config.data, references)).suits(references):
+        return config
+    if origins(config)["train.metric"] == Origin.USER:
+        raise UserError(f"{TOO_SHORT_FOR_BLEU} Choose another train.metric, such as chrf.")
+    log.warning("%s chrF chooses the best checkpoint instead.", TOO_SHORT_FOR_BLEU)
+    return override(config, {"train.metric": "chrf"}, Origin.STORED)
+
+
+def _warn_of_absolute_positions(config: ConfigDict) -> None:
+    model = config.model
+    if model.transformer.positions == "rotary" and model.attention.self_score != "scaled_dot":
+        (score,) = parts_of(config).constructors("model.attention.self_score", config)
+        size = model.attention.head_features or model.decoder.features // model.attention.heads
+        if not depends_on_distance_alone(score, size + size % 2):
+            log.warning(
+                "With rotary positions, the %s score depends on where two tokens stand, and not "
+                "on their distance alone. Use another score, or relative positions.",
+                model.attention.self_score,
+            )
+
+
+def _require_its_plugins(config: ConfigDict, workdir: Workdir) -> None:
+    workdir.require_trained()
+    if workdir.plugin_copies() and not config.plugins:
+        raise UserError(
+            f"{workdir} needs the code in {', '.join(map(str, workdir.plugin_copies()))}. If you "
+            f"trust it, list it in --config.plugins."
+        )
+
+
+# Fine-tuning
+
+
+def _fine_tuned(config: ConfigDict, workdir: Workdir) -> ConfigDict:
+    _require_its_plugins(config, workdir)
+    stored = read_config(workdir)
+    parent = with_origin(resolve_stored(stored), layer(stored), Origin.USER)
+    config = resolve(inherit.fine_tuning(config, parent, all_settings()), CHOICES)
+    inherit.require_same_tokenizer(config, parent, parts_of(config, CHOICES).known())
+    own = ", ".join(key for key in layer(config) if key.startswith("model."))
+    log.info(
+        "Fine-tuning %s%s, at a learning rate of %g.",
+        *(workdir, f" with your {own}" * bool(own), config.train.learning_rate),
+    )
+    return config
+
+
+def parent_params(parent: Workdir) -> Params:
+    config, sizes = resolve_stored(read_config(parent)), parent.read_vocabulary().sizes
+    return read_params(parent, build_blueprint(config, *sizes).shapes)[1]
+
+
+def parent_hashes(parent: Workdir) -> dict[str, str]:
+    vocabulary, weights = parent.read_vocabulary(), hashlib.sha256()
+    for _, array in sorted(parent_params(parent).items()):
+        weights.update(array.tobytes())
+    content = vocabulary.source.to_bytes() + vocabulary.target.to_bytes()
+    return {
+        "train.init_from": hashlib.sha256(content).hexdigest(),
+        "train.init_from:weights": weights.hexdigest(),
+    }
+
+
+# Resuming
+
+
+def _resumed(config: ConfigDict, workdir: Workdir, plugins: Sequence[Path]) -> ConfigDict:
+    _require_its_plugins(config, workdir)
+    new, old = ([p.read_bytes() for p in paths] for paths in (plugins, workdir.plugin_copies()))
+    require_same_content(["plugins"] * (new != old), workdir)
+    stored = read_config(workdir)
+    if inherit.is_import(stored):
+        raise UserError(
+            f"{workdir} holds an imported model. To fine-tune it, choose another --workdir and "
+            f"add --config.train.init_from={workdir}."
+        )
+    stored = with_origin(resolve_stored(stored, CHOICES), layer(stored), Origin.USER)
+    known = parts_of(stored, CHOICES).known()
+    config = resolve(inherit.resuming(config, stored, known, workdir), CHOICES)
+    inherit.require_same_run(config, stored, parts_of(config, CHOICES).known(), workdir)
+    done = load_history(workdir).step
+    if config.train.steps < done:
+        raise UserError(
+            f"{workdir} has trained for {done} steps, more than train.steps={config.train.steps}. "
+            f"Raise train.steps, or choose another --workdir."
+        )
+    if config.train.steps != stored.train.steps:
+        log.info(
+            "train.steps goes from %d to %d, and the learning rate at step %d from %.3g to %.3g.",
+            *(stored.train.steps, config.train.steps, done),
+            *(float(make_schedule(c.train)(done)) for c in (stored, config)),
+        )
+    return config
+
+
+def require_same_content(changed: Sequence[str], workdir: Workdir) -> None:
+    """`changed` has the settings that name files which differ from the run's."""
+    if changed:
+        raise UserError(
+            f"{workdir} holds a different run: the content of {' and '.join(sorted({*changed}))} "
+            f"has changed. Restore it to resume, or choose another --workdir."
+        )
