@@ -85,18 +85,24 @@ def _programs(blueprint, dtype="bfloat16"):
         yield name, run.trace([blueprint.shapes], *inputs)
 
 
-def _products(jaxpr):
-    """The products of two matrices, less those in a kernel or marked as meant to be float32."""
+def _equations(jaxpr):
+    """All, less those inside a kernel or marked as meant to be float32."""
     for equation in jaxpr.eqns:
-        name = equation.primitive.name
-        if name == "pallas_call" or "in_float32" in str(equation.source_info.name_stack):
-            continue
-        if name == "dot_general":
-            sides = zip(equation.invars, *equation.params["dimension_numbers"], strict=True)
-            if all(x.aval.ndim > len(summed) + len(batch) for x, summed, batch in sides):
-                yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from _products(inner)
+        if "in_float32" not in str(equation.source_info.name_stack):
+            yield equation
+            if equation.primitive.name != "pallas_call":
+                for inner in jaxprs_in_params(equation.params):
+                    yield from _equations(inner)
+
+
+def _products(jaxpr):
+    """The factors of each product of two matrices."""
+    for equation in _equations(jaxpr):
+        if equation.primitive.name == "dot_general":
+            factors = [x.aval for x in equation.invars]
+            sides = zip(factors, *equation.params["dimension_numbers"], strict=True)
+            if all(x.ndim > len(summed) + len(batch) for x, summed, batch in sides):
+                yield factors
 
 
 def _lower(blueprint, platform):
@@ -106,9 +112,14 @@ def _lower(blueprint, platform):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert "callback" not in text  # nothing leaves the device
         with_kernel |= {name} if KERNELS[platform] in text else set()
+        for one in _equations(traced.jaxpr):
+            if one.primitive.name.startswith("dot_product_attention"):
+                assert len({x.aval.shape[0] for x in one.invars if x.aval.ndim == 4}) == 1, (
+                    "cuDNN's mask has other rows than its queries, as happens under vmap"
+                )
         # Scores are float32, and so is their gradient, which is one factor in the backward pass.
         enough = any if name == "training" else all
-        factors = [[x.aval for x in one.invars] for one in _products(traced.jaxpr.jaxpr)]
+        factors = list(_products(traced.jaxpr))
         wide = [pair for pair in factors if not enough(x.dtype == jnp.bfloat16 for x in pair)]
         assert factors and not wide, f"float32 products in {name}"
     return with_kernel
@@ -198,6 +209,8 @@ def test_a_tpu_takes_the_path_that_it_has_at_any_precision(monkeypatch, chip, ha
         traced = jax.jit(gradient).trace(jnp.zeros((1, WIDTH, 16), jnp.bfloat16))
     assert (KERNELS["tpu"] in traced.lower(lowering_platforms=("tpu",)).as_text()) == has_kernel
     assert ("no TPU v4" in paths.pop()) != has_kernel
+    kernels = [str(one) for one in _equations(traced.jaxpr) if one.primitive.name == "pallas_call"]
+    assert not any("HIGHEST" in kernel for kernel in kernels)  # the chip's compiler refuses it
 
 
 def test_a_decay_is_not_rounded_to_bfloat16():
