@@ -1,26 +1,31 @@
-"""Attention as Flax NNX modules, for use in any model: nothing here imports the rest of attnlab.
+"""Attention as Flax NNX modules, for use in any model: they know nothing of the rest of attnlab.
 
 Attention is three steps: score, normalise, sum. In a mask, True means "may attend".
 """
 
 from attnlab.attention import gated_linear as gated_linear  # importing a mixer registers it
 from attnlab.attention import latent as latent
-from attnlab.attention.cache import KeyValueCache
+from attnlab.attention.cache import AttentionMemory, KeyValueCache
+from attnlab.attention.call import Call
 from attnlab.attention.dropout import dropout as apply_dropout
 from attnlab.attention.heads import HeadOutputs
 from attnlab.attention.kernels.linear_attention import linear_attention, linear_attention_recurrence
+from attnlab.attention.layer import AttentionLayer
 from attnlab.attention.masks import causal_mask, segment_mask
 from attnlab.attention.mixers import (
     Mixed,
     Mixer,
     MixerContext,
     MixerSpec,
+    SelfAttention,
+    WindowAttention,
     register_mixer,
     visible_keys,
 )
 from attnlab.attention.multi_head import MultiHeadAttention
 from attnlab.attention.normalisers import Normaliser, Softmax, register_normaliser
-from attnlab.attention.precision import Float32Param
+from attnlab.attention.precision import Float32Param, in_float32
+from attnlab.attention.registry import setting
 from attnlab.attention.rotary import rotate
 from attnlab.attention.scores import (
     BilinearScore,
@@ -32,10 +37,17 @@ from attnlab.attention.scores import (
     register_score,
 )
 from attnlab.attention.single_head import Attention
+from attnlab.attention.standalone import make_mixer
+
+# isort: split
+import attnlab.mechanisms  # noqa: F401 (last, since the gallery is written with the names above)
 
 __all__ = [
     "Attention",
+    "AttentionLayer",
+    "AttentionMemory",
     "BilinearScore",
+    "Call",
     "DotScore",
     "Float32Param",
     "HeadOutputs",
@@ -49,16 +61,21 @@ __all__ = [
     "Normaliser",
     "ScaledDotScore",
     "Score",
+    "SelfAttention",
     "Softmax",
     "StatefulScore",
+    "WindowAttention",
     "apply_dropout",
     "causal_mask",
+    "in_float32",
     "linear_attention",
     "linear_attention_recurrence",
+    "make_mixer",
     "register_mixer",
     "register_normaliser",
     "register_score",
     "rotate",
     "segment_mask",
+    "setting",
     "visible_keys",
 ]

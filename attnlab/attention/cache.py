@@ -1,11 +1,14 @@
-"""The KV cache: earlier keys and values, in arrays of fixed size."""
+"""KV caches: earlier keys and values, in arrays of fixed size."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
+
+from attnlab.attention.heads import Extras, Heads
+from attnlab.attention.masks import Visibility
 
 
 class KeyValueCache(NamedTuple):
@@ -44,19 +47,86 @@ class KeyValueCache(NamedTuple):
         raised: there `overflowed` turns true, and attention over the cache gives NaN.
         """
         new = keys.shape[2]
-        used = 0 if isinstance(self.length, jax.core.Tracer) else max(self.length.tolist())
-        if used + new > self.capacity:
-            raise ValueError(
-                f"The cache holds {self.capacity} positions and {used + new} are needed. "
-                f"Make it with a larger capacity."
-            )
+        written = _appended((self.keys, self.values), (keys, values), self.length)
+        return KeyValueCache._make([*written, self.length + (new if count is None else count)])
 
-        @jax.vmap
-        def write(row: Array, update: Array, start: Array) -> Array:
-            return jax.lax.dynamic_update_slice_in_dim(row, update.astype(row.dtype), start, axis=1)
 
-        return KeyValueCache(
-            write(self.keys, keys, self.length),
-            write(self.values, values, self.length),
-            self.length + (new if count is None else count),
+class AttentionMemory(NamedTuple):
+    """All that the queries of one call of `SelfAttention` attend to."""
+
+    keys: Heads  # after QK-norm and rotation
+    values: Heads
+    extras: Extras  # of the keys' tokens
+    visibility: Visibility  # which keys each query may see
+
+
+class AttentionCache(NamedTuple):
+    """The KV cache of `SelfAttention`. A token's key, value and extras always share a slot.
+
+    Position p is in slot p. A cache as large as the layer's window is a ring, and never full: there
+    p is in slot p mod the capacity.
+    """
+
+    slots: tuple[Heads, Heads, Extras]  # keys, values and extras, with the slots as axis 2
+    length: Int[Array, "batch"]  # the positions that each row has read
+
+    @classmethod
+    def like(cls, new: AttentionMemory, capacity: int) -> "AttentionCache":
+        """An empty one, for up to `capacity` positions of the kind in `new`."""
+        size = min(capacity, new.visibility.window or capacity)
+        slots = jax.tree.map(lambda x: jnp.zeros_like(x, shape=_resized(x, size)), new[:3])
+        return cls(slots, jnp.zeros(len(new.keys), jnp.int32))
+
+    @property
+    def capacity(self) -> int:
+        return self.slots[0].shape[2]
+
+    def extend(
+        self, new: AttentionMemory, positions: Int[Array, "batch new"]
+    ) -> tuple[AttentionMemory, "AttentionCache"]:
+        """What the new tokens attend to, themselves included, and the cache that holds them."""
+        window, indices = new.visibility.window, jnp.arange(self.capacity)[None]
+        length = self.length + jnp.count_nonzero(new.visibility.key_segments, axis=1)
+        if window and window == self.capacity:
+            # The new tokens attend to the ring and to each other, and only then take their slots.
+            seen = jax.tree.map(lambda *both: jnp.concatenate(both, axis=2), self.slots, new[:3])
+            start = self.length[:, None]
+            held = jnp.hstack([self._in_ring(self.length), start + jnp.arange(positions.shape[1])])
+            fresh = self._in_ring(length) - start
+            kept = jnp.where(fresh >= 0, self.capacity + fresh, indices)[:, None, :, None]
+            slots = jax.tree.map(lambda x: jnp.take_along_axis(x, kept, axis=2), seen)
+        else:
+            seen = slots = _appended(self.slots, new[:3], self.length)
+            held, window = indices, 0
+        segments = jnp.ones_like(positions), (held >= 0).astype(jnp.int32)
+        visibility = Visibility(positions, held, *segments, causal=True, window=window)
+        return AttentionMemory._make([*seen, visibility]), AttentionCache(slots, length)
+
+    def _in_ring(self, length: Int[Array, "batch"]) -> Int[Array, "batch capacity"]:
+        """The position in each slot of a ring that has read so many. Negative if none."""
+        last = length[:, None] - 1
+        return last - (last - jnp.arange(self.capacity)) % self.capacity
+
+
+def _resized(x: Array, length: int) -> tuple[int, ...]:
+    return *x.shape[:2], length, *x.shape[3:]
+
+
+def _appended(old: Any, new: Any, length: Int[Array, "batch"]) -> Any:
+    """Writes each array of `new` after the first `length` slots of its partner in `old`."""
+    capacity, count = old[0].shape[2], new[0].shape[2]
+    used = 0 if isinstance(length, jax.core.Tracer) else max(length.tolist())
+    if used + count > capacity:
+        raise ValueError(
+            f"The cache holds {capacity} positions and {used + count} are needed. "
+            f"Make it with a larger capacity."
         )
+
+    @jax.vmap
+    def write(row: Array, update: Array, start: Array) -> Array:
+        # JAX moves a write past the end back inside, which would give plausible, wrong numbers.
+        if jnp.issubdtype(row.dtype, jnp.floating):
+            update = jnp.where(start + count > capacity, jnp.nan, update)
+        return jax.lax.dynamic_update_slice_in_dim(row, update.astype(row.dtype), start, axis=1)
+
+    return jax.tree.map(lambda rows, updates: write(rows, updates, length), old, new)

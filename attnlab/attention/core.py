@@ -4,21 +4,23 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from attnlab.attention.dropout import DropoutKey, dropout
-from attnlab.attention.heads import Heads, grouped, weighted_sum
+from attnlab.attention.heads import Extras, Heads, WithExtras, weighted_sum
 from attnlab.attention.kernels import blocked, fused
-from attnlab.attention.masks import Visibility
+from attnlab.attention.masks import HIDDEN_SCORE, Visibility
 from attnlab.attention.normalisers import Normaliser, Softmax, normalise, soft_capped
-from attnlab.attention.scores import DotScore, ScaledDotScore, Score, is_pairwise, per_head
+from attnlab.attention.scores import DotScore, ScaledDotScore, Score, is_pairwise, of_all_heads
 
 Weights = Float[Array, "batch heads query key"]
 Distances = Int[Array, "#batch query key"]
 PositionBias = Callable[[Distances], Float[Array, "#batch heads query key"]]
+ScoreMod = Callable[[Weights, Extras, Extras, Distances], Weights]
 
 _paths: contextvars.ContextVar[set[str]] = contextvars.ContextVar("paths")
 
@@ -36,19 +38,24 @@ class AttentionCore:
     dropout: float = 0.0
     dropout_key: DropoutKey = None
     fused: bool = True
+    score_mod: ScoreMod | None = None
+    query_extras: Extras = dataclasses.field(default_factory=dict)  # for `score_mod`
+    key_extras: Extras = dataclasses.field(default_factory=dict)
 
-    def scores(self, queries: Heads, keys: Heads, distance: Distances) -> Weights:
-        by_group = grouped(queries, keys.shape[1])
-        scores = per_head(self.score, type(self.score).__call__, by_group, keys)
-        scores = soft_capped(scores.reshape(*queries.shape[:3], -1), self.soft_cap)
+    def scores(self, q: WithExtras, k: WithExtras, distance: Distances) -> Weights:
+        scores = soft_capped(of_all_heads(self.score, q.vectors, k.vectors), self.soft_cap)
         if self.position_bias:
             scores += self.position_bias(distance)
+        if self.score_mod:
+            scores = _modified(self.score_mod, scores, q.extras, k.extras, distance)
         return scores if self.bias is None else scores + self.bias
 
-    def weights(self, queries: Heads, keys: Heads, visibility: Visibility) -> Weights:
-        mask, distance = visibility.mask(), visibility.distance()
-        scores = self.scores(queries, keys, distance)
-        return normalise(self.normaliser, scores, mask[:, None], distance[:, None], self.sink)
+    def weights(self, q: WithExtras, k: WithExtras, visibility: Visibility) -> Weights:
+        mask, distance = visibility.mask()[:, None], visibility.distance()
+        scores = self.scores(q, k, distance)
+        if self.score_mod:  # it hides a key with -inf
+            mask &= ~(scores < HIDDEN_SCORE / 2)
+        return normalise(self.normaliser, scores, mask, distance[:, None], self.sink)
 
     def attend(
         self,
@@ -59,18 +66,19 @@ class AttentionCore:
         return_weights: bool = True,
     ) -> tuple[Heads, Weights | None]:
         """Under `jit`, a fast path never makes weights that nobody reads."""
-        heads = self._fast_path(queries, keys, values, visibility)
+        q, k = WithExtras(queries, self.query_extras), WithExtras(keys, self.key_extras)
+        heads = self._fast_path(q, k, values, visibility)
         if heads is not None and not return_weights:
             return heads, None
-        weights = self.weights(queries, keys, visibility)
+        weights = self.weights(q, k, visibility)
         if heads is None:
             heads = weighted_sum(dropout(weights, self.dropout, self.dropout_key), values)
         return heads, weights
 
     def _fast_path(
-        self, queries: Heads, keys: Heads, values: Heads, visibility: Visibility
+        self, q: WithExtras, k: WithExtras, values: Heads, visibility: Visibility
     ) -> Heads | None:
-        paths, kind = _paths.get(set()), type(self.score)
+        paths, kind, queries, keys = _paths.get(set()), type(self.score), q.vectors, k.vectors
         to_both = {
             "fused attention is turned off": not self.fused,
             "the normaliser is not softmax": type(self.normaliser) is not Softmax,
@@ -80,6 +88,7 @@ class AttentionCore:
             "the score is not dot or scaled_dot": kind not in (DotScore, ScaledDotScore),
             "the weights have dropout": self.dropout > 0 and self.dropout_key is not None,
             "the scores have a bias by distance": self.position_bias is not None,
+            "the mixer has a score_mod": self.score_mod is not None,
             "there is a sink or a soft cap": self.sink is not None or self.soft_cap > 0,
         }
         reason = _first(to_both | fused.obstacles(queries, keys, values, visibility) | to_kernel)
@@ -95,7 +104,7 @@ class AttentionCore:
                 is_product = issubclass(kind, DotScore) or kind.rotates_prepared_keys
                 drop = self.dropout, self.dropout_key
                 heads, log_sum = blocked.attend(
-                    self.scores, queries, keys, values, visibility, *drop, is_product
+                    self.scores, q, k, values, visibility, *drop, is_product
                 )
                 if self.sink is not None:  # the keys' share is sum / (sum + exp(sink))
                     heads *= jax.nn.sigmoid(log_sum - self.sink[:, None])[..., None]
@@ -103,6 +112,27 @@ class AttentionCore:
             reason = "the score depends on more than its own query and key"
         paths.add(f"plain, because {reason}")
         return None
+
+
+def _modified(
+    score_mod: ScoreMod, scores: Weights, q: Extras, k: Extras, distance: Distances
+) -> Weights:
+    def for_each_head(x: Array) -> Array:
+        """An array for each key-value head serves the query heads of its group."""
+        group, rest = divmod(scores.shape[1], x.shape[1])
+        return x if x.shape[1] == 1 or group == 1 or rest else x.repeat(group, axis=1)
+
+    def one_row(*arrays: Any) -> Array:
+        return score_mod(*jax.tree.map(lambda x: x[None], arrays))[0]
+
+    q, k = jax.tree.map(for_each_head, (q, k))
+    # Row by row if they differ in their distances, whose batch axis would else meet the heads.
+    result = (score_mod if len(distance) == 1 else jax.vmap(one_row))(scores, q, k, distance)
+    if result.shape != scores.shape:
+        raise ValueError(
+            f"score_mod must keep the shape of the scores, {scores.shape}, not {result.shape}."
+        )
+    return result
 
 
 def _first(obstacles: dict[str, bool]) -> str | None:

@@ -44,7 +44,9 @@ class GatedLinearAttention(Mixer):
     In an encoder, the results of both directions are added.
     """
 
+    has_scores = False
     delta_rule: ClassVar[bool] = False
+    largest_beta = 1
 
     def __init__(
         self,
@@ -92,7 +94,7 @@ class GatedLinearAttention(Mixer):
         g = jnp.where(real, -jax.nn.softplus(rate.astype(jnp.float32)), 0)
         beta = None
         if self.beta:
-            q, k, beta = _unit(q), _unit(k), jax.nn.sigmoid(self.beta(x))
+            q, k, beta = _unit(q), _unit(k), self.largest_beta * jax.nn.sigmoid(self.beta(x))
         k *= real[..., None]
 
         def one_way(segments: Array, q: Array, k: Array, v: Array, g: Array, beta: Any) -> Any:
@@ -123,7 +125,9 @@ class GatedLinearAttention(Mixer):
 class GatedDeltaNet(GatedLinearAttention):
     """Gated DeltaNet (Yang et al., 2024), or with a decay for each channel Kimi's KDA.
 
-    Queries and keys have length 1, and the delta rule writes with beta = sigmoid(W_b x).
+    Queries and keys have length 1, and the delta rule writes with beta = sigmoid(W_b x). A step
+    multiplies the state by I - beta k k^T, with the eigenvalue 1 - beta. Doubling beta lets that
+    be negative, which parity needs (Grazzi et al., 2024).
     """
 
     delta_rule = True
@@ -135,9 +139,13 @@ class GatedDeltaNet(GatedLinearAttention):
         *,
         decay: Decay = "head",
         kernel: Kernel = 4,
+        negative_eigenvalues: Annotated[
+            bool, "Let beta reach 2, so that a step can flip the state's sign."
+        ] = False,
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(features, spec, decay=decay, kernel=kernel, rngs=rngs)
+        self.largest_beta = 2 if negative_eigenvalues else 1
 
 
 def _unit(x: Array) -> Array:

@@ -1,13 +1,21 @@
 """The heads axis, and the place where each head's output can be read, removed or replaced."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 Heads = Float[Array, "batch heads length head_features"]
+Extras = dict[str, Shaped[Array, "batch #heads length features"]]
+
+
+class WithExtras(NamedTuple):
+    """Queries or keys, and the arrays that travel with them. In all, the length is axis 2."""
+
+    vectors: Heads
+    extras: Extras
 
 
 class HeadOutputs(nnx.Module):

@@ -1,34 +1,25 @@
 """Multi-head latent attention (DeepSeek-V2, 2024), which caches one narrow vector a position."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 
-from attnlab.attention.cache import KeyValueCache
-from attnlab.attention.core import AttentionCore
-from attnlab.attention.heads import HeadOutputs, join_heads, split_heads
+from attnlab.attention.call import Call
+from attnlab.attention.core import Weights
+from attnlab.attention.heads import HeadOutputs, Heads, split_heads
 from attnlab.attention.kernels.matmul import Linear
-from attnlab.attention.mixers import (
-    Mixed,
-    Mixer,
-    MixerContext,
-    MixerSpec,
-    States,
-    Tokens,
-    register_mixer,
-    visible_keys,
-)
+from attnlab.attention.layer import States
+from attnlab.attention.mixers import Attend, MixerSpec, SelfAttention, register_mixer
 from attnlab.attention.registry import setting
 from attnlab.attention.rotary import rotate
 from attnlab.attention.scores import DotScore
 
 
 @register_mixer("latent")
-class LatentAttention(Mixer):
+class LatentAttention(SelfAttention):
     """c = RMSNorm(W_c x), and one rotary key r = rotate(W_r x) that all heads share.
 
     Head h has the key [U_h c; r] and the value V_h c. The cache holds only c and r. A decoding step
@@ -48,63 +39,48 @@ class LatentAttention(Mixer):
         ] = None,
         rngs: nnx.Rngs,
     ) -> None:
+        # It has other projections, no QK-norm and one score, so it builds its own parts.
         heads, size, attention = spec.heads, spec.head_features(features), spec.attention
-        self.size, self.rank = size, rank or -(-features // 2)
-        self.shared = rotary_features or 2 * -(-size // 4)
-        if self.shared % 2:
-            raise ValueError(f"rotary_features must be even, not {self.shared}.")
-        self.causal, self.rotary_base = spec.causal, spec.rotary_base
+        self.features, self.heads, self.head_features = features, heads, size
+        self.rank = rank or -(-features // 2)
+        self.rotary_features = rotary = rotary_features or 2 * -(-size // 4)
+        if rotary % 2:
+            raise ValueError(f"rotary_features must be even, not {rotary}.")
+        self.causal, self.fused = spec.causal, attention.fused
         self.dropout, self.soft_cap = attention.dropout, attention.soft_cap
+        self.base, self.rotary_base = spec.rotary_base, None  # the steps rotate a part themselves
+        self.query_norm, self.key_norm, self.rotate_first = None, None, True
 
         linear = partial(Linear, use_bias=spec.use_bias, rngs=rngs)
-        self.query = linear(features, heads * (size + self.shared))
-        self.down = linear(features, self.rank + self.shared)
+        self.query = linear(features, heads * (size + rotary))
+        self.down = linear(features, self.rank + rotary)
         self.norm = nnx.RMSNorm(self.rank, rngs=rngs)
         up = jax.random.normal(rngs.params(), (2, heads, self.rank, size)) * self.rank**-0.5
         self.key_kernel, self.value_kernel = nnx.Param(up[0]), nnx.Param(up[1])
-        self.score, self.fused = DotScore(size, size, rngs=rngs), attention.fused
+        self.score = DotScore(size, size, rngs=rngs)
         self.normaliser = attention.self_normaliser(rngs=rngs)
         self.sink = nnx.Param(jnp.zeros(heads)) if attention.sink else None
         self.gate = linear(features, heads * size) if attention.output_gate else None
         self.head_outputs = HeadOutputs(heads)
         self.output = linear(heads * size, features)
 
-    def initial_state(self, batch: int, capacity: int, dtype: DTypeLike) -> Any:
-        """The keys are [c; r]. The values are empty, since c serves as those too."""
-        both = (jnp.zeros((batch, 1, capacity, n), dtype) for n in (self.rank + self.shared, 0))
-        return KeyValueCache._make([*both, jnp.zeros(batch, jnp.int32)])
+    def queries(self, x: States, call: Call) -> Heads:
+        q = split_heads(self.query(x), self.head_features + self.rotary_features)
+        for_c, for_r = jnp.split(q * q.shape[-1] ** -0.5, [self.head_features], axis=-1)
+        return jnp.concatenate([for_c, rotate(for_r, call.positions, self.base)], axis=-1)
 
-    def mix(
-        self, x: States, segments: Tokens, positions: Tokens, state: Any, context: MixerContext
-    ) -> Mixed:
+    def keys_values(self, x: States, call: Call) -> tuple[Heads, Heads]:
+        """One head with the key [c; r]. Its values are empty, since c serves as those too."""
         c, r = jnp.split(self.down(x)[:, None], [self.rank], axis=-1)
-        keys = jnp.concatenate([self.norm(c), rotate(r, positions, self.rotary_base)], axis=-1)
-        keys, _, visibility, state = visible_keys(
-            keys, keys[..., :0], segments, positions, state, self.causal
-        )
-        queries = split_heads(self.query(x), self.size + self.shared)
-        for_c, for_r = jnp.split(queries * queries.shape[-1] ** -0.5, [self.size], axis=-1)
-        for_r = rotate(for_r, positions, self.rotary_base)
-        core = AttentionCore(
-            self.score,
-            self.normaliser,
-            soft_cap=self.soft_cap,
-            sink=None if self.sink is None else self.sink[...],
-            position_bias=context.position_bias,
-            dropout=self.dropout,
-            dropout_key=context.dropout_key,
-            fused=self.fused,
-        )
-        c, r = jnp.split(keys, [self.rank], axis=-1)
+        keys = jnp.concatenate([self.norm(c), rotate(r, call.positions, self.base)], axis=-1)
+        return keys, keys[..., :0]
+
+    def combine(self, attend: Attend, q: Heads, k: Heads, v: Heads) -> tuple[Heads, Weights]:
+        c, r = jnp.split(k, [self.rank], axis=-1)
         up_keys, up_values = self.key_kernel[...], self.value_kernel[...]
-        if x.shape[1] == 1:
-            queries = jnp.concatenate([for_c @ up_keys.mT, for_r], axis=-1)
-            sums, weights = core.attend(queries, keys, c, visibility)
-            heads = sums @ up_values
-        else:  # many queries as wide as c would outweigh the heads' own keys and values
-            keys = jnp.concatenate([c @ up_keys, r.repeat(len(up_keys), axis=1)], axis=-1)
-            queries = jnp.concatenate([for_c, for_r], axis=-1)
-            heads, weights = core.attend(queries, keys, c @ up_values, visibility)
-        if self.gate:
-            heads *= jax.nn.sigmoid(split_heads(self.gate(x), self.size))
-        return Mixed(self.output(join_heads(self.head_outputs(heads, positions))), state, weights)
+        if q.shape[2] > 1:  # many queries as wide as c would outweigh the heads' keys and values
+            keys = jnp.concatenate([c @ up_keys, r.repeat(self.heads, axis=1)], axis=-1)
+            return attend(q, keys, c @ up_values)
+        for_c, for_r = jnp.split(q, [self.head_features], axis=-1)
+        sums, weights = attend(jnp.concatenate([for_c @ up_keys.mT, for_r], axis=-1), k, c)
+        return sums @ up_values, weights

@@ -1,24 +1,28 @@
 """Mixers: all that a Transformer layer does across positions. Self-attention is the default."""
 
+import contextvars
 import dataclasses
-from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+import itertools
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from attnlab.attention.cache import KeyValueCache
-from attnlab.attention.core import PositionBias
+from attnlab.attention.cache import AttentionCache, AttentionMemory, KeyValueCache
+from attnlab.attention.call import Call
+from attnlab.attention.core import PositionBias, Weights
 from attnlab.attention.dropout import DropoutKey
-from attnlab.attention.heads import Heads
+from attnlab.attention.heads import Extras, Heads
+from attnlab.attention.layer import AttentionLayer, States
 from attnlab.attention.masks import Visibility
-from attnlab.attention.multi_head import MultiHeadAttention
 from attnlab.attention.registry import Registry, setting
 from attnlab.attention.spec import AttentionSpec
 
-States = Float[Array, "batch length features"]
 Tokens = Int[Array, "batch length"]
 
 
@@ -52,6 +56,7 @@ class MixerContext(NamedTuple):
     dropout_key: DropoutKey = None  # None outside training
     position_bias: PositionBias | None = None  # distances to scores, if the positions call for it
     packed: bool = True  # False if it is certain that no row holds several sequences
+    shared: dict[str, Any] | None = None  # arrays that a mixer adds here reach the layers above
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +73,9 @@ class Mixed:
 
 class Mixer(nnx.Module):
     """Moves information between positions. The layer adds the norm and the residual connection."""
+
+    # Set it to False if there are no scores to which ALiBi or relative positions could be added.
+    has_scores: ClassVar[bool] = True
 
     def __init__(self, features: int, spec: MixerSpec, *, rngs: nnx.Rngs) -> None:
         """A subclass's further keyword-only arguments are its settings."""
@@ -93,6 +101,36 @@ class Mixer(nnx.Module):
                 follows what the state has read. Padding must leave the state as it is.
         """
         raise NotImplementedError
+
+    def __call__(
+        self,
+        x: States,
+        segments: Tokens | None = None,
+        *,
+        dropout_key: DropoutKey = None,
+        shared: dict[str, Any] | None = None,
+    ) -> States:
+        """`mix` on whole sequences, for a model of your own. By default each row is one.
+
+        Mixers that read the layers below need one dict `shared` for all layers of a pass.
+        """
+        if x.ndim != 3:
+            raise ValueError(f"A mixer needs the axes (batch, length, features), not {x.shape}.")
+        output, after = _mix_sequences(self, x, segments, dropout_key, shared or {})
+        if shared is not None:
+            shared.update(after)
+        return output
+
+
+@jax.jit  # which drops the weights, whose size is the square of the length
+def _mix_sequences(
+    mixer: Mixer, x: States, segments: Tokens | None, key: DropoutKey, shared: dict[str, Any]
+) -> tuple[States, dict[str, Any]]:
+    context = MixerContext(key, packed=segments is not None, shared=shared)
+    segments = jnp.ones(x.shape[:2], jnp.int32) if segments is None else segments
+    slots = jnp.arange(x.shape[1])
+    starts = jax.lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), slots, 0), axis=1)
+    return mixer.mix(x, segments, slots - starts, None, context).output, shared
 
 
 MIXERS = Registry(Mixer)
@@ -125,7 +163,7 @@ def visible_keys(
     cache: KeyValueCache | None,
     causal: bool,
 ) -> Visible:
-    """The bookkeeping of a mixer whose state is a KV cache."""
+    """The bookkeeping of a `Mixer` whose state is a `KeyValueCache`."""
     if cache is None:
         return Visible(keys, values, Visibility.within(segments, causal=causal), None)
     cache = cache.append(keys, values, jnp.count_nonzero(segments, axis=1))
@@ -135,45 +173,139 @@ def visible_keys(
     return Visible(cache.keys, cache.values, visibility, cache)
 
 
+class Attend(Protocol):
+    def __call__(self, q: Heads, k: Heads, v: Heads) -> tuple[Heads, Weights]:
+        """Scores, masks, normalises and sums, on the fastest path that applies.
+
+        Returns the heads' outputs and the weights.
+        """
+
+
 @register_mixer("attention")
-class SelfAttention(MultiHeadAttention, Mixer):
-    """Multi-head self-attention. Its state is a KV cache."""
+class SelfAttention(AttentionLayer, Mixer):
+    """Multi-head self-attention, in steps that a subclass overrides.
+
+    They run in this order: `queries`; `memory`, which calls `keys_values`; and `combine`, whose
+    `attend` calls `score_mod`. Each serves training, prefill and decoding alike.
+    """
+
+    window = 0  # keys at this distance or more are hidden, and leave the cache; 0: none are
 
     def __init__(self, features: int, spec: MixerSpec, *, rngs: nnx.Rngs) -> None:
         options: dict[str, Any] = spec.attention.self_options() | {"use_bias": spec.use_bias}
         if spec.rotary_base:
             options |= {"rotary": True, "rotary_base": spec.rotary_base}
         super().__init__(features, **options, rngs=rngs)
-        self.causal = spec.causal
+        self.features, self.causal = features, spec.causal
+
+    def queries(self, x: States, call: Call) -> Heads:
+        """Before QK-norm and rotation."""
+        return self.split_heads(self.query(x))
+
+    def keys_values(self, x: States, call: Call) -> tuple[Heads, Heads]:
+        """Of the new tokens, before QK-norm and rotation. They have `key_value_heads` heads."""
+        return self.split_heads(self.key(x)), self.split_heads(self.value(x))
+
+    def memory(self, x: States, call: Call) -> AttentionMemory:
+        """Keys and values after QK-norm, rotation and the cache.
+
+        The extras that are set by now are cached with them. Later ones are only the queries'.
+        """
+        keys, values = (y.astype(x.dtype) for y in self.keys_values(x, call))
+        rules = {"causal": self.causal, "window": self.window, "packed": call.packed}
+        new = AttentionMemory(
+            self._placed_keys(keys, call.positions),
+            values,
+            call._checked_extras(),
+            Visibility.within(call.segments, **rules),
+        )
+        if call.state is None:
+            return new
+        cache = call.state.get("cache") or AttentionCache.like(new, call.capacity)
+        memory, call.state["cache"] = cache.extend(new, call.positions)
+        return memory
+
+    def score_mod(
+        self, scores: Weights, q: Extras, k: Extras, distance: Int[Array, "1 query key"]
+    ) -> Weights:
+        """Changes the scores, after any cap and position bias. A score of -inf hides its key.
+
+        It may be given any block of queries and keys, so each result must depend on its own pair
+        alone. No fused kernel runs if it is overridden.
+
+        Args:
+            scores: float32.
+            q, k: `call.extras` of those queries and those keys.
+            distance: the key's position minus the query's.
+        """
+        return scores
+
+    def combine(self, attend: Attend, q: Heads, k: Heads, v: Heads) -> tuple[Heads, Weights]:
+        """The heads' outputs, and the weights that `inspect` shows. It may call `attend` again."""
+        return attend(q, k, v)
 
     def initial_state(self, batch: int, capacity: int, dtype: DTypeLike) -> Any:
-        return self.empty_cache(batch, capacity, dtype)
+        """Zeros for the cache, and for all that the steps ask `call` to keep."""
+        below = _shared_below.get({})
+        x = jax.ShapeDtypeStruct((batch, 1, self.features), dtype)
+        state, shared = _first_step.eval_shape(self, x, below, capacity)
+        below.update(shared)
+        return jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), state)
 
     def mix(
         self, x: States, segments: Tokens, positions: Tokens, state: Any, context: MixerContext
     ) -> Mixed:
-        keys, values, _ = self.project(x, positions=positions)
-        seen = self._visible(keys, values, segments, positions, state)
-        output, weights = self.attend_visible(
-            x,
-            positions,
-            seen.keys,
-            seen.values,
-            dataclasses.replace(seen.visibility, packed=context.packed),
-            position_bias=context.position_bias,
-            dropout_key=context.dropout_key,
-        )
-        return Mixed(output, seen.cache, weights)
+        shared = {} if context.shared is None else context.shared
+        call = Call(segments, positions, state, shared, context.packed, capacity=0)
+        memory, numbers = self._read(x, call), itertools.count()
+        modifies = type(self).score_mod is not SelfAttention.score_mod
 
-    def _visible(
-        self, keys: Heads, values: Heads, segments: Tokens, positions: Tokens, state: Any
-    ) -> Visible:
-        return visible_keys(keys, values, segments, positions, state, self.causal)
+        def attend(q: Heads, k: Heads, v: Heads) -> Any:
+            key, number = context.dropout_key, next(numbers)
+            core = self._core(
+                position_bias=context.position_bias,
+                dropout_key=jax.random.fold_in(key, number) if number and key is not None else key,
+                score_mod=self.score_mod if modifies else None,
+                query_extras=call._checked_extras() if modifies else {},
+                key_extras=memory.extras if modifies else {},
+            )
+            return core.attend(q, k, v, memory.visibility)
+
+        heads, weights = self.combine(attend, call.queries, memory.keys, memory.values)
+        return Mixed(self._joined(heads.astype(x.dtype), x, positions), call.state, weights)
+
+    def _read(self, x: States, call: Call) -> AttentionMemory:
+        """The steps that get `call`, and so decide what the state holds."""
+        call.queries = self._placed_queries(self.queries(x, call).astype(x.dtype), call.positions)
+        return self.memory(x, call)
+
+
+# While a stack's first states are made: the shapes of what the layers so far have shared.
+_shared_below: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("shared_below")
+
+
+@partial(jax.jit, static_argnums=3)  # layers that are alike are then traced only once
+def _first_step(mixer: SelfAttention, x: States, shared: dict[str, Any], capacity: int) -> Any:
+    ones = jnp.ones(x.shape[:2], jnp.int32)
+    call = Call(ones, 0 * ones, {}, shared, False, capacity)
+    mixer._read(x, call)
+    return call.state, call.shared
+
+
+def initial_states(
+    mixers: Iterable[Mixer], batch: int, capacity: int, dtype: DTypeLike
+) -> tuple[Any, ...]:
+    """Of a stack, from the bottom up: a layer's state may depend on what those below it share."""
+    token = _shared_below.set({})
+    try:
+        return tuple(mixer.initial_state(batch, capacity, dtype) for mixer in mixers)
+    finally:
+        _shared_below.reset(token)
 
 
 @register_mixer("window")
 class WindowAttention(SelfAttention):
-    """Sliding-window attention. Its KV cache is a ring: position p is in slot p mod its size."""
+    """Sliding-window attention. Its KV cache is a ring of `size` slots."""
 
     def __init__(
         self,
@@ -190,32 +322,4 @@ class WindowAttention(SelfAttention):
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(features, spec, rngs=rngs)
-        self.size = size
-
-    def initial_state(self, batch: int, capacity: int, dtype: DTypeLike) -> Any:
-        return self.empty_cache(batch, min(self.size, capacity), dtype)
-
-    def _visible(
-        self, keys: Heads, values: Heads, segments: Tokens, positions: Tokens, state: Any
-    ) -> Visible:
-        if state is None:
-            visibility = Visibility.within(segments, causal=self.causal, window=self.size)
-            return Visible(keys, values, visibility, None)
-
-        def held(length: Array) -> Array:
-            """The position in each slot of a ring that has read so many. Negative if none."""
-            last = length[:, None] - 1
-            return last - (last - jnp.arange(state.capacity)) % state.capacity
-
-        # The new positions attend to the ring and to each other, and then take their slots.
-        start, length = state.length[:, None], state.length + jnp.count_nonzero(segments, axis=1)
-        keys, values = (
-            jnp.concatenate(x, axis=2) for x in zip(state, (keys, values), strict=False)
-        )
-        key_positions = jnp.hstack([held(state.length), start + jnp.arange(segments.shape[1])])
-        both = jnp.ones_like(positions), (key_positions >= 0).astype(jnp.int32)
-        visibility = Visibility(positions, key_positions, *both, causal=True, window=self.size)
-        new = held(length) - start
-        slots = jnp.where(new >= 0, state.capacity + new, jnp.arange(state.capacity))
-        ring = (jnp.take_along_axis(x, slots[:, None, :, None], axis=2) for x in (keys, values))
-        return Visible(keys, values, visibility, KeyValueCache._make([*ring, length]))
+        self.window = size

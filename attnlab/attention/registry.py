@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 
 Part = TypeVar("Part")
 Class = TypeVar("Class", bound=type)
+_GALLERY = "attnlab.mechanisms."
 
 
 class Registry(Generic[Part]):
@@ -16,25 +17,33 @@ class Registry(Generic[Part]):
         self.instances.append(self)
         self._base = base
         self.classes: dict[str, type[Part]] = {}
+        self._built_in: dict[str, type[Part]] = {}
         self.noun = base.__name__.lower()
 
     def register(self, name: str) -> Callable[[Class], Class]:
-        """A class decorator. A user's name may be registered anew, as a notebook cell does."""
+        """A class decorator. A user's name may be registered anew, as a notebook cell does.
+
+        So may a name from the gallery, whose files are there to be copied and changed.
+        """
         if not isinstance(name, str):
             raise TypeError(f'Give the {self.noun} a name: @register_{self.noun}("name").')
 
         def decorate(cls: Class) -> Class:
             if not issubclass(cls, self._base):
                 raise TypeError(f"{cls.__name__} must be a subclass of {self._base.__name__}.")
-            if name == "none" or name in self.built_in():
+            taken = self._built_in.get(name)
+            if name == "none" or (taken and not taken.__module__.startswith(_GALLERY)):
                 raise ValueError(f"The {self.noun} name {name!r} is built in. Choose another.")
+            if cls.__module__.startswith("attnlab.") and not taken:
+                self._built_in[name] = cls
             self.classes[name] = cls
             return cast(Class, cls)
 
         return decorate
 
     def built_in(self) -> dict[str, type[Part]]:
-        return {n: cls for n, cls in self.classes.items() if cls.__module__.startswith("attnlab.")}
+        """attnlab's own classes, even those whose names a plugin has taken."""
+        return dict(self._built_in)
 
     def names(self) -> list[str]:
         return list(self.classes)

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from attnlab.attention.heads import Heads, grouped
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.attention.registry import Registry, setting
 
@@ -67,8 +68,16 @@ def per_head(score: Score, method: Callable[..., Array], *arrays: Array) -> Arra
     return jax.vmap(method, (0, *[1] * len(arrays)), 1)(score, *arrays)
 
 
+def of_all_heads(
+    stacked: Score, queries: Heads, keys: Heads
+) -> Float[Array, "batch heads query key"]:
+    """There may be fewer heads of keys than of queries."""
+    scores = per_head(stacked, type(stacked).__call__, grouped(queries, keys.shape[1]), keys)
+    return scores.reshape(*queries.shape[:3], -1)
+
+
 def is_pairwise(stacked: Score, query_features: int, key_features: int) -> bool:
-    """Whether a score depends on its own query and key alone, as attention in blocks needs.
+    """Whether a score depends on its own query and key alone, as blockwise attention needs.
 
     A user's score is tried on a block and on the whole. Its parameters are drawn at random, since
     one that starts at zero could hide a dependence.

@@ -12,10 +12,11 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from attnlab.attention import Attention, Float32Param, HeadOutputs, MultiHeadAttention
+from attnlab.attention import Attention, AttentionLayer, Float32Param, HeadOutputs
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.batch import fill_rows
 from attnlab.models.positions import AbsolutePositions
+from attnlab.models.mixer_checks import check_mixers
 from attnlab.models.seq2seq import Seq2Seq
 from attnlab.models.transformer import Stack
 
@@ -90,6 +91,7 @@ class Blueprint:
                     f"randomness as a dropout_key, and makes constants where it uses them."
                 )
         self._variables = variables
+        self.why_positions_are_ignored = check_mixers(abstract)
         self.shapes = {
             _name(path): jax.ShapeDtypeStruct(variable.shape, variable.dtype)
             for path, variable in variables.items()
@@ -100,7 +102,7 @@ class Blueprint:
         stacked = tuple(
             _name((*path, "score", ""))
             for path, module in nnx.iter_modules(abstract)
-            if isinstance(module, MultiHeadAttention)
+            if isinstance(module, AttentionLayer)
         )
         self.matrices = {
             name: _is_matrix(name, array.shape[name.startswith(stacked) :])

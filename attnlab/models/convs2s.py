@@ -88,7 +88,7 @@ class ConvS2SEncoder(Encoder):
         return Memory(x, inputs.segments, inputs.positions, summary, {"values": values})
 
 
-class Source(NamedTuple):
+class ConvS2SMemory(NamedTuple):
     """The memory as the decoder's layers read it."""
 
     keys: tuple[Array | None, ...]  # as each layer's score prepared them
@@ -135,7 +135,7 @@ class DecoderLayer(nnx.Module):
         self,
         x: States,
         target: Inputs,
-        source: Source,
+        source: ConvS2SMemory,
         keys: Array,
         past: LayerState,
         dropout_key: DropoutKey,
@@ -211,7 +211,7 @@ class ConvS2SDecoder(Decoder):
             pasts.append(LayerState(layer.convolution.empty_ring(batch, dtype), state))
         values = memory.extras.get("values", memory.states)
         summary = self.bridge(memory.summary) if self.bridge else None
-        source = Source(tuple(keys), values, memory.segments, memory.positions, summary)
+        source = ConvS2SMemory(tuple(keys), values, memory.segments, memory.positions, summary)
         return DecoderState(source, ConvS2SState(tuple(pasts), jnp.zeros(batch, jnp.int32)))
 
     def read(self, state: DecoderState, inputs: Inputs) -> DecoderState:

@@ -159,7 +159,7 @@ class RecurrentEncoder(Encoder):
         )
 
 
-class Source(NamedTuple):
+class RecurrentMemory(NamedTuple):
     keys: Float[Array, "batch source key_features"]  # prepared by the score
     values: Float[Array, "batch source features"]
     mask: Bool[Array, "batch 1 source"]
@@ -252,7 +252,7 @@ class RecurrentDecoder(Decoder):
         if self.attention is None:
             return DecoderState(None, RecurrentState(cells, position))
         keys, score_state = self.attention.start(memory.states)
-        source = Source(keys, memory.states, (memory.segments != 0)[:, None])
+        source = RecurrentMemory(keys, memory.states, (memory.segments != 0)[:, None])
         context = jnp.zeros_like(memory.states[:, 0])
         return DecoderState(source, RecurrentState(cells, position, context, score_state))
 
@@ -264,7 +264,11 @@ class RecurrentDecoder(Decoder):
         return output, DecoderState(state.fixed, carry)
 
     def _advance(
-        self, source: Source, carry: RecurrentState, projected: Projected, dropout_key: DropoutKey
+        self,
+        source: RecurrentMemory,
+        carry: RecurrentState,
+        projected: Projected,
+        dropout_key: DropoutKey,
     ) -> tuple[RecurrentState, Float[Array, "batch 1 source"] | None]:
         """All that must be inside the loop over time."""
         attention_key, *layer_keys = split_key(dropout_key, len(self.layers))

@@ -16,6 +16,7 @@ from attnlab.attention.core import PositionBias
 from attnlab.attention.dropout import DropoutKey, dropout, split_key
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.attention.masks import Visibility
+from attnlab.attention.mixers import initial_states
 from attnlab.attention.registry import setting
 from attnlab.models.interfaces import (
     AttentionSpec,
@@ -68,7 +69,7 @@ class TransformerSettings:
         return nnx.LayerNorm(features, epsilon=self.norm_epsilon, use_bias=self.bias, rngs=rngs)
 
 
-class Source(NamedTuple):
+class TransformerMemory(NamedTuple):
     """The memory as the decoder's layers read it."""
 
     projected: Any  # keys and values for cross-attention: of each layer, or inside a layer its own
@@ -80,6 +81,15 @@ class Source(NamedTuple):
 class TransformerState(NamedTuple):
     mixers: tuple[Any, ...]  # each layer's state, which only its mixer understands
     position: Int[Array, "batch"]
+
+
+class LayerOutput(NamedTuple):
+    x: States
+    state: Any  # the mixer's
+    self_weights: Array | None
+    cross_weights: Array | None
+    losses: dict[str, Array]
+    shared: dict[str, Any]  # what the mixers so far pass up the stack
 
 
 class Residual(nnx.Module):
@@ -130,15 +140,16 @@ class Layer(nnx.Module):
         self,
         inputs: Inputs,
         state: Any,
-        source: Source | None,
+        source: TransformerMemory | None,
         position_bias: PositionBias | None,
         dropout_key: DropoutKey,
+        shared: dict[str, Any],
         packed: bool,
-    ) -> tuple[States, Any, Array | None, Array | None, dict[str, Array]]:
-        """Returns the output, the mixer's state, both kinds of weights, and the loss terms."""
+    ) -> LayerOutput:
         (x, segments, positions), cross_weights = inputs, None
         keys = split_key(dropout_key, 5)
-        context = MixerContext(keys[0], position_bias, packed)
+        shared = dict(shared)  # remat may call the layer again, with the dict from below
+        context = MixerContext(keys[0], position_bias, packed, shared)
         mixed = self.self_attention.mix(
             self.self_residual.before(x), segments, positions, state, context
         )
@@ -157,7 +168,7 @@ class Layer(nnx.Module):
 
         update = self.feed_forward(self.feed_forward_residual.before(x))
         x = self.feed_forward_residual.add(x, update, keys[4])
-        return x, mixed.state, mixed.weights, cross_weights, dict(mixed.losses)
+        return LayerOutput(x, mixed.state, mixed.weights, cross_weights, dict(mixed.losses), shared)
 
 
 class Stack(nnx.Module):
@@ -182,7 +193,7 @@ class Stack(nnx.Module):
                 f"Add layers, or shorten it."
             )
         kind, causal = settings.positions, memory is not None
-        self.rate, self.remat = rate, remat
+        self.features, self.rate, self.remat = features, rate, remat
         self.packed = True  # a caller that never packs rows says so, for the fused kernel's sake
         self.resize = Resize(input_features, features, rngs=rngs)
         learned = kind == "learned"
@@ -200,7 +211,7 @@ class Stack(nnx.Module):
     def __call__(
         self,
         inputs: Inputs,
-        source: Source | None = None,
+        source: TransformerMemory | None = None,
         states: tuple[Any, ...] | None = None,
         dropout_key: DropoutKey = None,
     ) -> Decoded:
@@ -215,11 +226,12 @@ class Stack(nnx.Module):
         run, outputs = jax.checkpoint(run) if self.remat else run, []
         if isinstance(x, jax.core.Tracer):  # layers that are alike are then compiled only once
             run = jax.jit(run)
+        shared: dict[str, Any] = {}
         for index, (layer, key) in enumerate(zip(self.layers, layer_keys, strict=True)):
             state = states[index] if states else None
             own = source._replace(projected=source.projected[index]) if source else None
-            x, *more, losses = run(
-                layer, inputs._replace(vectors=x), state, own, self.relative_bias, key
+            x, *more, losses, shared = run(
+                layer, inputs._replace(vectors=x), state, own, self.relative_bias, key, shared
             )
             outputs.append(more)
             for name, term in losses.items() if dropout_key is not None else ():
@@ -327,7 +339,7 @@ class TransformerDecoder(Decoder):
     def start(self, memory: Memory, capacity: int) -> DecoderState:
         batch, dtype = len(memory.states), memory.states.dtype
         mixers = (layer.self_attention for layer in self.stack.layers)
-        states = tuple(mixer.initial_state(batch, capacity, dtype) for mixer in mixers)
+        states = initial_states(mixers, batch, capacity, dtype)
         position = jnp.zeros(batch, jnp.int32)
         return DecoderState(self._source(memory), TransformerState(states, position))
 
@@ -343,10 +355,10 @@ class TransformerDecoder(Decoder):
         moving = TransformerState(decoded.carry, position + 1)
         return decoded.states[:, 0], DecoderState(source, moving)
 
-    def _source(self, memory: Memory) -> Source:
+    def _source(self, memory: Memory) -> TransformerMemory:
         projected: tuple[KeyValueCache | None, ...] = tuple(
             layer.cross_attention.project(memory.states) if layer.cross_attention else None
             for layer in self.stack.layers
         )
         summary = self.bridge(memory.summary) if self.bridge else None
-        return Source(projected, memory.segments, memory.positions, summary)
+        return TransformerMemory(projected, memory.segments, memory.positions, summary)

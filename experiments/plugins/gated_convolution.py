@@ -15,6 +15,8 @@ class GatedConvolution(Mixer):
     Its state is the last `kernel` - 1 values of u.
     """
 
+    has_scores = False  # so it takes no ALiBi or relative positions
+
     def __init__(self, features, spec, *, kernel=3, rngs):
         if kernel < 2:
             raise ValueError(f"The kernel must be at least 2, not {kernel}.")

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from attnlab.attention import MixerContext, MixerSpec, ScaledDotScore, Softmax
-from attnlab.attention.mixers import MIXERS
-from attnlab.models import AttentionSpec
+from attnlab.attention import MixerContext, make_mixer
 from attnlab.models.positions import Alibi
 from tests.support import softmax
 
@@ -17,23 +15,28 @@ X = np.random.default_rng(1).normal(size=(LENGTH, WIDTH))
 DISTANCE = np.arange(LENGTH) - np.arange(LENGTH)[:, None]
 
 
-def _mixer(name, causal=True, base=None, attention=(), **settings):
+def _mixer(name, causal=True, base=None, attention=(), layer=0, **settings):
     """With random parameters, which it also returns by name."""
-    spec = AttentionSpec(None, Softmax, ScaledDotScore, Softmax, HEADS, **dict(attention))
-    spec, random = MixerSpec(causal, 0, spec, False, base), np.random.default_rng(0)
-    mixer = nnx.eval_shape(lambda: MIXERS[name](WIDTH, spec, **settings, rngs=nnx.Rngs(0)))
+    settings |= {"causal": causal, "rotary_base": base, "layer": layer, "use_bias": False}
+    settings, random = settings | dict(attention), np.random.default_rng(layer)
+    mixer = nnx.eval_shape(lambda: make_mixer(name, WIDTH, HEADS, **settings, rngs=nnx.Rngs(0)))
     mixer = jax.tree.map(lambda x: np.float32(0.6 * random.normal(size=x.shape)), mixer)
     state = nnx.to_flat_state(nnx.state(mixer))
     return mixer, {".".join(path): np.float64(x[...]) for path, x in state}
 
 
-def _mix(mixer, bias=None):
-    def run(mixer):
-        inputs = jnp.float32(X)[None], jnp.ones((1, LENGTH), int), jnp.arange(LENGTH)[None]
-        mixed = mixer.mix(*inputs, None, MixerContext(None, bias))
+def _mix(mixer, bias=None, below=None):
+    """The layer `below` reads the text backwards, so that its input is another."""
+
+    def run(mixer, below):
+        x, tokens = jnp.float32(X)[None], (jnp.ones((1, LENGTH), int), jnp.arange(LENGTH)[None])
+        context = MixerContext(None, bias, shared={})
+        if below:
+            below.mix(x[:, ::-1], *tokens, None, context)
+        mixed = mixer.mix(x, *tokens, None, context)
         return mixed.output[0], mixed.weights[0]
 
-    return jax.jit(run)(mixer)
+    return jax.jit(run)(mixer, below)
 
 
 def _heads(x):
@@ -84,14 +87,22 @@ def test_latent_attention_equals_attention_over_expanded_keys_and_values():
     np.testing.assert_allclose(
         _mix(mixer)[0], _output(p, weights @ c @ p["value_kernel"]), atol=1e-5
     )
-    assert sum(x.size for x in mixer.initial_state(1, 100, jnp.float32)) == 100 * (3 + 2) + 1
+    assert (
+        sum(x.size for x in jax.tree.leaves(mixer.initial_state(1, 100, jnp.float32)))
+        == 100 * (3 + 2) + 1
+    )
 
 
 @pytest.mark.parametrize(
-    ("name", "decay", "causal"), [("gated_linear", "channel", False), ("gated_delta", "head", True)]
+    ("name", "decay", "causal", "more"),
+    [
+        ("gated_linear", "channel", False, {}),
+        ("gated_delta", "head", True, {}),
+        ("gated_delta", "head", True, {"negative_eigenvalues": True}),
+    ],
 )
-def test_gated_linear_attention_and_the_weights_that_it_shows(name, decay, causal):
-    mixer, p = _mixer(name, causal, decay=decay, kernel=2)
+def test_gated_linear_attention_and_the_weights_that_it_shows(name, decay, causal, more):
+    mixer, p = _mixer(name, causal, decay=decay, kernel=2, **more)
     inputs = X @ p["inputs.kernel"]
     mixed = p["taps"][0] * np.pad(inputs, [(1, 0), (0, 0)])[:-1] + p["taps"][1] * inputs
     q, k, v = map(_heads, np.split(mixed * _sigmoid(mixed), 3, axis=1))
@@ -105,7 +116,8 @@ def test_gated_linear_attention_and_the_weights_that_it_shows(name, decay, causa
             for t in order:
                 s, u = decays[h, t][:, None] * s, v[h, t]
                 if name == "gated_delta":
-                    u = _sigmoid(X[t] @ p["beta.kernel"])[h] * (u - s.T @ k[h, t])
+                    beta = (2 if more else 1) * _sigmoid(X[t] @ p["beta.kernel"])[h]
+                    u = beta * (u - s.T @ k[h, t])
                 s = s + np.outer(k[h, t], u)
                 heads[h, t] += s.T @ q[h, t] / SIZE**0.5
     gate, (output, weights) = _heads(X @ p["gate.kernel"]), _mix(mixer)
@@ -129,8 +141,7 @@ def test_a_step_is_the_same_program_at_any_length(name):
 
 def test_latent_attention_trains_in_about_the_memory_of_attention():
     def kept_for_the_gradient(name):
-        spec = MixerSpec(True, 0, AttentionSpec(None, Softmax, ScaledDotScore, Softmax, 8))
-        mixer = nnx.eval_shape(lambda: MIXERS[name](512, spec, rngs=nnx.Rngs(0)))
+        mixer = nnx.eval_shape(lambda: make_mixer(name, 512, 8, rngs=nnx.Rngs(0)))
         tokens = jnp.ones((8, 2048), int), jnp.arange(2048)[None]
 
         def back(mixer, x):
@@ -140,3 +151,93 @@ def test_latent_attention_trains_in_about_the_memory_of_attention():
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept))
 
     assert kept_for_the_gradient("latent") < 1.5 * kept_for_the_gradient("attention")
+
+
+# The gallery
+
+
+def _projected(p, x=X):
+    return (_heads(x @ p[f"{name}.kernel"]) for name in ("query", "key", "value"))
+
+
+def _softmax_over(visible, scores):
+    return softmax(np.where(visible, scores, -np.inf))
+
+
+def _assert_attends(got, p, weights, values):
+    np.testing.assert_allclose(got[1], weights, atol=1e-5)
+    np.testing.assert_allclose(got[0], _output(p, weights @ values), atol=2e-5)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_forgetting(causal):
+    mixer, p = _mixer("forgetting", causal)
+    (q, k, v), f = _projected(p), _sigmoid(X @ p["forget.kernel"] + p["forget_bias"])
+    scores = q @ k.mT / SIZE**0.5
+    for i, j in np.ndindex(LENGTH, LENGTH):
+        scores[:, i, j] += np.log(f[min(i, j) + 1 : max(i, j) + 1]).sum(axis=0)
+    _assert_attends(_mix(mixer), p, _softmax_over((DISTANCE <= 0) | (not causal), scores), v)
+
+
+def test_differential():
+    mixer, p = _mixer("differential", base=50.0, layer=2)
+    q, k, v = _projected(p)
+    q, k, lambda_0 = _rotated(q, 50), _rotated(k, 50), 0.8 - 0.6 * np.exp(-0.6)
+    halves = (q[..., n::2] @ k[..., n::2].mT / (SIZE / 2) ** 0.5 for n in (0, 1))
+    first, second = (_softmax_over(DISTANCE <= 0, scores) for scores in halves)
+    a, b, c, d = p["lambdas"].reshape(4, -1)
+    weights = first - (np.exp(a @ b) - np.exp(c @ d) + lambda_0) * second
+    output, got = _mix(mixer)
+    np.testing.assert_allclose(got, weights, atol=1e-5)
+    heads = _rms(weights @ v, p["norm.scale"]) * (1 - lambda_0)
+    np.testing.assert_allclose(output, _output(p, heads), atol=2e-5)
+
+
+def test_value_residual():
+    (first, below), (mixer, p) = (_mixer("value_residual", layer=n) for n in (0, 3))
+    q, k, v = _projected(p)
+    v = p["own_share"] * v + (1 - p["own_share"]) * _heads(X[::-1] @ below["value.kernel"])
+    weights = _softmax_over(DISTANCE <= 0, q @ k.mT / SIZE**0.5)
+    _assert_attends(_mix(mixer, below=first), p, weights, v)
+
+
+def test_shared_kv():
+    (owner, below), (mixer, p) = (_mixer("shared_kv", base=50.0, layer=n) for n in (2, 3))
+    assert p.keys() == {"query.kernel", "output.kernel"}
+    q, (_, k, v) = _heads(X @ p["query.kernel"]), _projected(below, X[::-1])
+    weights = _softmax_over(DISTANCE <= 0, _rotated(q, 50) @ _rotated(k, 50).mT / SIZE**0.5)
+    _assert_attends(_mix(mixer, below=owner), p, weights, v)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_block_sparse(causal):
+    mixer, p = _mixer("block_sparse", causal, 50.0, size=2, top_k=2)
+    q, k, v = _projected(p)
+    q, k, block = _rotated(q, 50), _rotated(k, 50), np.arange(LENGTH) // 2
+    visible = np.zeros((HEADS, LENGTH, LENGTH), bool)
+    for h, i in np.ndindex(HEADS, LENGTH):
+        others = set(range(block[i] if causal else block[-1] + 1)) - {block[i]}
+        gates = {n: q[h, i] @ k[h, block == n].mean(axis=0) for n in others}
+        visible[h, i] = np.isin(block, [block[i], *sorted(gates, key=gates.get)[-2:]])
+    weights = _softmax_over(visible & ((DISTANCE <= 0) | (not causal)), q @ k.mT / SIZE**0.5)
+    _assert_attends(_mix(mixer), p, weights, v)
+
+
+def test_sigmoid():
+    mixer, p = _mixer("sigmoid", length=20)
+    q, k, v = _projected(p)
+    weights = _sigmoid(q @ k.mT / SIZE**0.5 - np.log(20)) * (DISTANCE <= 0)
+    _assert_attends(_mix(mixer), p, weights, v)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_stick_breaking(causal):
+    mixer, p = _mixer("stick_breaking", causal)
+    q, k, v = _projected(p)
+    shares, weights = _sigmoid(q @ k.mT / SIZE**0.5), np.zeros((HEADS, LENGTH, LENGTH))
+    for i in range(LENGTH):
+        stick = np.ones(HEADS)
+        for _, j in sorted((abs(j - i), j) for j in range(i + 1 if causal else LENGTH)):
+            weights[:, i, j] = stick * shares[:, i, j]
+            stick -= weights[:, i, j]
+    _assert_attends(_mix(mixer), p, weights, v)

@@ -113,3 +113,12 @@ def test_an_ambiguous_mask_is_refused(mask):
 @pytest.mark.parametrize("score", SCORES)
 def test_under_rotary_positions_all_but_the_mlp_score_see_only_distance(score):
     assert depends_on_distance_alone(REGISTERED[score], 8) == (score != "mlp")
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_causal_queries_are_the_last_of_their_keys(cached):
+    layer, x = MultiHeadAttention(8, 2, rotary=True, rngs=nnx.Rngs(0)), _inputs(2, 5, 8)
+    got = layer(x[:, 3:], x, causal=True, cache=layer.empty_cache(2, 7) if cached else None)
+    np.testing.assert_allclose(got.output, layer(x, causal=True).output[:, 3:], atol=1e-5)
+    with pytest.raises(ValueError, match="Give their `positions`"):
+        layer(x, x[:, 3:], causal=True)

@@ -17,7 +17,6 @@ FILES = {
     "coverage": "coverage_score.py",
     "sparsemax": "sparsemax.py",
     "local": "local_window.py",
-    "differential": "differential_attention.py",
     "gated_convolution": "gated_convolution.py",
 }
 SCORES = np.random.default_rng(0).normal(size=(5, 7)).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Softmax attention a block at a time, for any score, in memory that is linear in the length.
+"""Blockwise softmax attention, for any score, in memory that is linear in the length.
 
 This is the algorithm of FlashAttention (Dao et al., 2022) in plain JAX. The forward pass keeps a
 running maximum and sum for each query (an online softmax), and the backward pass computes each
@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from attnlab.attention.dropout import DropoutKey, dropout, flat_indices
-from attnlab.attention.heads import Heads, grouped
+from attnlab.attention.heads import Heads, WithExtras, grouped
 from attnlab.attention.masks import HIDDEN_SCORE, Visibility
 
 LogSums = Float[Array, "batch heads query"]
@@ -53,13 +53,14 @@ class _Plan(NamedTuple):
     rate: float
     counts: tuple[int, int]  # of queries and of keys, before they were padded
 
-    def block(self, x: Array, index: Array, axis: int = 2) -> Array:
-        if x.shape[axis] == 1:
-            return x
-        return jax.lax.dynamic_slice_in_dim(x, index * self.size, self.size, axis)
+    def block(self, arrays: Any, index: Array, axis: int = 2) -> Any:
+        cut = partial(jax.lax.dynamic_slice_in_dim, start_index=index * self.size, axis=axis)
+        return jax.tree.map(
+            lambda x: x if x.shape[axis] == 1 else cut(x, slice_size=self.size), arrays
+        )
 
     def masked_scores(
-        self, visibility: Visibility, i: Array, j: Array, q: Heads, k: Heads, params: Any
+        self, visibility: Visibility, i: Array, j: Array, q: WithExtras, k: WithExtras, params: Any
     ) -> Array:
         own = _along_axes(visibility, partial(self.block, index=i), partial(self.block, index=j))
         scores = self.scores(q, k, own.distance(), *params).astype(jnp.float32)
@@ -73,9 +74,9 @@ class _Plan(NamedTuple):
 
 
 def attend(
-    scores: Callable[[Heads, Heads, Array], Array],
-    queries: Heads,
-    keys: Heads,
+    scores: Callable[[WithExtras, WithExtras, Array], Array],
+    queries: WithExtras,
+    keys: WithExtras,
     values: Heads,
     visibility: Visibility,
     dropout_rate: float,
@@ -87,17 +88,23 @@ def attend(
     Gradients also reach the parameters that `scores` closes over. Unless it is a matrix product, it
     may hold a vector for each query and key, and so gets smaller blocks.
     """
-    size, counts = block_size(visibility.window), (queries.shape[2], keys.shape[2])
+    size, counts = block_size(visibility.window), (queries.vectors.shape[2], values.shape[2])
     size = size if is_product else max(size // 4, 2)
 
-    def pad(x: Array, axis: int = 2) -> Array:
+    def pad(x: Array, axis: int = 2, mode: str = "constant") -> Array:
         more = -x.shape[axis] % size if x.shape[axis] > 1 else 0
-        return jnp.pad(x, [(0, more * (own == axis)) for own in range(x.ndim)])
+        return jnp.pad(x, [(0, more * (own == axis)) for own in range(x.ndim)], mode)
 
-    queries, keys, values = pad(queries), pad(keys), pad(values)
+    # Extras are padded with real values: at 0, `scores` might have no finite gradient.
+    queries, keys = (
+        WithExtras(pad(x.vectors), jax.tree.map(partial(pad, mode="edge"), x.extras))
+        for x in (queries, keys)
+    )
+    values = pad(values)
     visibility = _along_axes(visibility, pad, pad)
     rows = max(len(visibility.query_positions), len(visibility.key_positions))
-    example = queries[:, :, :size], keys[:, :, :size], jnp.zeros((rows, size, size), jnp.int32)
+    first = jax.tree.map(lambda x: x[:, :, :size], (queries, keys))
+    example = *first, jnp.zeros((rows, size, size), jnp.int32)
     # A fresh function, since JAX remembers what it has traced for one that it knows.
     scores, params = jax.closure_convert(lambda *arrays: scores(*arrays), *example)
     plan = _Plan(scores, size, dropout_rate, counts)
@@ -151,17 +158,15 @@ def _joined(blocks: Array) -> Array:
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(
     plan: _Plan,
-    queries: Heads,
-    keys: Heads,
+    queries: WithExtras,
+    keys: WithExtras,
     values: Heads,
     params: Any,
     visibility: Visibility,
     key: DropoutKey,
 ) -> tuple[Heads, LogSums]:
-    ranges, by_group = (
-        key_block_ranges(visibility, plan.size),
-        partial(grouped, key_heads=keys.shape[1]),
-    )
+    ranges = key_block_ranges(visibility, plan.size)
+    in_groups = partial(grouped, key_heads=values.shape[1])
 
     def query_block(i: Array) -> tuple[Heads, LogSums]:
         q = plan.block(queries, i)
@@ -171,12 +176,12 @@ def _attend(
             scores = plan.masked_scores(visibility, i, j, q, plan.block(keys, j), params)
             new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
             exps, rescale = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-            kept = by_group(plan.drop(exps, i, j, key).astype(values.dtype))
+            kept = in_groups(plan.drop(exps, i, j, key).astype(values.dtype))
             more = _dot("bhqk,bhkf->bhqf", kept, plan.block(values, j)).reshape(heads.shape)
             return new_top, rescale * total + exps.sum(-1, keepdims=True), rescale * heads + more
 
         # The maximum starts above the hidden keys' score, so that their exponentials are 0.
-        zeros = jnp.zeros((*q.shape[:3], 1), jnp.float32)
+        zeros = jnp.zeros((*q.vectors.shape[:3], 1), jnp.float32)
         first = zeros + HIDDEN_SCORE / 2, zeros, zeros.repeat(values.shape[-1], axis=-1)
         top, total, heads = jax.lax.fori_loop(ranges[i, 0], ranges[i, 1], add_keys, first)
         total = jnp.maximum(total, 1)  # it is less only where all keys are hidden
@@ -189,48 +194,49 @@ def _forward(plan: _Plan, *inputs: Any) -> Any:
     return (outputs := _attend(plan, *inputs)), (inputs, outputs)
 
 
-def _backward(plan: _Plan, saved: Any, by_outputs: tuple[Heads, LogSums]) -> Any:
-    """`by_x` is the gradient by x. With weights p, by_scores = p (by_p - sum_keys(p by_p))."""
+def _backward(plan: _Plan, saved: Any, d_outputs: tuple[Heads, LogSums]) -> Any:
+    """`dx` is the loss's gradient by x. With weights p, d_scores = p (dp - sum_keys(p dp))."""
     (queries, keys, values, params, visibility, key), (heads, log_sums) = saved
-    ranges, by_group = (
-        key_block_ranges(visibility, plan.size),
-        partial(grouped, key_heads=keys.shape[1]),
-    )
-    by_heads, by_log_sums = by_outputs
-    means = jnp.sum(by_heads * heads, axis=-1) - by_log_sums
-    by_heads = by_heads.astype(values.dtype)
+    ranges = key_block_ranges(visibility, plan.size)
+    in_groups = partial(grouped, key_heads=values.shape[1])
+    d_heads, d_log_sums = d_outputs
+    means = jnp.sum(d_heads * heads, axis=-1) - d_log_sums
+    d_heads = d_heads.astype(values.dtype)
 
-    def add_at(total: Array, j: Array, part: Array) -> Array:
-        part = plan.block(total, j) + part
-        return jax.lax.dynamic_update_slice_in_dim(total, part, j * plan.size, axis=2)
+    def add_at(totals: Any, j: Array, parts: Any) -> Any:
+        write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=j * plan.size, axis=2)
+        return jax.tree.map(write, totals, _add(plan.block(totals, j), parts))
 
-    def query_block(totals: Any, i: Array) -> tuple[Any, Heads]:
-        q, by_h, log_sum, mean = (plan.block(x, i) for x in (queries, by_heads, log_sums, means))
+    def query_block(totals: Any, i: Array) -> tuple[Any, WithExtras]:
+        q, dh, log_sum, mean = plan.block((queries, d_heads, log_sums, means), i)
 
         def add_keys(j: Array, sums: Any) -> Any:
-            by_q, (by_keys, by_values, by_params) = sums
+            dq, (dk, dv, d_params) = sums
             score = partial(plan.masked_scores, visibility, i, j)
             scores, back = jax.vjp(score, q, plan.block(keys, j), params)
             p = jnp.exp(scores - log_sum[..., None])
-            by_p = _dot("bhqf,bhkf->bhqk", by_group(by_h), plan.block(values, j)).reshape(p.shape)
-            more_q, more_k, more = back(p * (plan.drop(by_p, i, j, key) - mean[..., None]))
-            kept = by_group(plan.drop(p, i, j, key).astype(values.dtype))
-            more_v = _dot("bhqk,bhqf->bhkf", kept, by_group(by_h))
-            by_params = jax.tree.map(jnp.add, by_params, more)
-            return by_q + more_q, (
-                add_at(by_keys, j, more_k),
-                add_at(by_values, j, more_v),
-                by_params,
-            )
+            dp = _dot("bhqf,bhkf->bhqk", in_groups(dh), plan.block(values, j)).reshape(p.shape)
+            more_q, more_k, more = back(p * (plan.drop(dp, i, j, key) - mean[..., None]))
+            kept = in_groups(plan.drop(p, i, j, key).astype(values.dtype))
+            more_v = _dot("bhqk,bhqf->bhkf", kept, in_groups(dh))
+            dk, dv = add_at((dk, dv), j, (more_k, more_v))
+            return _add(dq, more_q), (dk, dv, _add(d_params, more))
 
-        by_q, totals = jax.lax.fori_loop(ranges[i, 0], ranges[i, 1], add_keys, (_zeros(q), totals))
-        return totals, by_q
+        dq, totals = jax.lax.fori_loop(ranges[i, 0], ranges[i, 1], add_keys, (_zeros(q), totals))
+        return totals, dq
 
-    totals, by_q = jax.lax.scan(
-        query_block, _zeros((keys, values, params)), jnp.arange(len(ranges))
-    )
-    gradients, like = (_joined(by_q), *totals), (queries, keys, values, params)
-    return *jax.tree.map(lambda x, own: x.astype(own.dtype), gradients, like), None, None
+    totals, dq = jax.lax.scan(query_block, _zeros((keys, values, params)), jnp.arange(len(ranges)))
+
+    def typed(dx: Array, x: Array) -> Array | None:
+        return dx.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else None
+
+    gradients = jax.tree.map(_joined, dq), *totals
+    return *jax.tree.map(typed, gradients, (queries, keys, values, params)), None, None
+
+
+def _add(totals: Any, parts: Any) -> Any:
+    """An extra of whole numbers has a gradient of type float0, which is nothing."""
+    return jax.tree.map(lambda a, b: a if b.dtype == jax.dtypes.float0 else a + b, totals, parts)
 
 
 def _zeros(tree: Any) -> Any:

@@ -64,11 +64,11 @@ def product(left: Matrix, right: Matrix) -> Matrix:
     return jnp.dot(left, right, preferred_element_type=jnp.float32)
 
 
-def _gradients(factors: Any, by_result: Matrix) -> tuple[Matrix, Matrix]:
+def _gradients(factors: Any, d_result: Matrix) -> tuple[Matrix, Matrix]:
     left, right = factors
-    by_result = by_result.astype(left.dtype)
-    by_left, by_right = product(by_result, right.T), product(left.T, by_result)
-    return by_left.astype(left.dtype), by_right.astype(right.dtype)
+    d_result = d_result.astype(left.dtype)
+    d_left, d_right = product(d_result, right.T), product(left.T, d_result)
+    return d_left.astype(left.dtype), d_right.astype(right.dtype)
 
 
 product.defvjp(lambda left, right: (product(left, right), (left, right)), _gradients)

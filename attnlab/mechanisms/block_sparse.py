@@ -1,0 +1,41 @@
+"""Mixture of block attention, MoBA (Lu et al., 2025): each query picks the blocks that it reads.
+
+    query i sees its own block, and the `top_k` other blocks B with the highest q_i . mean(k_B)
+
+In a decoder those are earlier blocks. This computes MoBA's result, but saves no time: it scores
+every key to choose the blocks.
+"""
+
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+
+from attnlab.attention import SelfAttention, in_float32, register_mixer, setting
+
+Size = Annotated[int, setting("The keys in a block.", at_least=1)]
+TopK = Annotated[int, setting("The blocks that a query sees beside its own.", at_least=1)]
+
+
+@register_mixer("block_sparse")
+class BlockSparse(SelfAttention):
+    def __init__(self, features, spec, *, size: Size = 16, top_k: TopK = 2, rngs):
+        super().__init__(features, spec, rngs=rngs)
+        self.size, self.top_k = size, top_k
+
+    def memory(self, x, call):
+        call.extras["block"] = own = call.positions[:, None, :, None] // self.size
+        memory = super().memory(x, call)
+        blocks = jnp.arange(memory.keys.shape[2] // self.size + 1)
+        members = jnp.float32(memory.extras["block"] == blocks)  # (batch, 1, key, block)
+        seen, scores = memory.visibility.mask()[:, None], self.scores(call.queries, memory.keys)
+        with in_float32():
+            sums, counts = (scores * seen) @ members, jnp.float32(seen) @ members
+        means = jnp.where((counts > 0) & (blocks != own), sums / counts, -jnp.inf)
+        best = jax.lax.top_k(jax.lax.stop_gradient(means), min(self.top_k, len(blocks)))[1]
+        call.extras["best"] = best
+        return memory
+
+    def score_mod(self, scores, q, k, distance):
+        is_best = (q["best"][..., None, :] == k["block"][:, :, None]).any(axis=-1)
+        return jnp.where(is_best | (q["block"] == k["block"].mT), scores, -jnp.inf)

@@ -1,0 +1,30 @@
+"""Forgetting attention (Lin et al., 2025): each token decides how much of the past fades.
+
+    f_t = sigmoid(w . x_t + b), one for each head
+    z_ij += log f_{j+1} + ... + log f_i = c_i - c_j, where c is the running sum of log f
+
+In an encoder, a later key fades by the gates between the two as well.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from attnlab.attention import Float32Param, SelfAttention, register_mixer
+
+
+@register_mixer("forgetting")
+class Forgetting(SelfAttention):
+    def __init__(self, features, spec, *, rngs):
+        super().__init__(features, spec, rngs=rngs)
+        self.forget = nnx.Linear(features, spec.heads, use_bias=False, rngs=rngs)
+        self.forget_bias = Float32Param(jnp.zeros(spec.heads))
+
+    def keys_values(self, x, call):
+        log_f = jax.nn.log_sigmoid(self.forget(x) + self.forget_bias[...])
+        call.extras["c"] = call.cumsum("c", log_f.mT[..., None])
+        return super().keys_values(x, call)
+
+    def score_mod(self, scores, q, k, distance):
+        between = q["c"] - k["c"].mT
+        return scores + jnp.where(distance <= 0, between, -between)

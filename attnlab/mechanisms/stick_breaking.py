@@ -1,0 +1,23 @@
+"""Stick-breaking attention (Tan et al., 2024): each key takes a share of what nearer ones left.
+
+    alpha_ij = sigmoid(z_ij) prod_{j < l <= i} (1 - sigmoid(z_il))
+
+The query's own key goes first; the paper leaves it out. In an encoder, the earlier of two keys
+at one distance goes first.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from attnlab.attention import Normaliser, register_normaliser
+
+
+@register_normaliser("stick_breaking")
+class StickBreaking(Normaliser):
+    def __call__(self, scores, mask, distance):
+        # By distance and not by index, since a ring cache holds its keys out of order.
+        nearest_first = jnp.argsort(2 * jnp.abs(distance) + (distance > 0), axis=-1)
+        z = jnp.take_along_axis(scores, nearest_first, axis=-1)
+        # sigmoid(z) = exp(z) (1 - sigmoid(z)), and a hidden key, at z = -1e30, takes nothing.
+        weights = jnp.exp(z + jnp.cumsum(jax.nn.log_sigmoid(-z), axis=-1))
+        return jnp.take_along_axis(weights, jnp.argsort(nearest_first, axis=-1), axis=-1)
