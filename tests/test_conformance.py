@@ -1,5 +1,7 @@
+import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental import io_callback
 
 import attnlab
 from attnlab import conformance
@@ -7,12 +9,13 @@ from attnlab.attention import (
     Mixed,
     Normaliser,
     Score,
+    SelfAttention,
     Softmax,
     register_mixer,
     register_normaliser,
     register_score,
+    rotate,
 )
-from attnlab.attention.mixers import SelfAttention
 from attnlab.config.layers import override
 from attnlab.conformance.suite import cases_of_model
 from attnlab.errors import UserError
@@ -20,7 +23,8 @@ from attnlab.models import register_decoder
 from attnlab.models.build import CHOICES
 from attnlab.models.transformer import TransformerDecoder
 from attnlab.runs.config import parts_of
-from tests.support import settings
+from attnlab.runs.plugins import run_plugin
+from tests.support import ROOT, settings
 
 
 def _pair(encoder, decoder, **more):
@@ -50,7 +54,13 @@ OPTIONS |= {"model__attention__soft_cap": 5, "model__transformer__positions": "r
 DEEP = settings(model__encoder__layers=3, model__decoder__layers=3, model__bytenet__kernel=3)
 STACKED = settings(model__encoder__layers=2, model__decoder__layers=2, model__encoder__features=12)
 STACKED |= settings(model__encoder__bidirectional=False, model__decoder__input_feeding=False)
-ALL, FORWARD, STEPS = (), ("full_pass", "unpacked", "causal"), ("full_pass",)
+FORWARD, STEPS = ("full_pass", "unpacked", "causal"), ("full_pass",)
+ALL = (*FORWARD, "neighbours", "finite_gradients", "plain_path", "reverse", "look_back")
+WITH_MEMORY_SAVERS = (*ALL, "keeps_the_gradients", "bfloat16")  # other tests try each family's
+GALLERY = "value_residual,value_residual,shared_kv,shared_kv,forgetting,differential,block_sparse"
+NORMALISERS = settings(
+    model__attention__normaliser="sigmoid", model__attention__self_normaliser="stick_breaking"
+)
 # `conformance.cases()` pairs each part with a fixed partner, and so checks that partner many times.
 # Here each part meets every check once, and further pairings meet those that they could fail.
 MODELS = [
@@ -58,6 +68,8 @@ MODELS = [
     (_pair("gru", "gru", model__attention__score="none"), ALL),
     (_pair("lstm", "lstm", model__attention__score="mlp"), ALL),
     (_pair("transformer", "transformer"), ALL),
+    (_mixers(None, GALLERY, model__attention__key_value_heads=1, **OPTIONS), WITH_MEMORY_SAVERS),
+    (_mixers("attention", "window") | NORMALISERS, ALL),
     (_transformer(score="bilinear", positions="rotary", gated=True, activation="silu"), ALL),
     *((_pair(kind, kind), ALL) for kind in ("convs2s", "bytenet", "neural_gpu")),
     (_pair("none", "transformer", model__transformer__positions="alibi"), ALL),
@@ -98,17 +110,17 @@ def _name(value):
 
 @pytest.mark.parametrize(("model", "checks"), MODELS, ids=_name)
 def test_built_in_parts(model, checks):
-    chosen = [case for case in cases_of_model(model) if str(case).endswith(checks or "")]
+    chosen = [case for case in cases_of_model(model) if str(case).endswith(checks)]
     assert chosen
     for case in chosen:
         case.run()
 
 
-def test_every_built_in_part_meets_every_check():
+def test_every_built_in_part_is_checked():
     used = set()
     for model, checks in MODELS:
         parts = parts_of(override(attnlab.base_config(), model))
-        used |= {part.cls for own in parts.chosen.values() for part in own if checks == ALL}
+        used |= {part.cls for own in parts.chosen.values() for part in own if {*ALL} <= {*checks}}
     assert used == {cls for registry in CHOICES.values() for cls in registry.built_in().values()}
 
 
@@ -136,6 +148,63 @@ class Counting(SelfAttention):
     def mix(self, x, segments, positions, state, context):
         segments = segments if state is None else jnp.ones_like(segments)
         return super().mix(x, segments, positions, state, context)
+
+
+class RotatesByIndex(SelfAttention):
+    """Right in training, and wrong in a step, whose index is always 0."""
+
+    def __init__(self, features, spec, *, rngs):
+        super().__init__(features, spec, rngs=rngs)
+        self.base, self.rotary_base = self.rotary_base, None
+
+    def queries(self, x, call):
+        return rotate(super().queries(x, call), jnp.arange(x.shape[1])[None], self.base)
+
+
+class BiasByIndex(SelfAttention):
+    def mix(self, x, segments, positions, state, context):
+        if bias := context.position_bias:
+            context = context._replace(position_bias=lambda d: bias(d - d[:, :1, :1]))
+        return super().mix(x, segments, positions, state, context)
+
+
+class AssumesEqualHeads(SelfAttention):
+    def combine(self, attend, q, k, v):
+        return attend(q + k.mean(axis=2, keepdims=True) * 0, k, v)
+
+
+class LeaksAboveTheFirstLayer(SelfAttention):
+    def keys_values(self, x, call):
+        k, v = super().keys_values(x, call)
+        below, call.shared["v"] = call.shared.get("v", 0 * v), v
+        return k, v + jnp.roll(below, -1, axis=2)
+
+
+class NotPairwise(SelfAttention):
+    def score_mod(self, scores, q, k, distance):
+        return scores + 0.1 * jnp.arange(scores.shape[-1])
+
+
+class LogsFromInside(SelfAttention):
+    """Remat cannot repeat a side effect."""
+
+    def queries(self, x, call):
+        io_callback(lambda size: None, None, jax.lax.stop_gradient(x).std())
+        return super().queries(x, call)
+
+
+class NeedsFloat32(SelfAttention):
+    """There, 1000 + 1 is 1000."""
+
+    def keys_values(self, x, call):
+        return super().keys_values(jax.lax.optimization_barrier(x + 1000) - 1000, call)
+
+
+class InSlotOrder(Normaliser):
+    """Stick-breaking that takes the last slot for the nearest key."""
+
+    def __call__(self, scores, mask, distance):
+        return jnp.exp(scores + jax.lax.cumsum(jax.nn.log_sigmoid(-scores), scores.ndim - 1, True))
 
 
 class Leaky(Normaliser):
@@ -167,26 +236,47 @@ class InLockstep(TransformerDecoder):
         return super().step(state._replace(moving=moving), vectors)
 
 
+def _case(cases, end):
+    return [case for case in cases if str(case).endswith(end)][-1]
+
+
 @pytest.mark.parametrize(
-    ("register", "part", "checks"),
+    ("register", "part", "check", "message"),
     [
-        (register_normaliser, Leaky, ["neighbours"]),
-        (register_score, Rooted, ["gradients"]),
-        (register_normaliser, Blind, ["reverse"]),
-        (register_decoder, Peeking, ["causal", "full_pass", "unpacked"]),
-        (register_decoder, InLockstep, ["full_pass"]),
-        (register_mixer, Forgetful, ["full_pass"]),
-        (register_mixer, Counting, ["full_pass"]),
-        (register_mixer, Deaf, ["look_back"]),
+        (register_normaliser, Leaky, "neighbours", "Padding"),
+        (register_normaliser, Blind, "reverse", "loss is"),
+        (register_normaliser, InSlotOrder, "rotary-step_equals_full_pass", "Steps differ"),
+        (register_score, Rooted, "finite_gradients", "not finite"),
+        (register_decoder, Peeking, "causal", "a later one"),
+        (register_decoder, Peeking, "unpacked", "affect each other"),
+        (register_decoder, InLockstep, "full_pass", "Steps differ"),
+        (register_mixer, Forgetful, "rotary-step_equals_full_pass", "Steps differ"),
+        (register_mixer, Counting, "rotary-step_equals_full_pass", "Steps differ"),
+        (register_mixer, Deaf, "look_back", "loss is"),
+        (register_mixer, RotatesByIndex, "rotary-step_equals_full_pass", "Steps differ"),
+        (register_mixer, BiasByIndex, "alibi-step_equals_full_pass", "Steps differ"),
+        (register_mixer, AssumesEqualHeads, "grouped-can_be_built", "shapes"),
+        (register_mixer, LeaksAboveTheFirstLayer, "rotary-is_causal", "a later one"),
+        (register_mixer, NotPairwise, "rotary-blocks_equal_the_plain_path", "own query and key"),
+        (register_mixer, LogsFromInside, "rotary-remat_keeps_the_gradients", "remat"),
+        (register_mixer, NeedsFloat32, "rotary-works_in_bfloat16", "far from float32"),
     ],
 )
-def test_each_check_catches_its_fault(own_registries, monkeypatch, register, part, checks):
+def test_each_check_catches_its_fault(own_registries, monkeypatch, register, part, check, message):
     monkeypatch.setattr("attnlab.conformance.checks._TASK_STEPS", 250)
     register("faulty")(part)
-    cases = conformance.cases("faulty")
-    for check in checks:
-        with pytest.raises(AssertionError):
-            [case for case in cases if str(case).endswith(check)][-1].run()
+    case = _case(conformance.cases("faulty"), check)
+    with pytest.raises(Exception, match=message):
+        case.run()
+
+
+def test_a_mixer_on_the_bare_interface_conforms_and_is_told_what_was_skipped(own_registries):
+    run_plugin(ROOT / "tests/fixtures/smeared_from_nothing.py")
+    cases = conformance.cases("smeared")
+    outcomes = {case.check: case.run() for case in cases if case.model.endswith("rotary")}
+    assert outcomes.pop("blocks_equal_the_plain_path").startswith("skipped: no block ran")
+    assert set(outcomes.values()) == {"passed"}
+    assert "never calls context.position_bias" in _case(cases, "alibi-can_be_built").run()
 
 
 def test_an_unknown_name_is_refused():

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from attnlab.conformance.suite import cases_of_model
+from attnlab import conformance
 from attnlab.models.build import all_settings
 from attnlab.runs.config import resolve
 from attnlab.studies.design import variant_configs
@@ -53,19 +53,16 @@ def test_the_tutorial(cli, tmp_path, monkeypatch, own_registries):
 
     def cases(code):
         _run([code])
-        chosen = {
-            "model.encoder.kind": "none",
-            "data.running_text": False,
-            "model.decoder.mixers": "smeared",
-        }
-        return {str(case).partition("-")[2]: case for case in cases_of_model(chosen)}
+        found = conformance.cases("smeared")
+        return {case.check: case for case in found if case.model.endswith("rotary")}
 
-    for case in cases(mixer).values():
-        case.run()
-    with pytest.raises(AssertionError, match="affect each other"):
-        cases(mixer.replace(" * (positions > 0)[:, None, :, None]", ""))[
-            "packed_equals_unpacked"
-        ].run()
+    checks = "packed_equals_unpacked", "step_equals_full_pass"
+    right = cases(mixer)
+    assert {right[check].run() for check in checks} == {"passed"}
+    wrong = cases(mixer.replace('call.shift("k", k)', "jnp.roll(k, 1, axis=2)"))
+    for check in checks:
+        with pytest.raises(AssertionError):
+            wrong[check].run()
 
 
 @pytest.mark.hub

@@ -1,20 +1,29 @@
-"""Checks a new GPU or TPU against the CPU, then measures its training speed."""
+"""Checks your own parts, or else a new GPU or TPU against the CPU, and its speed."""
+
+import collections
 
 from absl import flags
 
 from attnlab.commands import cluster
 from attnlab.commands.train import chosen_config
 from attnlab.commands.train import settings_help as settings_help
-from attnlab.errors import UserError
+from attnlab.errors import UserError, first_line, place_in_plugin
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    own = "Python files, parted by commas. Runs the conformance checks on the parts in them."
+    flags.DEFINE_list("plugins", None, own, values)
     timed = "A Python file or a preset, whose model is timed. It needs no corpus."
     flags.DEFINE_string("config", "transformer", timed, values)
     cluster.define_flags(values)
 
 
 def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
+    if values.plugins is not None:
+        if values["config"].present:
+            raise UserError("--plugins builds small models of its own. Drop --config.")
+        _check_parts(values.plugins, overrides)
+        return
     config = chosen_config(values, overrides)
     cluster.join(values)
 
@@ -38,14 +47,57 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     print(f"{values.config} in {config.train.dtype} trains on {speed:,.0f} target tokens/s.")
 
 
+def _check_parts(files: list[str], overrides: dict[str, str]) -> None:
+    from attnlab import conformance
+    from attnlab.runs.config import parse_overrides
+
+    counts, model = collections.Counter[str](), None
+    for case in conformance.cases(*_parts_in(files), settings=parse_overrides(overrides)):
+        if case.model != model:
+            print(model := case.model)
+        try:
+            outcome = case.run()
+        except Exception as error:  # a user's part may raise anything
+            kind = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
+            outcome = f"FAILED: {place_in_plugin(error)}{kind}{first_line(error)}"
+        counts[outcome.partition(":")[0]] += 1
+        print(f"  {case.check:<32}{outcome}", flush=True)
+    print(f"{counts['passed']} passed, {counts['skipped']} skipped, {counts['FAILED']} failed")
+    if counts["FAILED"]:
+        raise UserError(
+            f"{counts['FAILED']} of the checks failed. Mend the part before you train it. For a "
+            f"traceback, run the cases of attnlab.conformance.cases in Python."
+        )
+
+
+def _parts_in(files: list[str]) -> list[str]:
+    """Runs the files, and returns the names of the parts of a model that they register."""
+    from attnlab.models.build import CHOICES
+    from attnlab.runs.plugins import run_plugin
+    from attnlab.runtime.storage import locate
+
+    def registered() -> set[tuple[str, type]]:
+        return {named for registry in CHOICES.values() for named in registry.classes.items()}
+
+    before = registered()
+    for file in files:
+        run_plugin(locate(file))
+    if not (new := registered() - before):
+        raise UserError(
+            f"--plugins={','.join(files)} registers no score, normaliser, mixer, encoder or "
+            f'decoder. Give your class a decorator, such as @register_mixer("name").'
+        )
+    return sorted({name for name, _ in new})
+
+
 def _compare_with_the_cpu(precision: str) -> None:
-    from attnlab.conformance.accelerator import findings, long_row_findings
+    from attnlab.conformance.accelerator import findings, long_sequence_findings
 
     failed = 0
     for group in (
         findings("transformer", precision),
         findings("lstm", precision),
-        long_row_findings(),
+        long_sequence_findings(),
     ):
         for finding in group:
             failed += not finding.passed

@@ -116,9 +116,10 @@ class Parts:
             raise UserError(f"The setting {keyword.name} of {part.name} needs a default value.")
         registry, name = self._choices[part.choice], part.name.replace(".", "_")
         key = part.below_root(name, keyword.name)
-        if part.name in registry.built_in():
+        namesake = registry.built_in().get(part.name)  # a plugin may replace one of the gallery
+        if namesake is part.cls:
             return key
-        is_taken = key in self._built_in or part.below_root(name) in self._built_in
+        is_taken = not namesake and bool({key, part.below_root(name)} & self._built_in.keys())
         if is_taken or self.settings.get(key, setting).default != setting.default:
             key = part.below_root(f"{name}_{registry.noun}", keyword.name)
         self.settings[key], self.owners[key] = setting, (part, keyword.name)

@@ -85,7 +85,7 @@ def findings(kind: str, precision: str = "default") -> Iterator[Finding]:
     yield _compare(f"{kind}: gradients in bfloat16", rough, wanted, "bfloat16", True)
 
 
-def long_row_findings() -> Iterator[Finding]:
+def long_sequence_findings() -> Iterator[Finding]:
     """The fast paths that short, packed rows do not reach, against the plain one on this device."""
     length = 4 * blocked.block_size() + 1
     real = (np.arange(length) < np.array([[length], [length // 2]])).astype(np.int32)
@@ -113,7 +113,7 @@ def long_row_findings() -> Iterator[Finding]:
         wanted = gradients(visibility, "float32", False)
         for dtype in ["float32"] * (kind == "window") + ["bfloat16"] * bool(fused.kernel()):
             compute = functools.partial(gradients, visibility, dtype, True)
-            yield _compare(f"long rows: {kind}, in {dtype}", compute, wanted, dtype, True)
+            yield _compare(f"long sequences: {kind}, in {dtype}", compute, wanted, dtype, True)
 
 
 def _compare(
@@ -141,13 +141,15 @@ def _blueprint(kind: str, is_fused: bool) -> Blueprint:
 
 def _batch(pairs_in_a_row: int) -> Batch:
     """Of random lengths. The last row is empty."""
-    random, height = np.random.default_rng(0), round_up(8, jax.local_device_count())
+    random, batch_size = np.random.default_rng(0), round_up(8, jax.local_device_count())
 
     def row() -> list[np.ndarray]:
         lengths = random.integers(2, _WIDTH // pairs_in_a_row, pairs_in_a_row)
         return [random.integers(1, _VOCAB, length) for length in lengths]
 
-    return Batch.of(*(fill_rows([row() for _ in range(height - 1)], height, _WIDTH) for _ in "st"))
+    return Batch.of(
+        *(fill_rows([row() for _ in range(batch_size - 1)], batch_size, _WIDTH) for _ in "st")
+    )
 
 
 _SENTENCE = 25  # tokens

@@ -1,7 +1,7 @@
 """The properties that training and search rely on, checked on one small model."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
+from attnlab.attention.core import paths_taken
 from attnlab.attention.kernels.blocked import blocks_of
 from attnlab.batch import END, START, UNKNOWN, Batch, fill_rows, text_batch
 from attnlab.models.blueprint import Blueprint, Params
@@ -24,22 +25,22 @@ _SHORT_PAIRS: list[Pair] = [([8, 7, 6, 5, 4, 3, END], [5, 3, END]), ([6, END], [
 _TASK_ROWS, _TASK_LENGTH, _TASK_STEPS = 32, 3, 1000
 
 
+class DoesNotApply(Exception):
+    """A check has nothing to test in this model. The message says why."""
+
+
 class Subject:
     """A model under test. Its first pair has about `length` tokens on each side."""
 
-    def __init__(self, blueprint: Blueprint, length: int) -> None:
-        self.blueprint, self.width = blueprint, length + 10
+    def __init__(
+        self, blueprint: Blueprint, length: int, with_remat: Callable[[], Blueprint]
+    ) -> None:
+        self.blueprint, self.width, self.with_remat = blueprint, length + 10, with_remat
         source, target = np.random.default_rng(0).integers(UNKNOWN + 1, VOCAB, (2, length)).tolist()
         self.pairs: list[Pair] = [([*source[3:], END], [*target[1:], END]), *_SHORT_PAIRS]
 
-        def loss(params: Params, batch: Batch, dropout_key: Array) -> tuple[Array, Array]:
-            model = blueprint.bind(params)
-            total = summed_loss(model, batch, 0.0, dropout_key)[0]
-            tokens = jnp.float32(batch.weights.size)
-            return sum(model.pop_loss_terms(tokens, tokens).values(), total), total
-
         self._logits = jax.jit(lambda params, batch: blueprint.bind(params)(batch))
-        self.loss_and_gradients = jax.jit(jax.value_and_grad(loss, has_aux=True))
+        self.loss_and_gradients = _differentiated(blueprint)
 
     @cached_property
     def first_params(self) -> Params:
@@ -54,16 +55,30 @@ class Subject:
             for name, x in self.first_params.items()
         }
 
-    def batch(self, rows: Sequence[Sequence[Pair]], height: int = 4, width: int = 0) -> Batch:
+    def batch(self, rows: Sequence[Sequence[Pair]], batch_size: int = 4, width: int = 0) -> Batch:
         sides = ([[pair[side] for pair in row] for row in rows] for side in (0, 1))
-        return Batch.of(*(fill_rows(side, height, width or self.width) for side in sides))
+        return Batch.of(*(fill_rows(side, batch_size, width or self.width) for side in sides))
 
-    def unpacked(self, pairs: Sequence[Pair], height: int = 4, width: int = 0) -> Batch:
-        return self.batch([[pair] for pair in pairs], height, width)
+    def unpacked(self, pairs: Sequence[Pair], batch_size: int = 4, width: int = 0) -> Batch:
+        return self.batch([[pair] for pair in pairs], batch_size, width)
 
     def logits(self, batch: Batch) -> np.ndarray:
         with jax.default_matmul_precision("highest"):  # accelerators round to fewer bits otherwise
             return np.asarray(self._logits(self.params, batch))
+
+
+Check = Callable[[Subject], None]
+
+
+def _differentiated(blueprint: Blueprint, dtype: str = "float32") -> Callable[..., Any]:
+    @partial(jax.value_and_grad, has_aux=True)
+    def loss(params: Params, batch: Batch, dropout_key: Array) -> tuple[Array, Array]:
+        model = blueprint.bind(params, dtype)
+        total = summed_loss(model, batch, 0.0, dropout_key)[0]
+        tokens = jnp.float32(batch.weights.size)
+        return sum(model.pop_loss_terms(tokens, tokens).values(), total), total
+
+    return jax.jit(loss)
 
 
 def stepwise_logits(model: Seq2Seq, batch: Batch) -> Array:
@@ -95,7 +110,16 @@ def _require(condition: Any, fault: str) -> None:
 
 
 def _require_close(got: np.ndarray, wanted: np.ndarray, fault: str) -> None:
-    np.testing.assert_allclose(got, wanted, rtol=2e-5, atol=2e-5, equal_nan=False, err_msg=fault)
+    _require(np.isfinite(wanted).all(), "The logits are not finite.")
+    gap = f"The logits differ by up to {np.abs(got - wanted).max():.2g}."
+    _require(np.allclose(got, wanted, rtol=2e-5, atol=2e-5), f"{fault} {gap}")
+
+
+def _require_near(got: Any, wanted: Any, limit: float, fault: str) -> None:
+    """By the norm of the error, relative to that of all arrays together."""
+    got, wanted = (np.hstack([np.ravel(x) for x in jax.tree.leaves(y)]) for y in (got, wanted))
+    error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+    _require(error < limit, f"{fault} The relative error is {error:.2g}.")
 
 
 def step_equals_full_pass(subject: Subject) -> None:
@@ -108,6 +132,8 @@ def step_equals_full_pass(subject: Subject) -> None:
 
 
 def packed_equals_unpacked(subject: Subject) -> None:
+    if not subject.blueprint.takes_packed_rows:
+        raise DoesNotApply("this model takes one sequence a row")
     pairs = [subject.pairs[1], subject.pairs[0], subject.pairs[2]]
     batches = subject.batch([pairs]), subject.unpacked(pairs)
     got, wanted = (subject.logits(batch)[batch.target.segments != 0] for batch in batches)
@@ -128,7 +154,10 @@ def is_causal(subject: Subject) -> None:
 def ignores_padding_and_neighbours(subject: Subject) -> None:
     crowded = subject.logits(subject.unpacked(subject.pairs))
     for row, pair in enumerate(_SHORT_PAIRS, start=1):
-        alone, length = subject.logits(subject.unpacked([pair], height=1, width=7)), len(pair[1])
+        alone, length = (
+            subject.logits(subject.unpacked([pair], batch_size=1, width=7)),
+            len(pair[1]),
+        )
         fault = "Padding or the other rows change the result."
         _require_close(crowded[row, :length], alone[0, :length], fault)
 
@@ -144,12 +173,34 @@ def has_finite_gradients(subject: Subject) -> None:
 
 
 def blocks_equal_the_plain_path(subject: Subject) -> None:
-    """As long rows are computed. A score that is not pairwise must keep the plain path."""
+    """Blockwise attention, which long sequences get, here with blocks of 8."""
     batch, bind = subject.unpacked(subject.pairs), subject.blueprint.bind
-    with jax.default_matmul_precision("highest"), blocks_of(8):
-        got = jax.jit(lambda params: bind(params)(batch))(subject.params)
-    real, fault = batch.target.segments != 0, "A score depends on more than its own query and key."
+    with jax.default_matmul_precision("highest"), blocks_of(8), paths_taken() as paths:
+        traced = jax.jit(lambda params: bind(params)(batch)).trace(subject.params)
+    if "in blocks" not in paths:
+        reasons = sorted(path.removeprefix("plain, because ") for path in paths)
+        raise DoesNotApply(f"no block ran: {(reasons or ['no layer uses the kernels'])[0]}")
+    got, real = traced.lower().compile()(subject.params), batch.target.segments != 0
+    fault = "A score depends on more than its own query and key."
     _require_close(np.asarray(got)[real], subject.logits(batch)[real], fault)
+
+
+def remat_keeps_the_gradients(subject: Subject) -> None:
+    inputs = subject.params, subject.unpacked(subject.pairs), jax.random.key(0)
+    wanted = subject.loss_and_gradients(*inputs)[1]
+    got = _differentiated(subject.with_remat())(*inputs)[1]
+    _require_near(got, wanted, 1e-2, "With model.remat, the gradients change.")
+
+
+def works_in_bfloat16(subject: Subject) -> None:
+    """Training and decoding run, and stay near float32."""
+    batch, bind = subject.unpacked(subject.pairs), subject.blueprint.bind
+    train = _differentiated(subject.blueprint, "bfloat16")
+    gradients = jax.tree.leaves(train(subject.params, batch, jax.random.key(0)))
+    _require(all(np.isfinite(x).all() for x in gradients), "A bfloat16 gradient is not finite.")
+    stepped = jax.jit(lambda params: stepwise_logits(bind(params, "bfloat16"), batch))
+    got, real = np.asarray(stepped(subject.params)), batch.target.segments != 0
+    _require_near(got[real], subject.logits(batch)[real], 0.1, "bfloat16 is far from float32.")
 
 
 def learns_to_reverse(subject: Subject) -> None:
@@ -163,7 +214,7 @@ def learns_to_reverse(subject: Subject) -> None:
 
 
 def learns_to_look_back(subject: Subject) -> None:
-    """In running text, a token repeats the one two back. Seeing only the last costs 1.79."""
+    """A token repeats the one two back. Seeing only the last costs 1.79."""
 
     def batch(rows: list[list[int]]) -> Batch:
         text = text_batch([[*row, row[-2]] for row in rows], _TASK_ROWS, _TASK_LENGTH)
@@ -195,13 +246,17 @@ def _learns(subject: Subject, make_batch: Callable[[list[list[int]]], Batch]) ->
     raise AssertionError(f"After {_TASK_STEPS} steps a sentence's loss is {losses[-1]:.2f}, not 1.")
 
 
-def checks_for(blueprint: Blueprint, in_blocks: bool) -> list[Callable[[Subject], None]]:
-    return [
-        step_equals_full_pass,
-        *[packed_equals_unpacked] * blueprint.takes_packed_rows,
-        is_causal,
-        ignores_padding_and_neighbours,
-        has_finite_gradients,
-        *[blocks_equal_the_plain_path] * in_blocks,
-        learns_to_reverse if blueprint.has_encoder else learns_to_look_back,
-    ]
+def learning_check(blueprint: Blueprint) -> Check:
+    return learns_to_reverse if blueprint.has_encoder else learns_to_look_back
+
+
+EVERY_CHECK = (
+    step_equals_full_pass,
+    packed_equals_unpacked,
+    is_causal,
+    ignores_padding_and_neighbours,
+    has_finite_gradients,
+    blocks_equal_the_plain_path,
+    remat_keeps_the_gradients,
+    works_in_bfloat16,
+)

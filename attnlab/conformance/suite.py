@@ -1,16 +1,28 @@
 """Which small models are built around each part, and which checks each gets."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from attnlab.attention import StatefulScore
 from attnlab.attention.mixers import MIXERS
 from attnlab.config.layers import flatten, override
-from attnlab.conformance.checks import VOCAB, Subject, checks_for
+from attnlab.conformance.checks import (
+    EVERY_CHECK,
+    VOCAB,
+    Check,
+    DoesNotApply,
+    Subject,
+    blocks_equal_the_plain_path,
+    ignores_padding_and_neighbours,
+    learning_check,
+    packed_equals_unpacked,
+    step_equals_full_pass,
+)
 from attnlab.errors import UserError
 from attnlab.models.build import CHOICES, build_blueprint
 from attnlab.models.interfaces import DECODERS, ENCODERS
+from attnlab.models.mixer_checks import MixerFailure
 from attnlab.runs.config import base_config, parts_of, resolve
 
 _SMALL = {
@@ -23,6 +35,17 @@ _SMALL = {
 }
 _RECURRENT = {"model.encoder.kind": "gru", "model.decoder.kind": "gru"}
 _DECODER_ONLY = {"model.encoder.kind": "none", "data.running_text": False}
+_TWO_LAYERS = {"model.encoder.layers": 2, "model.decoder.layers": 2}
+_ROTARY, _ALIBI = ({"model.transformer.positions": kind} for kind in ("rotary", "alibi"))
+_GROUPED = {"model.attention.heads": 4, "model.attention.key_value_heads": 2}
+_RING = {"model.decoder.mixers": "window,attention"}
+# A model that differs from another in one option gets only the checks which that could break.
+_FOR_VARIANTS = (
+    step_equals_full_pass,
+    packed_equals_unpacked,
+    ignores_padding_and_neighbours,
+    blocks_equal_the_plain_path,
+)
 _SHORTEST, _LONGEST = 24, 600
 _SHORTEST_FOR_MIXERS = 70  # past two chunks of linear attention
 
@@ -31,16 +54,25 @@ _SHORTEST_FOR_MIXERS = 70  # past two chunks of linear attention
 class Case:
     """One check of one small model."""
 
-    _name: str
-    _subject: Subject
-    _check: Callable[[Subject], None]
+    model: str  # its parts and options, joined by +
+    check: str
+    _run: Any = dataclasses.field(repr=False)
 
-    def run(self) -> None:
-        """Raises AssertionError if the check fails."""
-        self._check(self._subject)
+    def run(self) -> str:
+        """Returns "passed", or "skipped: " and why. A failure raises, usually AssertionError."""
+        try:
+            self._run()
+        except DoesNotApply as reason:
+            return f"skipped: {reason}"
+        return "passed"
 
     def __str__(self) -> str:
-        return f"{self._name}-{self._check.__name__}"
+        return f"{self.model}-{self.check}"
+
+
+class _Model(NamedTuple):
+    settings: Mapping[str, Any]
+    checks: tuple[Check, ...] | None = None  # None: all
 
 
 def cases(*names: str, settings: Mapping[str, Any] | None = None) -> list[Case]:
@@ -53,43 +85,53 @@ def cases(*names: str, settings: Mapping[str, Any] | None = None) -> list[Case]:
         raise UserError(f"No part is registered as {min(unknown)!r}. Import its file first.")
     found: dict[str, Case] = {}
     for name in names or sorted(known):
-        refusals = []
-        for choice in (choices := list(_models_around(name))):
+        refusals, models = [], list(_models_around(name))
+        for choice, checks in models:
+            chosen = {**choice, **(settings or {})}
             try:
-                own = cases_of_model(choice | dict(settings or {}))
-                found = {str(case): case for case in own} | found
-            except UserError as error:
-                refusals.append(error)
-        # An encoder or a decoder may refuse a partner. Any other refusal is a fault.
-        has_partners = name in ENCODERS.names() + DECODERS.names()
-        if refusals and (len(refusals) == len(choices) or not has_partners):
+                own = cases_of_model(chosen, checks)
+            except Exception as error:  # a user's part may raise anything
+                own = [_unbuilt(chosen, error)]
+                refusals += [error] * _is_refusal(error)
+            found = {str(case): case for case in own} | found
+        if len(refusals) == len(models):
             raise refusals[0]
-    return sorted(found.values(), key=lambda case: (case._name.startswith("none"), case._name))
+    return sorted(found.values(), key=lambda case: (case.model.startswith("none"), case.model))
 
 
-def _models_around(name: str) -> Iterator[dict[str, Any]]:
+def _models_around(name: str) -> Iterator[_Model]:
     if name == "none":
-        yield from (base | {"model.attention.score": name} for base in (_RECURRENT, {}))
-        yield _DECODER_ONLY
+        yield from (_Model(base | {"model.attention.score": name}) for base in (_RECURRENT, {}))
+        yield _Model(_DECODER_ONLY)
     for key in ("score", "normaliser"):
         if name in (registry := CHOICES[f"model.attention.{key}"]).names():
             cross, own = {f"model.attention.{key}": name}, {f"model.attention.self_{key}": name}
-            yield _RECURRENT | cross
+            yield _Model(_RECURRENT | cross)
             if not issubclass(registry[name], StatefulScore):
-                yield from (cross | own, _DECODER_ONLY | own)
+                yield _Model(cross | own)
+                yield from _decoders_with(own | (_RING if key == "normaliser" else {}))
     if name in MIXERS.names():
-        yield {"model.encoder.mixers": name, "model.decoder.mixers": name}
-        yield _DECODER_ONLY | {"model.decoder.mixers": name}
+        yield _Model(_TWO_LAYERS | {"model.encoder.mixers": name, "model.decoder.mixers": name})
+        yield from _decoders_with({"model.decoder.mixers": name})
     if name in ENCODERS.names():
-        yield {"model.encoder.kind": name}
+        yield _Model({"model.encoder.kind": name})
     if name in DECODERS.names():
-        yield from (base | {"model.decoder.kind": name} for base in ({}, _DECODER_ONLY))
+        yield from (_Model(base | {"model.decoder.kind": name}) for base in ({}, _DECODER_ONLY))
     if name in ENCODERS.names() and name in DECODERS.names():
-        yield {"model.encoder.kind": name, "model.decoder.kind": name}
+        yield _Model({"model.encoder.kind": name, "model.decoder.kind": name})
 
 
-def cases_of_model(settings: Mapping[str, Any]) -> list[Case]:
-    config = override(base_config(), _SMALL | dict(settings))
+def _decoders_with(part: dict[str, Any]) -> Iterator[_Model]:
+    """Each option has a model of its own, so that a part which refuses one still meets the rest."""
+    base = _DECODER_ONLY | _TWO_LAYERS | part
+    yield _Model(base | _ROTARY)
+    yield from (_Model(base | option, _FOR_VARIANTS) for option in (_ALIBI, _GROUPED))
+
+
+def cases_of_model(
+    settings: Mapping[str, Any], checks: tuple[Check, ...] | None = None
+) -> list[Case]:
+    config = _config(settings)
     if config.model.encoder.kind == "none" and config.model.unfolding.margin is None:
         config.model.unfolding.margin = 2 * _SHORTEST  # such a memory holds source and target
     config = resolve(config)
@@ -106,15 +148,36 @@ def cases_of_model(settings: Mapping[str, Any]) -> list[Case]:
             *(min(2 * n + 6, _LONGEST) for n in sizes if type(n) is int),
         ]
     )
-    names = [
-        model.encoder.kind,
-        model.decoder.kind,
-        model.attention.score,
-        model.attention.normaliser,
+    other_way = override(config, {"model.remat": not model.remat})
+    subject = Subject(blueprint, length, lambda: build_blueprint(other_way, None, VOCAB))
+    return [
+        Case(_name(settings), check.__name__, lambda check=check: check(subject))
+        for check in checks or (*EVERY_CHECK, learning_check(blueprint))
     ]
-    if not blueprint.has_encoder:
-        names[2:] = model.attention.self_score, model.attention.self_normaliser
+
+
+def _is_refusal(error: Exception) -> bool:
+    """As opposed to a crash. A part may refuse a partner or an option when it is built."""
+    return isinstance(error, UserError) and not isinstance(error.__cause__, MixerFailure)
+
+
+def _unbuilt(settings: Mapping[str, Any], error: Exception) -> Case:
+    def run() -> None:
+        raise DoesNotApply(str(error)) if _is_refusal(error) else error
+
+    return Case(_name(settings), "can_be_built", run)
+
+
+def _config(settings: Mapping[str, Any]) -> Any:
+    return override(base_config(), _SMALL | dict(settings))
+
+
+def _name(settings: Mapping[str, Any]) -> str:
+    model = _config(settings).model
+    attention, positions = model.attention, model.transformer.positions
+    names = [model.encoder.kind, model.decoder.kind, attention.score, attention.normaliser]
+    if model.encoder.kind == "none":
+        names[2:] = attention.self_score, attention.self_normaliser
     names += [model.decoder.mixers] * (model.decoder.mixers != "attention")
-    subject = Subject(blueprint, length)
-    in_blocks = model.decoder.kind == "transformer" and not blueprint.has_encoder
-    return [Case("+".join(names), subject, check) for check in checks_for(blueprint, in_blocks)]
+    names += [positions] * (positions != "sinusoidal")
+    return "+".join(map(str, names + ["grouped"] * bool(attention.key_value_heads)))

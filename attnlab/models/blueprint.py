@@ -15,8 +15,8 @@ from jax.typing import DTypeLike
 from attnlab.attention import Attention, AttentionLayer, Float32Param, HeadOutputs
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.batch import fill_rows
-from attnlab.models.positions import AbsolutePositions
 from attnlab.models.mixer_checks import check_mixers
+from attnlab.models.positions import AbsolutePositions
 from attnlab.models.seq2seq import Seq2Seq
 from attnlab.models.transformer import Stack
 

@@ -1,6 +1,7 @@
 """From a config to a model."""
 
 import functools
+import logging
 from typing import Any
 
 from flax import nnx
@@ -9,6 +10,7 @@ from ml_collections import ConfigDict
 from attnlab.attention.mixers import MIXERS
 from attnlab.attention.normalisers import NORMALISERS
 from attnlab.attention.scores import SCORES
+from attnlab.config.layers import Origin, origins
 from attnlab.config.parts import Choices, Parts, built_in_settings, group_settings
 from attnlab.config.resolve import names_in
 from attnlab.config.settings import SETTINGS, Setting
@@ -16,6 +18,8 @@ from attnlab.errors import UserError, place_in_plugin
 from attnlab.models.blueprint import Blueprint
 from attnlab.models.interfaces import DECODERS, ENCODERS, AttentionSpec
 from attnlab.models.seq2seq import NO_MEMORY, Seq2Seq
+
+log = logging.getLogger(__name__)
 
 CHOICES: Choices = {
     "model.encoder.kind": ENCODERS,
@@ -86,6 +90,8 @@ def build_blueprint(
     except ValueError as error:
         message = f"The settings under `model` cannot work. {place_in_plugin(error)}{error}"
         raise UserError(message) from error
+    if blueprint.why_positions_are_ignored:
+        _refuse_positions(config, blueprint.why_positions_are_ignored)
     if blueprint.max_positions and config.model.share_last_position:
         blueprint.max_positions = None
     own = (
@@ -99,3 +105,13 @@ def build_blueprint(
     if make_encoder is None:
         parts.read.discard("model.attention.score")
     return blueprint
+
+
+def _refuse_positions(config: ConfigDict, why: str) -> None:
+    """A run that was trained so must still open."""
+    key, known = "model.transformer.positions", origins(config)
+    message = f"{key}={config[key]} would have no effect: {why}"
+    deciding = key, "model.encoder.mixers", "model.decoder.mixers"
+    if any(known[one] != Origin.STORED for one in deciding):
+        raise UserError(message)
+    log.warning("%s", message)

@@ -11,6 +11,10 @@ from attnlab.attention import Mixer, MixerContext, SelfAttention
 from attnlab.models.transformer import Stack
 
 
+class MixerFailure(ValueError):
+    """A mixer was built, and then raised a ValueError when it ran."""
+
+
 def check_mixers(model: nnx.Module) -> str | None:
     """Raises what the mixers raise. Says in words if they ignore ALiBi or relative positions.
 
@@ -24,9 +28,8 @@ def check_mixers(model: nnx.Module) -> str | None:
             mixers = [layer.self_attention for layer in stack.layers]
             is_usual = all(type(mixer) is SelfAttention for mixer in mixers)
             for mixer in mixers:
-                if not is_usual:
-                    shared, calls = _mix.eval_shape(mixer, x, stack.relative_bias, shared)
-                biased += [(mixer, is_usual or bool(calls))] * bool(stack.relative_bias)
+                reads = is_usual or _reads_bias(mixer, x, stack.relative_bias, shared)
+                biased += [(mixer, reads)] * bool(stack.relative_bias)
     for mixer, reads in biased:
         if mixer.has_scores and not reads:
             return (
@@ -37,6 +40,16 @@ def check_mixers(model: nnx.Module) -> str | None:
     if biased and not any(reads for _, reads in biased):
         return "no mixer has scores to add them to. Add an attention layer, or choose none."
     return None
+
+
+def _reads_bias(mixer: Mixer, x: Any, position_bias: Any, shared: dict[str, Any]) -> bool:
+    """Also brings `shared` up to date."""
+    try:
+        after, calls = _mix.eval_shape(mixer, x, position_bias, shared)
+    except ValueError as error:
+        raise MixerFailure(str(error)) from error
+    shared.update(after)
+    return bool(calls)
 
 
 @jax.jit  # layers that are alike are then traced only once

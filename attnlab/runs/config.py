@@ -68,8 +68,10 @@ def parts_of(config: ConfigDict, choices: Choices = CHOICES) -> Parts:
 def resolve(config: ConfigDict, choices: Choices = CHOICES) -> Config:
     """A checked, locked copy with every setting filled in. Its plugins must have been run."""
     config = with_defaults(config)
-    known = parts_of(config, choices).known()
-    return completed(_fitted_to_corpus(config), known)
+    parts = parts_of(config, choices)
+    # A plugin that replaces a part of the gallery brings its own defaults.
+    own = {key: one.default for key, one in parts.settings.items() if key in all_settings()}
+    return completed(_fitted_to_corpus(override(config, own, Origin.DEFAULT)), parts.known())
 
 
 def resolve_stored(config: ConfigDict, choices: Choices = CHOICES) -> Config:

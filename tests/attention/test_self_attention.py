@@ -204,7 +204,9 @@ def test_a_window_passes_to_a_subclass():
 def test_a_flax_model_learns_with_two_layers_that_share():
     class Theirs(nnx.Module):
         def __init__(self, rngs):
-            self.layers = nnx.List(make_mixer("shared_kv", 16, 2, layer=n, rngs=rngs) for n in (0, 1))
+            self.layers = nnx.List(
+                make_mixer("shared_kv", 16, 2, layer=n, rngs=rngs) for n in (0, 1)
+            )
 
         def __call__(self, x):
             shared = {}

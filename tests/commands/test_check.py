@@ -3,6 +3,7 @@ import re
 import jax.numpy as jnp
 import pytest
 
+from attnlab import conformance
 from attnlab.attention.kernels import blocked, fused
 from attnlab.conformance import accelerator
 
@@ -40,3 +41,58 @@ def test_a_wrong_kernel_and_a_crash_are_found(cli, monkeypatch):
     assert "6 of the checks failed" in outcome.refusal
     assert re.search(r"transformer: gradients in bfloat16 +FAILED", outcome.out)
     assert re.search(r"lstm: cached decoding +FAILED +INTERNAL: no such kernel", outcome.out)
+
+
+PLUGIN = """
+import jax.numpy as jnp
+from attnlab.attention import Softmax, register_normaliser
+
+
+@register_normaliser("mine")
+class Mine(Softmax):
+    def __init__(self, *, fault="none", rngs):
+        self.fault = fault
+
+    def __call__(self, scores, mask, distance):
+        if self.fault == "crash":
+            return scores.nonesuch
+        return super().__call__(scores, mask, distance) / (len(scores) if self.fault == "rows" else 1)
+"""
+
+
+@pytest.fixture
+def plugin(tmp_path, monkeypatch, own_registries):
+    """With two checks of one model, since each takes seconds."""
+    every = conformance.cases
+
+    def few(*names, **more):
+        wanted = "ignores_padding_and_neighbours", "packed_equals_unpacked"
+        return [c for c in every(*names, **more) if c.model.startswith("gru") and c.check in wanted]
+
+    monkeypatch.setattr(conformance, "cases", few)
+    (tmp_path / "mine.py").write_text(PLUGIN)
+    return f"--plugins={tmp_path / 'mine.py'}"
+
+
+def test_a_plugin_is_checked(cli, plugin):
+    assert [" ".join(line.split()) for line in cli("check", plugin).lines] == [
+        "gru+gru+scaled_dot+mine",
+        "packed_equals_unpacked skipped: this model takes one sequence a row",
+        "ignores_padding_and_neighbours passed",
+        "1 passed, 1 skipped, 0 failed",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fault", "told"), [("rows", "FAILED: Padding"), ("crash", "mine.py, line 13: AttributeError")]
+)
+def test_a_faulty_plugin_fails(cli, plugin, fault, told):
+    outcome = cli("check", plugin, f"--config.model.mine.fault={fault}")
+    assert "1 of the checks failed" in outcome.refusal
+    assert told in outcome.out
+
+
+def test_a_file_without_a_part_is_refused(cli, tmp_path):
+    (tmp_path / "empty.py").touch()
+    assert "registers no" in cli("check", f"--plugins={tmp_path / 'empty.py'}").refusal
+    assert "no plugin file" in cli("check", f"--plugins={tmp_path / 'none.py'}").refusal

@@ -105,13 +105,13 @@ def _products(jaxpr):
                 yield factors
 
 
-def _lower(blueprint, platform):
-    """Checks each program, and returns the names of those that call the platform's kernel."""
+def _lower(blueprint, *platforms):
+    """Checks each program, and returns the names of those that call a kernel."""
     with_kernel = set()
     for name, traced in _programs(blueprint):
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        text = traced.lower(lowering_platforms=platforms).as_text()
         assert "callback" not in text  # nothing leaves the device
-        with_kernel |= {name} if KERNELS[platform] in text else set()
+        with_kernel |= {name} if any(KERNELS[one] in text for one in platforms) else set()
         for one in _equations(traced.jaxpr):
             if one.primitive.name.startswith("dot_product_attention"):
                 assert len({x.aval.shape[0] for x in one.invars if x.aval.ndim == 4}) == 1, (
@@ -134,7 +134,14 @@ def _in_turn(*choices):
 @pytest.fixture(params=KERNELS)
 def platform(request, monkeypatch):
     _pretend(monkeypatch, request.param)
-    yield request.param
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def forget_traces():
+    """Those of one pretended device must serve neither another, nor the CPU."""
+    compiled.compile_function.cache_clear()
+    yield
     compiled.compile_function.cache_clear()
 
 
@@ -145,16 +152,18 @@ def _families():
 
 
 @pytest.mark.parametrize(("encoder", "decoder"), _families())
-def test_every_family(platform, encoder, decoder):
-    _lower(_blueprint(encoder, decoder), platform)
+def test_every_family(monkeypatch, encoder, decoder):
+    """Without a kernel, one trace serves both platforms."""
+    _pretend(monkeypatch, "tpu", "TPU v3")
+    _lower(_blueprint(encoder, decoder), *KERNELS)
 
 
 def test_a_transformer_decoder_fuses_its_attention_to_convs2s(platform):
     assert {"training", "scoring"} <= _lower(_blueprint("convs2s", "transformer"), platform)
 
 
-# Mixers that no kernel computes.
-UNFUSED = {"gated_linear", "gated_delta"}
+# No kernel computes these: they are not attention, or they change its scores.
+UNFUSED = {"gated_linear", "gated_delta", "forgetting", "block_sparse"}
 
 
 @pytest.mark.parametrize(
@@ -171,9 +180,10 @@ def test_every_mixer(platform, mixer, positions):
 @pytest.mark.parametrize(
     ("normaliser", "positions"), _in_turn(NORMALISERS.names(), ["relative", "alibi"])
 )
-def test_every_normaliser_and_position_bias(platform, normaliser, positions):
+def test_every_normaliser_and_position_bias(monkeypatch, normaliser, positions):
+    _pretend(monkeypatch, "cuda")
     own = {"attention__self_normaliser": normaliser, "transformer__positions": positions}
-    assert not _lower(_blueprint("none", "transformer", **own), platform)
+    assert not _lower(_blueprint("none", "transformer", **own), *KERNELS)
 
 
 def test_a_mixer_that_turns_float32_is_found(platform, own_registries):
