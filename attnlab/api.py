@@ -96,16 +96,16 @@ class Model:
     def params(self) -> dict[str, Any]:
         """The weights, by names such as "decoder.stack.layers.0.self_attention.query.kernel"."""
         self._model.require_one_model("parameters")
-        (blueprint,), (params,) = self._model.engine.blueprints, self._model.engine.params
-        return {name: blueprint.parameter(params, name) for name in blueprint.shapes}
+        (graph,), (params,) = self._model.engine.graphs, self._model.engine.params
+        return {name: graph.parameter(params, name) for name in graph.shapes}
 
     @property
     def module(self) -> Seq2Seq:
         """A Flax NNX module that holds the weights. Changing it leaves this model as it is."""
         self._model.require_one_model("module")
-        (blueprint,), (params,) = self._model.engine.blueprints, self._model.engine.params
+        (graph,), (params,) = self._model.engine.graphs, self._model.engine.params
         interventions = {name: x for name, x in params.items() if not name.endswith(".T")}
-        return blueprint.bind(interventions | self.params)
+        return graph.bind(interventions | self.params)
 
     def generate(self, prompt: Texts = "", **options: Any) -> Any:
         """The prompt and its best continuation, of `max_length` tokens or else 100."""

@@ -37,9 +37,9 @@ class Batch(NamedTuple):
         return cls(source, target, weights, np.full(rows, START, np.int32), np.zeros(rows, bool))
 
 
-def fill_rows(rows: Sequence[Sequence[Any]], height: int, width: int) -> Rows:
-    """Lays out rows, each a list of token sequences, and adds empty ones up to `height`."""
-    tokens, segments, positions = np.zeros((3, height, width), np.int32)
+def fill_rows(rows: Sequence[Sequence[Any]], batch_size: int, width: int) -> Rows:
+    """Lays out rows, each a list of token sequences, and adds empty ones up to `batch_size`."""
+    tokens, segments, positions = np.zeros((3, batch_size, width), np.int32)
     for index, row in enumerate(rows):
         start = 0
         for segment, sequence in enumerate(row, start=1):
@@ -61,9 +61,9 @@ def in_chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
         yield chunk
 
 
-def text_batch(windows: Sequence[Sequence[int]], height: int, width: int) -> Batch:
+def text_batch(windows: Sequence[Sequence[int]], batch_size: int, width: int) -> Batch:
     """A window of running text in each row. Its first token is only read, and not predicted."""
-    batch = Batch.of(None, fill_rows([[window[1:]] for window in windows], height, width))
+    batch = Batch.of(None, fill_rows([[window[1:]] for window in windows], batch_size, width))
     batch.before[: len(windows)] = [window[0] for window in windows]
     return batch
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from processes import command, measure
 
-from attnlab.models.build import build_blueprint
+from attnlab.models.build import build_graph
 from attnlab.runs.checkpoints import load_params
 from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
@@ -32,8 +32,8 @@ FLAGS = [
 
 def outcome(folder: Path) -> tuple[dict[str, bytes], list[tuple[str, int, float]]]:
     workdir = Workdir(folder)
-    blueprint = build_blueprint(read_config(workdir), *workdir.read_vocabulary().sizes)
-    _, params = load_params(workdir, blueprint.shapes, "last")
+    graph = build_graph(read_config(workdir), *workdir.read_vocabulary().sizes)
+    _, params = load_params(workdir, graph.shapes, "last")
     rows = map(json.loads, workdir.metrics.read_text().splitlines())
     losses = [(row["split"], row["step"], row["loss"]) for row in rows]
     return {name: array.tobytes() for name, array in params.items()}, losses

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from processes import measure
 
-from attnlab.models.build import build_blueprint
+from attnlab.models.build import build_graph
 from attnlab.runs import checkpoints
 from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
@@ -50,9 +50,9 @@ def move_to_step(folder: Path, step: int) -> None:
     """Renumbers the last checkpoint, with the place in the data and the log of that step."""
     workdir = Workdir(folder)
     config = read_config(workdir)
-    blueprint = build_blueprint(config, *workdir.read_vocabulary().sizes)
-    shapes = blueprint.shapes
-    optimizer = jax.eval_shape(build_optimizer(config, blueprint).init, shapes)
+    graph = build_graph(config, *workdir.read_vocabulary().sizes)
+    shapes = graph.shapes
+    optimizer = jax.eval_shape(build_optimizer(config, graph).init, shapes)
     history, arrays = checkpoints.restore(workdir, {"params": shapes, "optimizer": optimizer})
     tokens = max(side["total"] for side in workdir.read_stamp()["summary"]["lengths"])
     epoch, batch = divmod(step, tokens // config.train.batch_tokens)

@@ -12,7 +12,7 @@ import sacrebleu
 
 import attnlab
 from attnlab.batch import Batch, fill_rows
-from attnlab.models.build import build_blueprint
+from attnlab.models.build import build_graph
 from attnlab.runs.checkpoints import load_params
 from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
@@ -30,9 +30,9 @@ def main(path: str, stored: str, german: str) -> None:
         print(f"BLEU, {name}: {sacrebleu.corpus_bleu(outputs, right).score:.2f}")
 
     vocabulary = workdir.read_vocabulary()
-    blueprint = build_blueprint(read_config(workdir), *vocabulary.sizes)
-    _, params = load_params(workdir, blueprint.shapes)
-    logits, gaps = jax.jit(lambda params, batch: blueprint.bind(params)(batch)), []
+    graph = build_graph(read_config(workdir), *vocabulary.sizes)
+    _, params = load_params(workdir, graph.shapes)
+    logits, gaps = jax.jit(lambda params, batch: graph.bind(params)(batch)), []
     for index in range(sum(name.startswith("logits") for name in reference)):
         sides = vocabulary.source.encode(sources[index]), reference[f"target_{index}"]
         got = logits(params, Batch.of(*(fill_rows([[ids]], 1, WIDTH) for ids in sides)))

@@ -125,12 +125,12 @@ def model(workdir):
 
 
 def stored_params(workdir, checkpoint="last", count=1):
-    from attnlab.models.build import build_blueprint
+    from attnlab.models.build import build_graph
     from attnlab.runs.migrations import read_params
 
     workdir = Workdir(workdir)
-    blueprint = build_blueprint(resolve(read_config(workdir)), *workdir.read_vocabulary().sizes)
-    return read_params(workdir, blueprint.shapes, checkpoint, count)[1]
+    graph = build_graph(resolve(read_config(workdir)), *workdir.read_vocabulary().sizes)
+    return read_params(workdir, graph.shapes, checkpoint, count)[1]
 
 
 def assert_identical(params, others):
@@ -139,10 +139,10 @@ def assert_identical(params, others):
         np.testing.assert_array_equal(params[name], others[name], err_msg=name)
 
 
-def batch_of(pairs, height=None, width=12):
+def batch_of(pairs, batch_size=None, width=12):
     """One pair of token lists to a row."""
     sides = ([[pair[side]] for pair in pairs] for side in (0, 1))
-    return Batch.of(*(fill_rows(side, height or len(pairs), width) for side in sides))
+    return Batch.of(*(fill_rows(side, batch_size or len(pairs), width) for side in sides))
 
 
 def softmax(scores):

@@ -12,7 +12,7 @@ from attnlab.batch import Batch, fill_rows
 from attnlab.config.layers import override
 from attnlab.inference import compiled
 from attnlab.models import transformer
-from attnlab.models.build import build_blueprint
+from attnlab.models.build import build_graph
 from attnlab.runs.config import resolve
 from attnlab.runtime.compilation_cache import use_compilation_cache
 from attnlab.training import loop, run
@@ -117,9 +117,9 @@ def test_layers_that_are_alike_are_traced_once(monkeypatch):
     )
     settings = {"model.encoder.layers": 5, "model.decoder.layers": 6}
     settings["model.decoder.mixers"] = "attention,window"
-    blueprint = build_blueprint(resolve(override(attnlab.base_config(), settings)), None, 10)
+    graph = build_graph(resolve(override(attnlab.base_config(), settings)), None, 10)
     batch = Batch.of(*[fill_rows([], 1, 4)] * 2)
-    jax.eval_shape(lambda params: blueprint.bind(params)(batch), blueprint.shapes)
+    jax.eval_shape(lambda params: graph.bind(params)(batch), graph.shapes)
     assert len(calls) == 3
 
 
@@ -135,12 +135,12 @@ def test_the_update_is_compiled_once_for_all_length_buckets(cli, tmp_path):
 @pytest.mark.parametrize("rows", [1, 16, 70])
 def test_transposed_kernels_change_no_logit_and_can_still_be_read(rows):
     model = attnlab.load(TRANSFORMER)
-    (blueprint,), (held,) = model._model.engine.blueprints, model._model.engine.params
+    (graph,), (held,) = model._model.engine.graphs, model._model.engine.params
     assert "decoder.stack.layers.0.feed_forward.expand.kernel.T" in held
     batch = Batch.of(*[fill_rows([[[4 + n % 5]] for n in range(rows)], rows, 1)] * 2)
-    logits = jax.jit(lambda params: blueprint.bind(params)(batch))
+    logits = jax.jit(lambda params: graph.bind(params)(batch))
     np.testing.assert_allclose(logits(held), logits(model.params), atol=1e-4)
-    layer = blueprint.bind(held).decoder.stack.layers[0].feed_forward.expand
+    layer = graph.bind(held).decoder.stack.layers[0].feed_forward.expand
     wanted = model.params["decoder.stack.layers.0.feed_forward.expand.kernel"]
     np.testing.assert_array_equal(layer.kernel[...], wanted)
 

@@ -42,7 +42,7 @@ def head_scores(
 ) -> HeadScores:
     """With a function that gives a model's `loss`, also its rise when each head is removed."""
     model.require_one_model("heads")
-    names = head_names(model.engine.blueprints[0]) if loss else []
+    names = head_names(model.engine.graphs[0]) if loss else []
     if not names:
         require_attention(model)
     probes = _probes(model) if model.engine.attention_kinds() else []
@@ -94,7 +94,7 @@ def _probes(model: TrainedModel) -> list[SentenceAttention]:
         return Side.of(getattr(vocabulary, name).decode(ids), ids, getattr(vocabulary, name))
 
     targets = repeated(vocabulary.target.size)
-    if model.engine.blueprints[0].has_encoder:
+    if model.engine.graphs[0].has_encoder:
         sources = targets if vocabulary.shared else repeated(vocabulary.source.size)
         weights, sides = (
             model.engine.attention(sources, targets),

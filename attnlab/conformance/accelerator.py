@@ -23,8 +23,8 @@ from attnlab.conformance.checks import stepwise_logits
 from attnlab.data.batching import Batcher, Cursor
 from attnlab.data.token_store import Sequences
 from attnlab.errors import UserError, first_line
-from attnlab.models.blueprint import Blueprint
-from attnlab.models.build import build_blueprint
+from attnlab.models.graph import GraphDefinition
+from attnlab.models.build import build_graph
 from attnlab.runs.config import base_config, resolve
 from attnlab.runtime import hosts
 from attnlab.runtime.devices import fetch, make_mesh, place
@@ -49,7 +49,7 @@ def findings(kind: str, precision: str = "default") -> Iterator[Finding]:
         cpu = jax.local_devices(backend="cpu")[:1]
     except RuntimeError as error:
         raise UserError("The check needs the CPU too. Add cpu to $JAX_PLATFORMS.") from error
-    plain, usual, devices = _blueprint(kind, False), _blueprint(kind, True), jax.local_devices()
+    plain, usual, devices = _graph(kind, False), _graph(kind, True), jax.local_devices()
     params = jax.device_get(plain.initialise(0))
     single, training = _batch(1), _batch(3 if usual.takes_packed_rows else 1)
 
@@ -58,11 +58,11 @@ def findings(kind: str, precision: str = "default") -> Iterator[Finding]:
         with jax.default_matmul_precision("highest"):
             return np.asarray(run(*jax.device_put((params, single), device)))[single.target[1] != 0]
 
-    def gradients(blueprint: Blueprint, line: list[Any], dtype: str, precision: str) -> np.ndarray:
+    def gradients(graph: GraphDefinition, line: list[Any], dtype: str, precision: str) -> np.ndarray:
         """Plain descent at rate 1 turns the real training step's update into its gradient."""
         mesh, descent = make_mesh(line), optax.sgd(1.0)
         state = place(TrainState(np.int32(0), params, descent.init(params)), mesh)  # type: ignore[arg-type]
-        step = make_train_step(blueprint, descent, mesh, dtype=dtype, precision=precision)
+        step = make_train_step(graph, descent, mesh, dtype=dtype, precision=precision)
         after, _ = step(state, training)
         return np.concatenate([(params[n] - x).ravel() for n, x in fetch(after.params).items()])
 
@@ -132,11 +132,11 @@ def _compare(
     return Finding(name, bool(error < _LIMITS[dtype]), "; attention path: ".join(details))
 
 
-def _blueprint(kind: str, is_fused: bool) -> Blueprint:
+def _graph(kind: str, is_fused: bool) -> GraphDefinition:
     settings = {"model.features": 64, "model.dropout": 0.0, "model.attention.fused": is_fused}
     for side in ("encoder", "decoder"):
         settings |= {f"model.{side}.kind": kind, f"model.{side}.layers": 1}  # type: ignore[dict-item]
-    return build_blueprint(resolve(override(base_config(), settings)), None, _VOCAB)
+    return build_graph(resolve(override(base_config(), settings)), None, _VOCAB)
 
 
 def _batch(pairs_in_a_row: int) -> Batch:
@@ -159,15 +159,15 @@ _STEPS = 20
 def tokens_per_second(config: ConfigDict) -> float:
     """Real target tokens, over all devices of all hosts, without compilation."""
     train, vocab, mesh = config.train, config.data.vocab_size, make_mesh(jax.devices())
-    blueprint = build_blueprint(config, None, vocab)
-    optimizer = build_optimizer(config, blueprint)
+    graph = build_graph(config, None, vocab)
+    optimizer = build_optimizer(config, graph)
     pairs = 8 * -(-train.batch_tokens // _SENTENCE)
     side = Sequences.of(np.random.default_rng(0).integers(1, vocab, (pairs, _SENTENCE)).tolist())
     batcher = Batcher(
         side,
         side,
         batch_tokens=train.batch_tokens,
-        packed=blueprint.takes_packed_rows,
+        packed=graph.takes_packed_rows,
         seed=0,
         row_multiple=mesh.size * train.microbatches,
         host=hosts.index(),
@@ -175,8 +175,8 @@ def tokens_per_second(config: ConfigDict) -> float:
     )
     batches = [batch for batch, _ in itertools.islice(batcher.batches(Cursor()), _STEPS)]
     step, params = (
-        configured_step(train, config.seed, blueprint, optimizer, mesh),
-        blueprint.initialise(0),
+        configured_step(train, config.seed, graph, optimizer, mesh),
+        graph.initialise(0),
     )
     state = new_state(params, optimizer, state_mesh(mesh, train.parallelism), train.shard_state)
     state, _ = jax.block_until_ready(step(state, batches[0]))

@@ -14,7 +14,7 @@ from jaxtyping import Array
 from attnlab.attention.core import paths_taken
 from attnlab.attention.kernels.blocked import blocks_of
 from attnlab.batch import END, START, UNKNOWN, Batch, fill_rows, text_batch
-from attnlab.models.blueprint import Blueprint, Params
+from attnlab.models.graph import GraphDefinition, Params
 from attnlab.models.interfaces import DecoderState
 from attnlab.models.seq2seq import Seq2Seq
 from attnlab.training.loss import summed_loss
@@ -33,18 +33,18 @@ class Subject:
     """A model under test. Its first pair has about `length` tokens on each side."""
 
     def __init__(
-        self, blueprint: Blueprint, length: int, with_remat: Callable[[], Blueprint]
+        self, graph: GraphDefinition, length: int, with_remat: Callable[[], GraphDefinition]
     ) -> None:
-        self.blueprint, self.width, self.with_remat = blueprint, length + 10, with_remat
+        self.graph, self.width, self.with_remat = graph, length + 10, with_remat
         source, target = np.random.default_rng(0).integers(UNKNOWN + 1, VOCAB, (2, length)).tolist()
         self.pairs: list[Pair] = [([*source[3:], END], [*target[1:], END]), *_SHORT_PAIRS]
 
-        self._logits = jax.jit(lambda params, batch: blueprint.bind(params)(batch))
-        self.loss_and_gradients = _differentiated(blueprint)
+        self._logits = jax.jit(lambda params, batch: graph.bind(params)(batch))
+        self.loss_and_gradients = _differentiated(graph)
 
     @cached_property
     def first_params(self) -> Params:
-        return self.blueprint.initialise(seed=0)
+        return self.graph.initialise(seed=0)
 
     @cached_property
     def params(self) -> Params:
@@ -70,10 +70,10 @@ class Subject:
 Check = Callable[[Subject], None]
 
 
-def _differentiated(blueprint: Blueprint, dtype: str = "float32") -> Callable[..., Any]:
+def _differentiated(graph: GraphDefinition, dtype: str = "float32") -> Callable[..., Any]:
     @partial(jax.value_and_grad, has_aux=True)
     def loss(params: Params, batch: Batch, dropout_key: Array) -> tuple[Array, Array]:
-        model = blueprint.bind(params, dtype)
+        model = graph.bind(params, dtype)
         total = summed_loss(model, batch, 0.0, dropout_key)[0]
         tokens = jnp.float32(batch.weights.size)
         return sum(model.pop_loss_terms(tokens, tokens).values(), total), total
@@ -124,7 +124,7 @@ def _require_near(got: Any, wanted: Any, limit: float, fault: str) -> None:
 
 def step_equals_full_pass(subject: Subject) -> None:
     """In a model without an encoder, the steps follow a prefill of prompts of unequal lengths."""
-    batch, bind = subject.unpacked(subject.pairs), subject.blueprint.bind
+    batch, bind = subject.unpacked(subject.pairs), subject.graph.bind
     with jax.default_matmul_precision("highest"):
         stepped = jax.jit(lambda p, batch: stepwise_logits(bind(p), batch))(subject.params, batch)
     real, full = batch.target.segments != 0, subject.logits(batch)
@@ -132,7 +132,7 @@ def step_equals_full_pass(subject: Subject) -> None:
 
 
 def packed_equals_unpacked(subject: Subject) -> None:
-    if not subject.blueprint.takes_packed_rows:
+    if not subject.graph.takes_packed_rows:
         raise DoesNotApply("this model takes one sequence a row")
     pairs = [subject.pairs[1], subject.pairs[0], subject.pairs[2]]
     batches = subject.batch([pairs]), subject.unpacked(pairs)
@@ -174,7 +174,7 @@ def has_finite_gradients(subject: Subject) -> None:
 
 def blocks_equal_the_plain_path(subject: Subject) -> None:
     """Blockwise attention, which long sequences get, here with blocks of 8."""
-    batch, bind = subject.unpacked(subject.pairs), subject.blueprint.bind
+    batch, bind = subject.unpacked(subject.pairs), subject.graph.bind
     with jax.default_matmul_precision("highest"), blocks_of(8), paths_taken() as paths:
         traced = jax.jit(lambda params: bind(params)(batch)).trace(subject.params)
     if "in blocks" not in paths:
@@ -194,8 +194,8 @@ def remat_keeps_the_gradients(subject: Subject) -> None:
 
 def works_in_bfloat16(subject: Subject) -> None:
     """Training and decoding run, and stay near float32."""
-    batch, bind = subject.unpacked(subject.pairs), subject.blueprint.bind
-    train = _differentiated(subject.blueprint, "bfloat16")
+    batch, bind = subject.unpacked(subject.pairs), subject.graph.bind
+    train = _differentiated(subject.graph, "bfloat16")
     gradients = jax.tree.leaves(train(subject.params, batch, jax.random.key(0)))
     _require(all(np.isfinite(x).all() for x in gradients), "A bfloat16 gradient is not finite.")
     stepped = jax.jit(lambda params: stepwise_logits(bind(params, "bfloat16"), batch))
@@ -235,7 +235,7 @@ def _learns(subject: Subject, make_batch: Callable[[list[list[int]]], Batch]) ->
         return unravel(flat + updates), state
 
     random, params = np.random.default_rng(0), subject.first_params
-    state, losses = optimizer.init(np.zeros(subject.blueprint.parameter_count, np.float32)), []
+    state, losses = optimizer.init(np.zeros(subject.graph.parameter_count, np.float32)), []
     for step in range(_TASK_STEPS):
         batch = make_batch(random.integers(UNKNOWN + 1, VOCAB, (_TASK_ROWS, _TASK_LENGTH)).tolist())
         (_, loss), gradients = subject.loss_and_gradients(params, batch, jax.random.key(step))
@@ -246,8 +246,8 @@ def _learns(subject: Subject, make_batch: Callable[[list[list[int]]], Batch]) ->
     raise AssertionError(f"After {_TASK_STEPS} steps a sentence's loss is {losses[-1]:.2f}, not 1.")
 
 
-def learning_check(blueprint: Blueprint) -> Check:
-    return learns_to_reverse if blueprint.has_encoder else learns_to_look_back
+def learning_check(graph: GraphDefinition) -> Check:
+    return learns_to_reverse if graph.has_encoder else learns_to_look_back
 
 
 EVERY_CHECK = (

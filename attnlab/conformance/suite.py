@@ -20,7 +20,7 @@ from attnlab.conformance.checks import (
     step_equals_full_pass,
 )
 from attnlab.errors import UserError
-from attnlab.models.build import CHOICES, build_blueprint
+from attnlab.models.build import CHOICES, build_graph
 from attnlab.models.interfaces import DECODERS, ENCODERS
 from attnlab.models.mixer_checks import MixerFailure
 from attnlab.runs.config import base_config, parts_of, resolve
@@ -136,7 +136,7 @@ def cases_of_model(
         config.model.unfolding.margin = 2 * _SHORTEST  # such a memory holds source and target
     config = resolve(config)
     parts, model = parts_of(config), config.model
-    blueprint = build_blueprint(config, None, VOCAB, parts)
+    graph = build_graph(config, None, VOCAB, parts)
 
     # Any whole number among a part's own settings may be a window, which the lines must outgrow.
     sizes = [flatten(config)[key] for key in parts.owners if key in parts.read]
@@ -149,10 +149,10 @@ def cases_of_model(
         ]
     )
     other_way = override(config, {"model.remat": not model.remat})
-    subject = Subject(blueprint, length, lambda: build_blueprint(other_way, None, VOCAB))
+    subject = Subject(graph, length, lambda: build_graph(other_way, None, VOCAB))
     return [
         Case(_name(settings), check.__name__, lambda check=check: check(subject))
-        for check in checks or (*EVERY_CHECK, learning_check(blueprint))
+        for check in checks or (*EVERY_CHECK, learning_check(graph))
     ]
 
 

@@ -66,12 +66,12 @@ class Batcher:
         # Each pair goes to the narrowest shape that holds it.
         shape = (self._lengths[:, None] <= self.widths).all(axis=2).argmax(axis=1)
         self._members = [np.flatnonzero(shape == index) for index in range(len(self.widths))]
-        self._heights = [
-            self._height(members, width, max(1, round(batch_tokens / width.max())))
+        self._batch_sizes = [
+            self._batch_size(members, width, max(1, round(batch_tokens / width.max())))
             for members, width in zip(self._members, self.widths, strict=True)
         ]
 
-    def _height(self, members: np.ndarray, width: np.ndarray, most: int) -> int:
+    def _batch_size(self, members: np.ndarray, width: np.ndarray, most: int) -> int:
         """Rows in a batch, which is never much larger than the corpus."""
         if not (pairs := len(members)):
             return 1
@@ -100,7 +100,7 @@ class Batcher:
                 rows = pack(self._lengths[pairs], self.widths[shape])
                 rows = random.permutation(rows.max() + 1)[rows]  # packing sorts them by length
             pairs, sizes = pairs[np.argsort(rows, kind="stable")], np.bincount(rows)
-            row_sizes = np.array_split(sizes, -(-len(sizes) // self._heights[shape]))
+            row_sizes = np.array_split(sizes, -(-len(sizes) // self._batch_sizes[shape]))
             ends = np.cumsum([part.sum() for part in row_sizes])
             parts = zip(np.split(pairs, ends[:-1]), row_sizes, strict=True)
             batches += [PlannedBatch(shape, *part) for part in parts]
@@ -108,11 +108,11 @@ class Batcher:
 
     def make(self, planned: PlannedBatch) -> Batch:
         rows = np.split(planned.pairs, np.cumsum(planned.row_sizes)[:-1])
-        height = round_up(self._heights[planned.shape], self._row_multiple) // self._hosts
-        rows = rows[self._host * height : (self._host + 1) * height]
+        batch_size = round_up(self._batch_sizes[planned.shape], self._row_multiple) // self._hosts
+        rows = rows[self._host * batch_size : (self._host + 1) * batch_size]
         batch = Batch.of(
             *(
-                fill_rows([[side[pair] for pair in row] for row in rows], height, width)
+                fill_rows([[side[pair] for pair in row] for row in rows], batch_size, width)
                 for side, width in zip(self._sides, self.widths[planned.shape], strict=True)
             )
         )
@@ -139,8 +139,8 @@ class Batcher:
 
     def fill(self, epoch: int = 0) -> tuple[float, float]:
         """The share of real tokens in an epoch's batches: source, then target."""
-        heights = [round_up(height, self._row_multiple) for height in self._heights]
-        slots = sum(heights[batch.shape] * self.widths[batch.shape] for batch in self.plan(epoch))
+        batch_sizes = [round_up(batch_size, self._row_multiple) for batch_size in self._batch_sizes]
+        slots = sum(batch_sizes[batch.shape] * self.widths[batch.shape] for batch in self.plan(epoch))
         source, target = self._lengths.sum(axis=0) / slots
         return float(source), float(target)
 
@@ -256,8 +256,8 @@ class StreamBatcher:
         self._tokens, self._window = tokens, window
         self._streams = streams = stream_count(len(tokens), batch_tokens, window)
         self._per_epoch = -(-len(tokens) // (streams * window))
-        self._height = round_up(streams, np.lcm(row_multiple, hosts)) // hosts
-        self._own = np.arange(streams)[host * self._height : (host + 1) * self._height]
+        self._batch_size = round_up(streams, np.lcm(row_multiple, hosts)) // hosts
+        self._own = np.arange(streams)[host * self._batch_size : (host + 1) * self._batch_size]
         offset = np.random.default_rng(seed).integers(len(tokens))
         self._starts = offset + self._own * len(tokens) // streams
 
@@ -267,7 +267,7 @@ class StreamBatcher:
             goes_on = ((step + self._own) % WINDOWS_IN_A_RUN != 0) & (step > 0)
             windows = self._tokens[places % len(self._tokens)].tolist()
             epoch, index = divmod(step, self._per_epoch)
-            batch = text_batch(windows, self._height, self._window)
+            batch = text_batch(windows, self._batch_size, self._window)
             batch.continues[: len(goes_on)] = goes_on
             yield batch, Cursor(epoch, index + 1)
 

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.batch import Batch, Rows, power_of_2
-from attnlab.models.blueprint import Blueprint, Params
+from attnlab.models.graph import GraphDefinition, Params
 from attnlab.models.interfaces import DecoderState, Weights
 from attnlab.models.layers import keep_where
 from attnlab.models.seq2seq import Seq2Seq
@@ -24,7 +24,7 @@ Models = Sequence[Seq2Seq]
 _LOGITS_AT_ONCE = 2**24
 
 
-class Pool(NamedTuple):
+class DecodeState(NamedTuple):
     """A batch of searches, whose rows are refilled as they end. It stays on the devices."""
 
     fixed: list[Any]  # each model's reading of each row's source
@@ -34,7 +34,7 @@ class Pool(NamedTuple):
 @lru_cache(32)  # for a model that is loaded again, as with other heads removed
 def compile_function(
     function: Callable[..., Any],
-    blueprints: Sequence[Blueprint],
+    graphs: Sequence[GraphDefinition],
     mesh: Mesh,
     dtype: str,
     precision: str,
@@ -48,7 +48,7 @@ def compile_function(
     def on_device(params: Sequence[Params], inputs: tuple[Any, ...]) -> Any:
         with jax.default_matmul_precision(precision):
             models = [
-                b.bind(p, dtype, packed=False) for b, p in zip(blueprints, params, strict=True)
+                b.bind(p, dtype, packed=False) for b, p in zip(graphs, params, strict=True)
             ]
             return function(models, *inputs, **static)
 
@@ -94,7 +94,7 @@ def start_rows(
     width: int,
     options: SearchOptions,
     window: int | None = None,
-) -> Pool:
+) -> DecodeState:
     """Searches that have taken no step: the sources are encoded, or the prompts prefilled.
 
     Neither is longer than `width`. With a `window`, a model never sees more tokens than that.
@@ -109,17 +109,17 @@ def start_rows(
         states = [model.start(source, capacity, width) for model in models]
     searches = loop.begin([state.moving for state in states], requests, options)
     searches = searches._replace(pause_at=searches.time + window - seen + 1)
-    return Pool([state.fixed for state in states], searches)
+    return DecodeState([state.fixed for state in states], searches)
 
 
 def search_rows(
     models: Models,
-    pool: Pool,
+    pool: DecodeState,
     until: Int[Array, "1 2"],
     *,
     options: SearchOptions,
     window: int | None = None,
-) -> tuple[Pool, tuple[Bool[Array, "batch"], SearchResult]]:
+) -> tuple[DecodeState, tuple[Bool[Array, "batch"], SearchResult]]:
     """`until` has the last two arguments of `advance`. Also returns which rows run, and results."""
     fixed, searches = pool
     if window and window < searches.beam.tokens.shape[-1]:
@@ -127,7 +127,7 @@ def search_rows(
         slide = partial(_slide_windows, models, paused, window)
         searches = jax.lax.cond(paused.any(), slide, lambda same: same, searches)
     searches = loop.advance(partial(step_all, models, fixed), searches, options, *until[0])
-    return Pool(fixed, searches), (searches.running(), loop.results(searches, options))
+    return DecodeState(fixed, searches), (searches.running(), loop.results(searches, options))
 
 
 def _slide_windows(
@@ -155,20 +155,20 @@ def _context(tokens: Int[Array, "batch capacity"], end: Array, count: Array, wid
     return Rows(own * real, real, slots * real)
 
 
-def empty_pool(models: Models, new: Pool, *, height: int) -> Pool:
-    """`height` rows on each device, shaped as those of `new`. None of them is running."""
+def empty_pool(models: Models, new: DecodeState, *, batch_size: int) -> DecodeState:
+    """`batch_size` rows on each device, shaped as those of `new`. None of them is running."""
 
     def rows(x: Array, axis: int = 0) -> Array:
-        return jnp.zeros((*x.shape[:axis], height, *x.shape[axis + 1 :]), x.dtype)
+        return jnp.zeros((*x.shape[:axis], batch_size, *x.shape[axis + 1 :]), x.dtype)
 
     fixed, own = jax.tree.map(rows, (new.fixed, new.searches[:-1]))
     state = jax.tree.map(partial(rows, axis=1), new.searches.state)
-    return Pool(fixed, Searches._make([*own, state]))
+    return DecodeState(fixed, Searches._make([*own, state]))
 
 
-def admit_rows(models: Models, pool: Pool, new: Pool, rows: Int[Array, "new"]) -> Pool:
+def admit_rows(models: Models, pool: DecodeState, new: DecodeState, rows: Int[Array, "new"]) -> DecodeState:
     fixed = jax.tree.map(lambda a, b: a.at[rows].set(b, mode="drop"), pool.fixed, new.fixed)
-    return Pool(fixed, pool.searches.put(rows, new.searches))
+    return DecodeState(fixed, pool.searches.put(rows, new.searches))
 
 
 def prefill_copies(models: Models, text: Rows, *, capacity: int, copies: int) -> Any:

@@ -29,21 +29,21 @@ class Bucket(NamedTuple):
     """A length bucket: the inputs that are run in batches of one shape."""
 
     indices: list[int]  # -1 for an empty row
-    height: int
+    batch_size: int
     width: int
 
     def rows(self, sequences: Sequence[Sequence[int]], width: int | None = None) -> Rows:
         rows = [[sequences[index]] if index >= 0 else [] for index in self.indices]
-        return fill_rows(rows, self.height, width or self.width)
+        return fill_rows(rows, self.batch_size, width or self.width)
 
     def column(self, values: Sequence[int]) -> np.ndarray:
-        column = np.zeros(self.height, np.int32)
+        column = np.zeros(self.batch_size, np.int32)
         column[: len(self.indices)] = [values[index] if index >= 0 else 0 for index in self.indices]
         return column
 
     def batches(self) -> Iterator["Bucket"]:
-        for start in range(0, len(self.indices), self.height):
-            yield self._replace(indices=self.indices[start : start + self.height])
+        for start in range(0, len(self.indices), self.batch_size):
+            yield self._replace(indices=self.indices[start : start + self.batch_size])
 
 
 def bucket_by_length(lengths: dict[int, int], batch_size: int, devices: int) -> Iterator[Bucket]:
@@ -61,10 +61,10 @@ def bucket_by_length(lengths: dict[int, int], batch_size: int, devices: int) -> 
             by_width[2 * width] = indices + by_width[2 * width]
             continue
         most = max(batch_size * _FULL_BATCH_WIDTH // max(width, _FULL_BATCH_WIDTH), 1)
-        yield Bucket(indices, round_up(min(most, _height(len(indices))), devices), width)
+        yield Bucket(indices, round_up(min(most, _batch_size(len(indices))), devices), width)
 
 
-def _height(count: int) -> int:
+def _batch_size(count: int) -> int:
     """1, 4 or 16 rows for so few. Else rounded down, since rows are used again."""
     return next((rows for rows in (1, 4, 16) if count <= rows), 1 << (count.bit_length() - 1))
 
@@ -83,7 +83,7 @@ class Queue(NamedTuple):
 
 def split_for_threads(bucket: Bucket, threads: int) -> list[Bucket]:
     """Parts with like lengths, as many as can each keep their rows busy."""
-    parts = max(min(threads, len(bucket.indices) // (2 * bucket.height)), 1)
+    parts = max(min(threads, len(bucket.indices) // (2 * bucket.batch_size)), 1)
     return [bucket._replace(indices=bucket.indices[part::parts]) for part in range(parts)]
 
 
@@ -120,17 +120,17 @@ def search_bucket(
 
     `run(function, *inputs, **static)` calls one of `compiled` on all devices.
     """
-    height = bucket.height // devices
-    intake = height if len(bucket.indices) <= bucket.height else -(-height // _INTAKE)
-    narrows = len(bucket.indices) >= _ROUNDS_FOR_NARROW * bucket.height
+    batch_size = bucket.batch_size // devices
+    intake = batch_size if len(bucket.indices) <= bucket.batch_size else -(-batch_size // _INTAKE)
+    narrows = len(bucket.indices) >= _ROUNDS_FOR_NARROW * bucket.batch_size
     # The longest go first, so that the last rows to run are soon done.
     waiting = collections.deque(sorted(bucket.indices, key=lambda i: -queue.length(i)))
-    occupants = np.full((devices, height), -1)  # the sentence in each row
+    occupants = np.full((devices, batch_size), -1)  # the sentence in each row
     pool, static = None, {"options": options, "window": window}
 
     def admit() -> Any:
         free = [np.flatnonzero(own < 0)[:intake] for own in occupants]
-        rows, indices = np.full((devices, intake), height, np.int32), np.full((devices, intake), -1)
+        rows, indices = np.full((devices, intake), batch_size, np.int32), np.full((devices, intake), -1)
         for slot, device in np.ndindex(intake, devices):
             if waiting and slot < len(free[device]):
                 rows[device, slot], indices[device, slot] = free[device][slot], waiting.popleft()
@@ -143,15 +143,15 @@ def search_bucket(
         own: Any = new.column(queue.limits), prefixes.tokens, new.column(queue.numbers), prompted
         inputs = queue.sources and new.rows(queue.sources), Requests(*own)
         started = run(compiled.start_rows, *inputs, width=bucket.width, **static)
-        if pool is None and intake == height:
+        if pool is None and intake == batch_size:
             return started
-        into = run(compiled.empty_pool, started, height=height) if pool is None else pool
+        into = run(compiled.empty_pool, started, batch_size=batch_size) if pool is None else pool
         return run(compiled.admit_rows, into, started, rows.ravel())
 
     while waiting or (occupants >= 0).any():
         while waiting and (occupants < 0).sum(axis=1).max() >= intake:
             pool = admit()
-        until = np.full((devices, 2), [height - intake if waiting else 0, every_step], np.int32)
+        until = np.full((devices, 2), [batch_size - intake if waiting else 0, every_step], np.int32)
         pool, report = run(compiled.search_rows, pool, until, **static)
         running, results = jax.device_get(report)
         for row in np.flatnonzero((occupants.ravel() >= 0) & (~running | every_step)).tolist():

@@ -26,7 +26,7 @@ from attnlab.inference.continuous_batching import (
     search_bucket,
     split_for_threads,
 )
-from attnlab.models.blueprint import Blueprint, Params
+from attnlab.models.graph import GraphDefinition, Params
 from attnlab.runtime.devices import make_mesh, memory_errors, place
 from attnlab.search.loop import SearchResult
 from attnlab.search.options import SearchOptions
@@ -64,7 +64,7 @@ class Engine:
 
     def __init__(
         self,
-        blueprints: Sequence[Blueprint],
+        graphs: Sequence[GraphDefinition],
         params: Sequence[Params],
         *,
         length_ratio: float = 0,
@@ -74,8 +74,8 @@ class Engine:
         dtype: str = "float32",
         precision: str | None = None,
     ) -> None:
-        self.blueprints, self.window, self.precision = blueprints, window, precision
-        self.recurrent = all(blueprint.carries_state for blueprint in blueprints)
+        self.graphs, self.window, self.precision = graphs, window, precision
+        self.recurrent = all(graph.carries_state for graph in graphs)
         self._mesh, self._dtype = make_mesh(), dtype
         self._length_ratio, self._length_margin = length_ratio, length_margin
         self._batch_size = batch_size or ROWS_PER_DEVICE * self._mesh.size
@@ -89,37 +89,37 @@ class Engine:
         """Takes other parameters, and keeps what is compiled."""
         self.params = []
         transposes = jax.default_backend() == "cpu" and self._dtype == "float32"
-        for blueprint, own in zip(self.blueprints, params, strict=False):
-            arrays = (interventions.removing(blueprint, ()) | own).items()
-            laid_out = (blueprint.transposed(*pair) if transposes else pair for pair in arrays)
+        for graph, own in zip(self.graphs, params, strict=False):
+            arrays = (interventions.removing(graph, ()) | own).items()
+            laid_out = (graph.transposed(*pair) if transposes else pair for pair in arrays)
             self.params.append({name: place(array, self._mesh) for name, array in laid_out})
 
     # Interventions
 
     def intervened(self, without: Sequence[str], patches: Mapping[str, Any]) -> "Engine":
         """A copy that shares the weights and what is compiled. It adds to earlier interventions."""
-        if len(self.blueprints) > 1:
+        if len(self.graphs) > 1:
             raise UserError("An ensemble has no heads of its own. Give one workdir.")
-        (blueprint,), (params,) = self.blueprints, self.params
+        (graph,), (params,) = self.graphs, self.params
         changed = copy.copy(self)
         changed._without, changed._patches = (
             [*self._without, *without],
             {**self._patches, **patches},
         )
-        arrays = interventions.removing(blueprint, changed._without)
-        arrays |= interventions.patching(blueprint, changed._patches) if changed._patches else {}
+        arrays = interventions.removing(graph, changed._without)
+        arrays |= interventions.patching(graph, changed._patches) if changed._patches else {}
         changed.params = [params | place(arrays, self._mesh)]
         return changed
 
     def head_outputs(
         self, source: Sequence[int] | None, target: Sequence[int]
     ) -> interventions.Outputs:
-        width, blueprint = power_of_2(max(16, len(source or ()), len(target))), self.blueprints[0]
+        width, graph = power_of_2(max(16, len(source or ()), len(target))), self.graphs[0]
         batch = text_batch([target], 1, width)
         if source:
             batch = Batch.of(*(fill_rows([[side]], 1, width) for side in (source, target)))
         if "reader" not in self._compiled:
-            self._compiled["reader"] = interventions.output_reader(blueprint, self._dtype)
+            self._compiled["reader"] = interventions.output_reader(graph, self._dtype)
         sizes = self._sizes(source, target)
         outputs = self._compiled["reader"](self.params[0], batch)
         return {name: own[: sizes[name.partition(":")[0]][0]] for name, own in outputs.items()}
@@ -183,7 +183,7 @@ class Engine:
 
     def _search_rows(self, width: int) -> int:
         """A large model keeps a CPU busy with few hypotheses, and more would only cost memory."""
-        is_large = sum(one.parameter_count for one in self.blueprints) > _LARGE_MODEL
+        is_large = sum(one.parameter_count for one in self.graphs) > _LARGE_MODEL
         if is_large and jax.default_backend() == "cpu":
             return max(self._batch_size // width, 1)
         return self._batch_size * (2 if width == 1 else 1)
@@ -191,22 +191,22 @@ class Engine:
     def _limit(self, source: int, prefix: int, options: SearchOptions, expected: int = 0) -> int:
         usual = max(math.ceil(self._length_ratio * source), expected) + self._length_margin
         asked = options.max_length or min(max(prefix, options.min_length) + usual, MAX_TOKENS)
-        bounds = [blueprint.longest_output(source) for blueprint in self.blueprints]
+        bounds = [graph.longest_output(source) for graph in self.graphs]
         bounds += [
             b.max_positions and b.max_positions - source * (not b.has_encoder)
-            for b in self.blueprints
+            for b in self.graphs
         ]
         return min([asked, *(max(bound, prefix, 1) for bound in bounds if bound is not None)])
 
     def _require_positions(self, sources: Ids | None, targets: Ids) -> None:
-        for blueprint in (one for one in self.blueprints if one.max_positions):
+        for graph in (one for one in self.graphs if one.max_positions):
             for index, target in enumerate(targets):
                 lengths = (len(sources[index]), len(target)) if sources else (len(target) - 1,)
-                needed = max(lengths) if blueprint.has_encoder else sum(lengths)
-                if needed > (blueprint.max_positions or needed):
+                needed = max(lengths) if graph.has_encoder else sum(lengths)
+                if needed > (graph.max_positions or needed):
                     raise UserError(
                         f"An input has {needed:,} tokens, and the model has learned only "
-                        f"{blueprint.max_positions:,} positions. Split it into shorter ones."
+                        f"{graph.max_positions:,} positions. Split it into shorter ones."
                     )
 
     def _capacity(self, queue: Queue, bucket: Bucket, ratio: float, options: SearchOptions) -> int:
@@ -282,14 +282,14 @@ class Engine:
     ) -> dict[str, tuple[int, int]]:
         """The queries and the keys of each kind of attention."""
         given, written = len(source or ()), len(target) - (not source)
-        read = written if self.blueprints[0].has_encoder else given + written
+        read = written if self.graphs[0].has_encoder else given + written
         return {"cross": (written, given), "encoder": (given, given), "decoder": (read, read)}
 
     def attention_kinds(self) -> list[str]:
         """Found from shapes alone."""
-        batch, blueprint = Batch.of(*[fill_rows([], 1, 2)] * 2), self.blueprints[0]
+        batch, graph = Batch.of(*[fill_rows([], 1, 2)] * 2), self.graphs[0]
         weights = jax.eval_shape(
-            lambda params: compiled.attend_rows([blueprint.bind(params)], batch), blueprint.shapes
+            lambda params: compiled.attend_rows([graph.bind(params)], batch), graph.shapes
         )
         return [kind for kind, layers in weights.items() if jax.tree.leaves(layers)]
 
@@ -318,7 +318,7 @@ class Engine:
             if sources:
                 batch = Batch.of(part.rows(sources), part.rows(targets))
             else:
-                batch = text_batch([targets[i] for i in part.indices], part.height, part.width)
+                batch = text_batch([targets[i] for i in part.indices], part.batch_size, part.width)
             result = self._run(function, batch)
             for row, index in enumerate(part.indices):
                 yield index, jax.tree.map(lambda rows, row=row: rows[row], result)
@@ -334,7 +334,7 @@ class Engine:
         key = (function, precision, *static.items())
         if key not in self._compiled:
             made = compiled.compile_function(
-                function, tuple(self.blueprints), self._mesh, self._dtype, precision, **static
+                function, tuple(self.graphs), self._mesh, self._dtype, precision, **static
             )
             self._compiled.setdefault(key, made)  # another thread may have been quicker
         return self._compiled[key](self.params, *inputs)

@@ -12,17 +12,17 @@ import numpy as np
 
 from attnlab.batch import Batch, fill_rows, power_of_2
 from attnlab.errors import UserError
-from attnlab.models.blueprint import Blueprint, Params
+from attnlab.models.graph import GraphDefinition, Params
 
 Outputs = dict[str, np.ndarray]  # by the head's name: (positions, features)
 
 
-def head_names(blueprint: Blueprint) -> list[str]:
-    sites = blueprint.head_sites.values()
+def head_names(graph: GraphDefinition) -> list[str]:
+    sites = graph.head_sites.values()
     return [f"{site.layer}.{head}" for site in sites for head in range(site.heads)]
 
 
-def _locate(blueprint: Blueprint, name: str) -> tuple[str, int]:
+def _locate(graph: GraphDefinition, name: str) -> tuple[str, int]:
     """The name of the head's site, and its number there."""
     found = re.fullmatch(r"(encoder|decoder|cross):(\d{1,9})\.(\d{1,9})", str(name).strip())
     if not found:
@@ -31,11 +31,11 @@ def _locate(blueprint: Blueprint, name: str) -> tuple[str, int]:
             f"head, counted from 0, as in decoder:5.1."
         )
     layer, head = f"{found[1]}:{int(found[2])}", int(found[3])
-    for key, site in blueprint.head_sites.items():
+    for key, site in graph.head_sites.items():
         if site.layer == layer and head < site.heads:
             return key, head
     kinds: dict[str, list[str]] = {}
-    for own in head_names(blueprint):
+    for own in head_names(graph):
         kinds.setdefault(own.partition(":")[0], []).append(own)
     offer = ", ".join(f"{names[0]} to {names[-1]}" for names in kinds.values()) or "none"
     raise UserError(
@@ -44,30 +44,30 @@ def _locate(blueprint: Blueprint, name: str) -> tuple[str, int]:
     )
 
 
-def removing(blueprint: Blueprint, heads: Iterable[str]) -> Params:
-    keep = {key: np.ones(site.heads, np.float32) for key, site in blueprint.head_sites.items()}
-    for key, head in (_locate(blueprint, name) for name in heads):
+def removing(graph: GraphDefinition, heads: Iterable[str]) -> Params:
+    keep = {key: np.ones(site.heads, np.float32) for key, site in graph.head_sites.items()}
+    for key, head in (_locate(graph, name) for name in heads):
         keep[key][head] = 0
     arrays: dict[str, Any] = {f"{key}.keep": own for key, own in keep.items()}
     return arrays
 
 
-def patching(blueprint: Blueprint, patches: Mapping[str, Any]) -> Params:
+def patching(graph: GraphDefinition, patches: Mapping[str, Any]) -> Params:
     """Every site gets an array, whichever heads are patched. NaN stands for no patch."""
     sizes: dict[str, int] = {}
 
     def run(params: Params) -> None:
-        model = blueprint.bind(params, observe=lambda key, x, _: sizes.update({key: x.shape[-1]}))
+        model = graph.bind(params, observe=lambda key, x, _: sizes.update({key: x.shape[-1]}))
         model.run(Batch.of(*[fill_rows([], 1, 2)] * 2))
 
-    jax.eval_shape(run, blueprint.shapes)
+    jax.eval_shape(run, graph.shapes)
     length = power_of_2(max(16, *(len(np.atleast_2d(x)) for x in patches.values())))
     arrays: dict[str, Any] = {
-        f"{key}.patch": np.full((blueprint.head_sites[key].heads, length, size), np.nan, np.float32)
+        f"{key}.patch": np.full((graph.head_sites[key].heads, length, size), np.nan, np.float32)
         for key, size in sizes.items()
     }
     for name, patch in patches.items():
-        key, head = _locate(blueprint, name)
+        key, head = _locate(graph, name)
         if np.shape(patch)[1:] != (sizes[key],):
             raise UserError(
                 f"The patch for {name} needs the shape (positions, {sizes[key]}), not "
@@ -77,7 +77,7 @@ def patching(blueprint: Blueprint, patches: Mapping[str, Any]) -> Params:
     return arrays
 
 
-def output_reader(blueprint: Blueprint, dtype: str) -> Callable[[Params, Batch], Outputs]:
+def output_reader(graph: GraphDefinition, dtype: str) -> Callable[[Params, Batch], Outputs]:
     """A function from a batch of one row to each head's outputs, padding included.
 
     They leave through a callback, since a recurrent decoder makes them inside a loop.
@@ -94,7 +94,7 @@ def output_reader(blueprint: Blueprint, dtype: str) -> Callable[[Params, Batch],
 
     @jax.jit
     def run(params: Params, batch: Batch) -> None:
-        blueprint.bind(params, dtype, observe=observe).run(batch)
+        graph.bind(params, dtype, observe=observe).run(batch)
 
     def read(params: Params, batch: Batch) -> Outputs:
         seen.clear()
@@ -102,7 +102,7 @@ def output_reader(blueprint: Blueprint, dtype: str) -> Callable[[Params, Batch],
         jax.effects_barrier()
         return {
             f"{site.layer}.{head}": outputs
-            for key, site in blueprint.head_sites.items()
+            for key, site in graph.head_sites.items()
             for head, outputs in enumerate(np.stack(list(seen[key].values()), axis=1))
         }
 

@@ -16,8 +16,8 @@ from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
 from attnlab.inference.engine import Engine
 from attnlab.inference.model import LineWarnings, TrainedModel
-from attnlab.models.blueprint import Blueprint, Params, name_patterns
-from attnlab.models.build import build_blueprint
+from attnlab.models.graph import GraphDefinition, Params, name_patterns
+from attnlab.models.build import build_graph
 from attnlab.runs.config import require_effect, resolve, resolve_stored
 from attnlab.runs.migrations import read_config, read_params
 from attnlab.runs.plugins import run_stored_plugins
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 class _Member(NamedTuple):
     config: ConfigDict
     vocabulary: Vocabulary
-    blueprint: Blueprint
+    graph: GraphDefinition
     params: Params
     steps: list[int]
 
@@ -69,11 +69,11 @@ def load_model(
                 f"An ensemble needs one vocabulary, but those of {paths[0]} and {path} differ. "
                 f"Train both on the same corpus with the same data settings."
             )
-    if windows := [one.config.data.window for one in members if not one.blueprint.carries_state]:
+    if windows := [one.config.data.window for one in members if not one.graph.carries_state]:
         config = override(config, {"data.window": min(windows)}).lock()
-    _, _, blueprints, params, steps = zip(*members, strict=True)
+    _, _, graphs, params, steps = zip(*members, strict=True)
     options = {"batch_size": batch_size, "dtype": dtype, "precision": precision}
-    model = make_model(config, vocabulary, blueprints, params, **options)
+    model = make_model(config, vocabulary, graphs, params, **options)
     model = model.intervened(without_heads, {}) if without_heads else model
     longest = config.data.window if model.running_text else config.data.max_length
     return dataclasses.replace(model, warnings=LineWarnings(longest), steps=steps)
@@ -82,12 +82,12 @@ def load_model(
 def make_model(
     config: ConfigDict,
     vocabulary: Vocabulary,
-    blueprints: Sequence[Blueprint],
+    graphs: Sequence[GraphDefinition],
     params: Sequence[Params],
     **options: Any,
 ) -> TrainedModel:
     limits = {name: config.search[name] for name in ("length_ratio", "length_margin")}
-    engine = Engine(blueprints, params, window=config.data.window, **limits, **options)
+    engine = Engine(graphs, params, window=config.data.window, **limits, **options)
     return TrainedModel(config, vocabulary, engine)
 
 
@@ -100,12 +100,12 @@ def _load(
 ) -> _Member:
     run_stored_plugins(workdir, trust_code)
     config, vocabulary = resolve_stored(read_config(workdir)), workdir.read_vocabulary()
-    blueprint = build_blueprint(config, *vocabulary.sizes)
-    stored = blueprint.shapes
+    graph = build_graph(config, *vocabulary.sizes)
+    stored = graph.shapes
     if overrides:
-        config, blueprint = _overridden(config, overrides, vocabulary, stored)
+        config, graph = _overridden(config, overrides, vocabulary, stored)
     steps, params = read_params(workdir, stored, checkpoint, average)
-    return _Member(config, vocabulary, blueprint, {n: params[n] for n in blueprint.shapes}, steps)
+    return _Member(config, vocabulary, graph, {n: params[n] for n in graph.shapes}, steps)
 
 
 def _overridden(
@@ -113,24 +113,24 @@ def _overridden(
     overrides: Mapping[str, Any],
     vocabulary: Vocabulary,
     stored: Mapping[str, Any],
-) -> tuple[ConfigDict, Blueprint]:
+) -> tuple[ConfigDict, GraphDefinition]:
     """The run's model under other settings, for which the `stored` parameters must suffice."""
     for key in overrides:
         if not (key.startswith(("model.", "search.")) or key == "data.window"):
             raise UserError(f"Overrides are for model.*, search.* and data.window, not for {key}.")
     config = resolve(override(config, overrides))
     require_effect(config)
-    blueprint = build_blueprint(config, *vocabulary.sizes)
-    if config.data.running_text and config.data.window > (blueprint.max_positions or math.inf):
+    graph = build_graph(config, *vocabulary.sizes)
+    if config.data.running_text and config.data.window > (graph.max_positions or math.inf):
         raise UserError(
             f"data.window={config.data.window} is more than the model's "
-            f"{blueprint.max_positions:,} learned positions. Lower it."
+            f"{graph.max_positions:,} learned positions. Lower it."
         )
-    if missing := [name for name, shape in blueprint.shapes.items() if stored.get(name) != shape]:
+    if missing := [name for name, shape in graph.shapes.items() if stored.get(name) != shape]:
         raise UserError(
             f"These overrides need parameters that the run did not train, or in other shapes: "
             f"{name_patterns(missing)[:300]}. Fine-tune with train.init_from."
         )
-    if unused := stored.keys() - blueprint.shapes.keys():
+    if unused := stored.keys() - graph.shapes.keys():
         log.warning("Under these overrides, %s are not used.", name_patterns(unused))
-    return config, blueprint
+    return config, graph

@@ -242,7 +242,7 @@ class TrainedModel:
     def embed(self, sources: list[str]) -> np.ndarray:
         self.require_pairs()
         self.require_one_model("sentence embedding")
-        if not self.engine.blueprints[0].has_encoder:
+        if not self.engine.graphs[0].has_encoder:
             raise UserError("This model has no encoder, and so no sentence embedding.")
         return self.engine.embed(self.encode("source", sources))
 
@@ -267,5 +267,5 @@ class TrainedModel:
             raise UserError("This is a language model, which has no source to read. Use generate.")
 
     def require_one_model(self, what: str) -> None:
-        if len(self.engine.blueprints) > 1:
+        if len(self.engine.graphs) > 1:
             raise UserError(f"An ensemble has no {what} of its own. Give one workdir.")

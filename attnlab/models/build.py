@@ -15,7 +15,7 @@ from attnlab.config.parts import Choices, Parts, built_in_settings, group_settin
 from attnlab.config.resolve import names_in
 from attnlab.config.settings import SETTINGS, Setting
 from attnlab.errors import UserError, place_in_plugin
-from attnlab.models.blueprint import Blueprint
+from attnlab.models.graph import GraphDefinition
 from attnlab.models.interfaces import DECODERS, ENCODERS, AttentionSpec
 from attnlab.models.seq2seq import NO_MEMORY, Seq2Seq
 
@@ -47,12 +47,12 @@ def all_settings() -> dict[str, Setting]:
     return {key: found[key] for key in sorted(found, key=place)}
 
 
-def build_blueprint(
+def build_graph(
     config: ConfigDict,
     source_vocab_size: int | None,
     target_vocab_size: int,
     parts: Parts | None = None,
-) -> Blueprint:
+) -> GraphDefinition:
     """The model of a resolved config. `source_vocab_size` is None for a shared vocabulary.
 
     Given `parts` learn which settings the model reads.
@@ -86,14 +86,14 @@ def build_blueprint(
         )
 
     try:
-        blueprint = Blueprint(make, names_in(config.model.without_parameters))
+        graph = GraphDefinition(make, names_in(config.model.without_parameters))
     except ValueError as error:
         message = f"The settings under `model` cannot work. {place_in_plugin(error)}{error}"
         raise UserError(message) from error
-    if blueprint.why_positions_are_ignored:
-        _refuse_positions(config, blueprint.why_positions_are_ignored)
-    if blueprint.max_positions and config.model.share_last_position:
-        blueprint.max_positions = None
+    if graph.why_positions_are_ignored:
+        _refuse_positions(config, graph.why_positions_are_ignored)
+    if graph.max_positions and config.model.share_last_position:
+        graph.max_positions = None
     own = (
         "share_last_position",
         "embedding_features",
@@ -104,7 +104,7 @@ def build_blueprint(
     parts.read |= {f"model.{name}" for name in own + _OF_THE_WHOLE}
     if make_encoder is None:
         parts.read.discard("model.attention.score")
-    return blueprint
+    return graph
 
 
 def _refuse_positions(config: ConfigDict, why: str) -> None:

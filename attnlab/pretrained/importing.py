@@ -10,7 +10,7 @@ import numpy as np
 from attnlab.config.layers import Origin, override
 from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
-from attnlab.models.build import build_blueprint
+from attnlab.models.build import build_graph
 from attnlab.pretrained.language_models import (
     convert_gpt2,
     convert_llama,
@@ -50,15 +50,15 @@ def import_model(model: str, path: str | os.PathLike[str]) -> int:
         with files.open_tensors() as tensors:
             conversion = convert(theirs, settings, files, tensors)
             config = resolve(override(base_config(), conversion.settings, Origin.PRESET))
-            blueprint = build_blueprint(config, None, conversion.tokenizer.size)
-            params = _params(conversion, tensors, blueprint.shapes)
+            graph = build_graph(config, None, conversion.tokenizer.size)
+            params = _params(conversion, tensors, graph.shapes)
 
         workdir.claim()
         workdir.write_data(Vocabulary(conversion.tokenizer, conversion.tokenizer), {}, {})
         workdir.write_plugins([])
         workdir.write_config(config)
         checkpoints.save(workdir, History(), {"params": params})
-    return blueprint.parameter_count
+    return graph.parameter_count
 
 
 def _params(

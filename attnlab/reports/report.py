@@ -56,7 +56,7 @@ def write_report(
         )
     ]
 
-    kind = "cross" if model.engine.blueprints[0].has_encoder else "decoder"
+    kind = "cross" if model.engine.graphs[0].has_encoder else "decoder"
     attends = kind in model.engine.attention_kinds()
     shown = [
         (one["source"], one["output"] or one["reference"])

@@ -23,7 +23,7 @@ from attnlab.config.resolve import completed, parse_value
 from attnlab.data.builtin import has_weights, is_task, longest_example
 from attnlab.data.corpora import is_text_file
 from attnlab.errors import UserError, place_in_plugin
-from attnlab.models.build import CHOICES, all_settings, build_blueprint
+from attnlab.models.build import CHOICES, all_settings, build_graph
 
 _TOKENIZERS = [f"data.{side}tokenizer" for side in ("", "source_", "target_")]
 _FOR_WEIGHTED_TASKS = dict.fromkeys(_TOKENIZERS, "whitespace") | {"train.metric": "accuracy"}
@@ -103,7 +103,7 @@ def _fitted_to_corpus(config: Config) -> Config:
 def unread_settings(config: ConfigDict, choices: Choices = CHOICES) -> list[str]:
     """Those of a resolved config that have no effect. It builds the model and the optimizer."""
     parts = parts_of(config, choices)
-    blueprint = build_blueprint(config, None, config.data.vocab_size, parts)
+    graph = build_graph(config, None, config.data.vocab_size, parts)
     try:
         for choice in choices.keys() - CHOICES.keys():
             parts.constructors(choice, config)[0]()
@@ -116,7 +116,7 @@ def unread_settings(config: ConfigDict, choices: Choices = CHOICES) -> list[str]
         if setting.corpus == other_corpus or (setting.needs and not setting.needs[0](config)):
             return False
         if key == "train.buckets":
-            return not blueprint.takes_packed_rows
+            return not graph.takes_packed_rows
         if followers and key != "train.eval_every" and key not in parts.read:
             return any(config[one] == config[key] and is_read(one) for one in followers)
         return key in parts.read or not parts.is_for_parts(key)

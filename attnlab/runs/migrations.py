@@ -15,7 +15,7 @@ from attnlab.config.inherit import is_import
 from attnlab.config.layers import Config, Origin, flatten, nest, override
 from attnlab.config.presets import preset_names
 from attnlab.errors import UserError
-from attnlab.models.build import all_settings, build_blueprint
+from attnlab.models.build import all_settings, build_graph
 from attnlab.models.positions import training_length
 from attnlab.runs.checkpoints import load_params
 from attnlab.runs.config import parts_of, resolve_stored, with_defaults
@@ -103,7 +103,7 @@ def _zero_biases(path: str) -> list[str]:
 
 def _old_params(workdir: Workdir, checkpoint: str | int, count: int) -> tuple[list[int], Any]:
     config = resolve_stored(nest(flatten(workdir.stored_config())))
-    shapes = build_blueprint(config, *workdir.read_vocabulary().sizes).shapes
+    shapes = build_graph(config, *workdir.read_vocabulary().sizes).shapes
     return load_params(workdir, shapes, checkpoint, count)
 
 

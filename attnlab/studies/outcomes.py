@@ -103,12 +103,12 @@ def measure(workdir: Workdir, trust_code: bool, corpus: str = "") -> Outcome:
         split=split,
         metrics=evaluation.metrics,
         items=items,
-        parameters=model.engine.blueprints[0].parameter_count,
+        parameters=model.engine.graphs[0].parameter_count,
         tokens_per_second=statistics.median(speeds) if speeds else None,
         seconds=workdir.read_results().get("training_seconds"),
         curve=[row for row in rows if row["split"] == "dev"],
         attention=_attention(model, items),
-        state_bytes=model.engine.blueprints[0].state_bytes(*_test_length(model, items)),
+        state_bytes=model.engine.graphs[0].state_bytes(*_test_length(model, items)),
         corpus=config.data.train,
     )
 
@@ -123,7 +123,7 @@ def _test_length(model: TrainedModel, items: list[Item]) -> tuple[int, int]:
 
 def _attention(model: TrainedModel, items: list[Item]) -> dict[str, Any] | None:
     """While it reads the reference, so that every variant's map has the same words."""
-    kind = "cross" if model.engine.blueprints[0].has_encoder else "decoder"
+    kind = "cross" if model.engine.graphs[0].has_encoder else "decoder"
     sizes = [max(len(item.source), len(item.references[0])) for item in items]
     short = sorted((size, at) for at, size in enumerate(sizes) if size <= _LONGEST_EXAMPLE)
     if kind not in model.engine.attention_kinds() or not short:

@@ -14,8 +14,8 @@ from attnlab.data.pairs import Pair
 from attnlab.errors import UserError
 from attnlab.evaluation.evaluate import TOO_SHORT_FOR_BLEU, units_of
 from attnlab.evaluation.metrics import Bleu, metrics_for
-from attnlab.models.blueprint import Params
-from attnlab.models.build import all_settings, build_blueprint
+from attnlab.models.graph import Params
+from attnlab.models.build import all_settings, build_graph
 from attnlab.runs.checkpoints import load_history
 from attnlab.runs.config import parts_of, require_effect, resolve, resolve_stored, with_defaults
 from attnlab.runs.migrations import read_config, read_params
@@ -121,7 +121,7 @@ def _fine_tuned(config: ConfigDict, workdir: Workdir) -> ConfigDict:
 
 def parent_params(parent: Workdir) -> Params:
     config, sizes = resolve_stored(read_config(parent)), parent.read_vocabulary().sizes
-    return read_params(parent, build_blueprint(config, *sizes).shapes)[1]
+    return read_params(parent, build_graph(config, *sizes).shapes)[1]
 
 
 def parent_hashes(parent: Workdir) -> dict[str, str]:

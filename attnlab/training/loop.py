@@ -112,9 +112,9 @@ class Trainer:
             self.history.stale_evaluations = 0
         self.history.planned_steps = self._train.steps
         self._step = configured_step(
-            self._train, run.config.seed, run.blueprint, run.optimizer, self.mesh
+            self._train, run.config.seed, run.graph, run.optimizer, self.mesh
         )
-        self.model = make_model(run.config, run.data.vocabulary, [run.blueprint], [])
+        self.model = make_model(run.config, run.data.vocabulary, [run.graph], [])
 
     def finished(self) -> str | None:
         """The setting that ends the run for good, if one does."""
@@ -210,7 +210,7 @@ class Trainer:
         options["buckets"] = self._train.buckets
         options["token_weights"] = token_weights(config.data.train, data.vocabulary.target)
         return Batcher(
-            data.source, data.target, packed=self._run.blueprint.takes_packed_rows, **options
+            data.source, data.target, packed=self._run.graph.takes_packed_rows, **options
         )
 
     def _take_step(self, batch: Batch) -> None:

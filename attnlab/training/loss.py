@@ -69,17 +69,17 @@ def _with_gradients(states: States, table: Table, bias: Bias, weights: Array) ->
             product(exps.astype(dtype), (states * scale[:, None]).astype(dtype)),
             exps @ scale,
         )
-        by_states = product(transposed, exps.astype(dtype)) * scale
-        return jax.tree.map(jnp.add, sums, parts), by_states.T
+        d_states = product(transposed, exps.astype(dtype)) * scale
+        return jax.tree.map(jnp.add, sums, parts), d_states.T
 
     zeros = jnp.zeros(()), jnp.zeros_like(table), jnp.zeros_like(bias)
     steps = (
         jnp.pad(states, [(0, padding), (0, 0)]).reshape(chunks, -1, features),
         jnp.pad(weights, (0, padding)).reshape(chunks, -1),
     )
-    (value, by_table, by_bias), by_states = jax.lax.scan(add, zeros, steps)
-    by_states = by_states.reshape(-1, features)[:count].astype(states.dtype)
-    return value, (by_states, by_table, by_bias)
+    (value, d_table, d_bias), d_states = jax.lax.scan(add, zeros, steps)
+    d_states = d_states.reshape(-1, features)[:count].astype(states.dtype)
+    return value, (d_states, d_table, d_bias)
 
 
 def _scaled(gradients: Any, factor: Array) -> Any:

@@ -18,7 +18,7 @@ from attnlab.data.summary import Summary
 from attnlab.data.token_store import Selection, Sequences, map_tokens
 from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
-from attnlab.models.blueprint import Blueprint
+from attnlab.models.graph import GraphDefinition
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import local_copy, locate, open_buffered, remove_folder, staged
 from attnlab.training.configuring import parent_hashes, require_same_content
@@ -156,18 +156,18 @@ def open_prepared(workdir: Workdir) -> PreparedData | None:
     return PreparedData(vocabulary, source, target, splits, summary)
 
 
-def within_reach(data: PreparedData, window: int, blueprint: Blueprint) -> PreparedData:
+def within_reach(data: PreparedData, window: int, graph: GraphDefinition) -> PreparedData:
     """Without the training pairs whose target is longer than the model can write."""
-    if blueprint.longest_output(0) is None:
+    if graph.longest_output(0) is None:
         return data
     if isinstance(data.summary, TextSummary):
-        if blueprint.longest_output(0) < window:
+        if graph.longest_output(0) < window:
             raise UserError(
-                f"This decoder writes at most {blueprint.longest_output(0)} tokens without a "
+                f"This decoder writes at most {graph.longest_output(0)} tokens without a "
                 f"source. Lower data.window to that, or raise model.unfolding.margin."
             )
         return data
-    fit = np.flatnonzero(data.target.lengths <= blueprint.longest_output(data.source.lengths))
+    fit = np.flatnonzero(data.target.lengths <= graph.longest_output(data.source.lengths))
     if not len(fit):
         raise UserError(
             "Every target is longer than the model can write for its source. Raise "

@@ -18,8 +18,8 @@ from attnlab.config.layers import override
 from attnlab.config.resolve import names_in
 from attnlab.evaluation.evaluate import evaluate, examples_of
 from attnlab.inference.loading import make_model
-from attnlab.models.blueprint import Blueprint
-from attnlab.models.build import build_blueprint
+from attnlab.models.graph import GraphDefinition
+from attnlab.models.build import build_graph
 from attnlab.runs.checkpoints import load_history, load_params
 from attnlab.runs.config import parts_of
 from attnlab.runs.workdir import Workdir
@@ -38,15 +38,15 @@ def probe(config: ConfigDict) -> list[float]:
         needed = max(_LAYERS, len(names_in(config[half].mixers)))
         changes[f"{half}.layers"] = min(config[half].layers, needed)
     config = override(config, changes)
-    blueprint, random = build_blueprint(config, None, _VOCAB), np.random.RandomState(0)
+    graph, random = build_graph(config, None, _VOCAB), np.random.RandomState(0)
     params = {  # with noise, since a parameter that starts at zero would hide what it multiplies
         name: x + random.normal(0, 0.3 * (x.std() or 0.5), x.shape).astype(x.dtype)
-        for name, x in sorted(jax.device_get(blueprint.initialise(0)).items())
+        for name, x in sorted(jax.device_get(graph.initialise(0)).items())
     }
-    batch = _batch(config, blueprint, random)
+    batch = _batch(config, graph, random)
 
     def numbers(params: Any) -> jax.Array:
-        model = blueprint.bind(params, packed=False)
+        model = graph.bind(params, packed=False)
         last = jax.nn.log_softmax(model(batch)[0, -4:, UNKNOWN + 1 :])[:, :4]
         loss, _ = summed_loss(model, batch, config.train.label_smoothing, jax.random.key(0))
         terms = model.pop_loss_terms(jnp.ones(()), jnp.ones(())).values()
@@ -54,13 +54,13 @@ def probe(config: ConfigDict) -> list[float]:
 
     with jax.default_matmul_precision("highest"):
         found = jax.jit(numbers, compiler_options=cpu_options())(params)
-        return [*found.tolist(), *_updates(config, blueprint, params)]
+        return [*found.tolist(), *_updates(config, graph, params)]
 
 
-def _batch(config: ConfigDict, blueprint: Blueprint, random: np.random.RandomState) -> Batch:
-    length = min(_LENGTH, blueprint.max_positions or _LENGTH)
+def _batch(config: ConfigDict, graph: GraphDefinition, random: np.random.RandomState) -> Batch:
+    length = min(_LENGTH, graph.max_positions or _LENGTH)
     given = 0 if config.data.running_text else min(8, length // 2)
-    length = min(length - given, blueprint.longest_output(given) or length)
+    length = min(length - given, graph.longest_output(given) or length)
     source, target = (
         fill_rows([[[*random.randint(UNKNOWN + 1, _VOCAB, n - 1), END]]], 1, n) if n else None
         for n in (given, max(length, 1))
@@ -69,10 +69,10 @@ def _batch(config: ConfigDict, blueprint: Blueprint, random: np.random.RandomSta
     return Batch.of(source, target)
 
 
-def _updates(config: ConfigDict, blueprint: Blueprint, params: dict[str, Any]) -> list[float]:
+def _updates(config: ConfigDict, graph: GraphDefinition, params: dict[str, Any]) -> list[float]:
     """Of the smallest matrix and the smallest vector, in units of the learning rate."""
     by_size = sorted(params, key=lambda name: (-params[name].size, name))
-    names = {blueprint.matrices[name]: name for name in by_size}
+    names = {graph.matrices[name]: name for name in by_size}
     train = override(config, {"train.steps": 4, "train.warmup_steps": 1}).train
     (construct,) = parts_of(config, CHOICES).constructors("train.optimizer", config)
     optimizer = make_optimizer(train, construct, {name: kind for kind, name in names.items()})
@@ -103,8 +103,8 @@ def _scores_the_same(workdir: Workdir, config: ConfigDict) -> bool:
     if not rows:
         return True
     vocabulary = workdir.read_vocabulary()
-    blueprint = build_blueprint(config, *vocabulary.sizes)
-    params = load_params(workdir, blueprint.shapes, rows[-1]["step"])[1]
+    graph = build_graph(config, *vocabulary.sizes)
+    params = load_params(workdir, graph.shapes, rows[-1]["step"])[1]
     dev = examples_of(workdir.read_split("dev"), config.data.lexicon, config.train.dev_items)
-    now = evaluate(make_model(config, vocabulary, [blueprint], [params]), dev, None).metrics
+    now = evaluate(make_model(config, vocabulary, [graph], [params]), dev, None).metrics
     return math.isclose(now["perplexity"], rows[-1]["perplexity"], rel_tol=_TOLERANCE / 10)

@@ -53,7 +53,7 @@ def train(
         warn_of_unused_gpu()
         for line in run.data.summary.lines():
             log.info("%s", line)
-        log.info("Parameters: %s.", f"{run.blueprint.parameter_count:,}")
+        log.info("Parameters: %s.", f"{run.graph.parameter_count:,}")
         _require_same_code(run)
         trainer = Trainer(run)
         if hosts.is_first() and not trainer.finished():
@@ -91,7 +91,7 @@ def _require_same_code(run: Run) -> None:
 
 def _finish(run: Run, trainer: Trainer, facts: dict[str, Any]) -> dict[str, Any]:
     config, workdir, model = run.config, run.workdir, trainer.model
-    (best_step,), params = hosts.together(lambda: load_params(workdir, run.blueprint.shapes))
+    (best_step,), params = hosts.together(lambda: load_params(workdir, run.graph.shapes))
     hosts.require_same(best_step, f"Not every host can read the best step in {workdir}.")
     model.engine.use([params])
     split, limit = "test", config.train.test_items
@@ -113,7 +113,7 @@ def _finish(run: Run, trainer: Trainer, facts: dict[str, Any]) -> dict[str, Any]
         **facts,
         "metric": config.train.metric,
         "best_step": best_step,
-        "parameters": run.blueprint.parameter_count,
+        "parameters": run.graph.parameter_count,
         "training_seconds": round(trainer.history.seconds, 1),
         "device_count": trainer.mesh.size,
         "devices": describe(trainer.mesh),

@@ -17,8 +17,8 @@ from attnlab.config.layers import Origin, flatten, layer, origins, override
 from attnlab.data.builtin import is_task
 from attnlab.data.prepare import length_ratio
 from attnlab.errors import UserError, place_in_plugin
-from attnlab.models.blueprint import Blueprint
-from attnlab.models.build import build_blueprint
+from attnlab.models.graph import GraphDefinition
+from attnlab.models.build import build_graph
 from attnlab.runs.config import parts_of, resolve_stored
 from attnlab.runs.migrations import read_config
 from attnlab.runs.plugins import run_stored_plugins
@@ -41,7 +41,7 @@ class Run:
     config: ConfigDict  # resolved
     workdir: Workdir
     data: PreparedData
-    blueprint: Blueprint
+    graph: GraphDefinition
     optimizer: optax.GradientTransformation
 
 
@@ -119,13 +119,13 @@ def _fitted_to_data(config: ConfigDict, data: PreparedData) -> ConfigDict:
             f"{config.data.train}. Drop that setting, or give the task a smaller size."
         )
     config = with_useful_metric(config, data.splits["dev"])
-    blueprint = build_blueprint(config, *data.vocabulary.sizes)
-    if not blueprint.max_positions:
+    graph = build_graph(config, *data.vocabulary.sizes)
+    if not graph.max_positions:
         return config
-    needed = _longest(config, data, blueprint.has_encoder)
+    needed = _longest(config, data, graph.has_encoder)
     wider = {key: max(config[key], needed) for key in _TABLES}
     config = override(config, wider, Origin.DEFAULT)
-    if (rows := build_blueprint(config, *data.vocabulary.sizes).max_positions or needed) < needed:
+    if (rows := build_graph(config, *data.vocabulary.sizes).max_positions or needed) < needed:
         shorter = "Lower data.window" if config.data.running_text else "Shorten the pairs"
         given = [key for key in _TABLES if origins(config)[key] == Origin.USER]
         raise UserError(
@@ -148,23 +148,23 @@ def _longest(config: ConfigDict, data: PreparedData, has_encoder: bool) -> int:
 
 
 def _make_run(config: ConfigDict, workdir: Workdir, data: PreparedData) -> Run:
-    blueprint = build_blueprint(config, *data.vocabulary.sizes)
-    _require_memory(blueprint)
-    data = within_reach(data, config.data.window, blueprint)
-    return Run(config, workdir, data, blueprint, build_optimizer(config, blueprint))
+    graph = build_graph(config, *data.vocabulary.sizes)
+    _require_memory(graph)
+    data = within_reach(data, config.data.window, graph)
+    return Run(config, workdir, data, graph, build_optimizer(config, graph))
 
 
-def build_optimizer(config: ConfigDict, blueprint: Blueprint) -> optax.GradientTransformation:
+def build_optimizer(config: ConfigDict, graph: GraphDefinition) -> optax.GradientTransformation:
     (construct,) = parts_of(config, CHOICES).constructors("train.optimizer", config)
-    return make_optimizer(config.train, construct, blueprint.matrices)
+    return make_optimizer(config.train, construct, graph.matrices)
 
 
-def _require_memory(blueprint: Blueprint) -> None:
+def _require_memory(graph: GraphDefinition) -> None:
     """Each host holds a whole checkpoint: the parameters, and Adam's two moments."""
-    needed = 3 * 4 * blueprint.parameter_count
+    needed = 3 * 4 * graph.parameter_count
     if needed > (memory := total_memory()):
         raise UserError(
-            f"A checkpoint of {blueprint.parameter_count:,} parameters takes {needed / 1e9:,.0f} "
+            f"A checkpoint of {graph.parameter_count:,} parameters takes {needed / 1e9:,.0f} "
             f"GB, and this machine has {memory / 1e9:,.0f} GB. Make the model smaller."
         )
 

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from attnlab.batch import round_up
 from attnlab.data.batching import stream_count
-from attnlab.models.blueprint import Params, name_patterns
+from attnlab.models.graph import Params, name_patterns
 from attnlab.runs import checkpoints
 from attnlab.runs.checkpoints import History
 from attnlab.runs.workdir import Workdir
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def first_state(run: Run, mesh: Mesh) -> tuple[History, TrainState]:
     optimizer = run.optimizer
-    shapes, sharded = state_shapes(run.blueprint.shapes, optimizer), run.config.train.shard_state
+    shapes, sharded = state_shapes(run.graph.shapes, optimizer), run.config.train.shard_state
     home, carry = state_mesh(mesh, run.config.train.parallelism), zero_carry(run)
     if not run.workdir.steps():
         state = new_state(hosts.together(lambda: _first_params(run)), optimizer, home, sharded)
@@ -57,32 +57,32 @@ def new_state(
 def _first_params(run: Run) -> Params:
     """In fine-tuning, the parent's where name and shape agree. Those of a new part are new."""
     if not run.config.train.init_from:
-        return run.blueprint.initialise(run.config.seed)
+        return run.graph.initialise(run.config.seed)
     old = parent_params(Workdir(run.config.train.init_from))
-    shapes = run.blueprint.shapes
+    shapes = run.graph.shapes
     kept = {name: x for name, x in old.items() if name in shapes and x.shape == shapes[name].shape}
     if unused := old.keys() - kept.keys():
         log.info("The parent's parameters that are not used: %s.", name_patterns(unused))
-    if new := run.blueprint.shapes.keys() - kept.keys():
+    if new := run.graph.shapes.keys() - kept.keys():
         log.info("New parameters: %s.", name_patterns(new))
-        return run.blueprint.initialise(run.config.seed) | kept
+        return run.graph.initialise(run.config.seed) | kept
     return kept
 
 
 def zero_carry(run: Run) -> list[Any] | None:
     """As a checkpoint holds it: with a row for each stream, whatever the devices."""
-    carries = run.config.data.running_text and run.blueprint.carries_state
-    return run.blueprint.zero_carry(_streams(run)) if carries else None
+    carries = run.config.data.running_text and run.graph.carries_state
+    return run.graph.zero_carry(_streams(run)) if carries else None
 
 
 def place_carry(carry: list[Any] | None, run: Run, mesh: Mesh) -> Any:
     train = run.config.train
-    height = round_up(_streams(run), mesh.size * train.microbatches)
+    batch_size = round_up(_streams(run), mesh.size * train.microbatches)
     sharding = NamedSharding(state_mesh(mesh, train.parallelism), BY_ROWS)
 
     def place(rows: np.ndarray) -> jax.Array:
-        rows = np.pad(rows, [(0, height - len(rows))] + [(0, 0)] * (rows.ndim - 1))
-        return jax.make_array_from_process_local_data(sharding, rows[hosts.share(height)])
+        rows = np.pad(rows, [(0, batch_size - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+        return jax.make_array_from_process_local_data(sharding, rows[hosts.share(batch_size)])
 
     return jax.tree.map(place, carry)
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from ml_collections import ConfigDict
 
 from attnlab.batch import Batch
-from attnlab.models.blueprint import Blueprint, Params
+from attnlab.models.graph import GraphDefinition, Params
 from attnlab.models.seq2seq import Carry
 from attnlab.runtime.devices import (
     AXIS,
@@ -49,7 +49,7 @@ TrainStep = Callable[[TrainState, Batch], tuple[TrainState, StepMetrics]]
 
 
 def make_train_step(
-    blueprint: Blueprint,
+    graph: GraphDefinition,
     optimizer: optax.GradientTransformation,
     mesh: Mesh,
     *,
@@ -70,14 +70,14 @@ def make_train_step(
     # The axis along which each parameter is spread over the devices, or None if each has it whole.
     axes = {
         name: split_axis(array.shape, mesh.size) if shard_state else None
-        for name, array in blueprint.shapes.items()
+        for name, array in graph.shapes.items()
     }
 
     @partial(jax.grad, has_aux=True)
     def differentiate(params: Params, totals: Any, batch: Batch, carry: Any, key: Array) -> Any:
         weight, *tokens = (jnp.maximum(total, 1) for total in totals)
         params = params | {name: jax.lax.stop_gradient(params[name]) for name in frozen}
-        model = blueprint.bind(params, dtype, packed=batch.source is not None)
+        model = graph.bind(params, dtype, packed=batch.source is not None)
         loss, carry = summed_loss(model, batch, label_smoothing, key, carry)
         terms = {name: weight * term for name, term in model.pop_loss_terms(*tokens).items()}
         return sum(terms.values(), loss), ((loss, terms), carry)
@@ -152,7 +152,7 @@ def make_train_step(
 
         return step_with_pmap
 
-    layout = shardings(state_shapes(blueprint.shapes, optimizer), mesh, shard_state)
+    layout = shardings(state_shapes(graph.shapes, optimizer), mesh, shard_state)
     specs = {name: sharding.spec for name, sharding in layout.params.items()}
     # With check_vma, JAX would sum the gradient of replicated parameters itself, and the psum
     # that pmap needs would then count it once per device.
@@ -174,15 +174,15 @@ def make_train_step(
 def configured_step(
     train: ConfigDict,
     seed: int,
-    blueprint: Blueprint,
+    graph: GraphDefinition,
     optimizer: optax.GradientTransformation,
     mesh: Mesh,
 ) -> TrainStep:
     names = ("label_smoothing", "microbatches", "dtype", "precision", "parallelism", "shard_state")
     options = {name: train[name] for name in names}
-    options["frozen"] = frozen_names(train.freeze, blueprint.shapes)
+    options["frozen"] = frozen_names(train.freeze, graph.shapes)
     return make_train_step(
-        blueprint, optimizer, mesh, seed=seed, learning_rate=train.learning_rate, **options
+        graph, optimizer, mesh, seed=seed, learning_rate=train.learning_rate, **options
     )
 
 

@@ -16,8 +16,8 @@ from tables import print_machine, print_table, ratio, spread
 import attnlab
 from attnlab.batch import Rows, fill_rows, round_up
 from attnlab.models import Inputs
-from attnlab.models.blueprint import Params
-from attnlab.models.build import build_blueprint
+from attnlab.models.graph import Params
+from attnlab.models.build import build_graph
 from attnlab.runs.config import resolve
 from attnlab.runtime.process import keep_freed_memory
 
@@ -35,8 +35,8 @@ class Decoders:
 
     def __init__(self, batch: int, length: int) -> None:
         config = resolve(attnlab.load_config("bench_transformer"))
-        blueprint = build_blueprint(config, None, config.data.vocab_size)
-        self._params, self._length = blueprint.initialise(0), length
+        graph = build_graph(config, None, config.data.vocab_size)
+        self._params, self._length = graph.initialise(0), length
         random = np.random.default_rng(0)
         self._source, self._target = (
             fill_rows(random.integers(3, config.data.vocab_size, (batch, 1, size)), batch, size)
@@ -44,16 +44,16 @@ class Decoders:
         )
 
         def step(params: Params, state: Any, previous: jax.Array) -> tuple[jax.Array, Any]:
-            return blueprint.bind(params).step(state, previous)
+            return graph.bind(params).step(state, previous)
 
         def full_pass(params: Params, memory: Any, prefix: Rows, position: int) -> jax.Array:
-            model = blueprint.bind(params)
+            model = graph.bind(params)
             previous = jax.numpy.pad(prefix.tokens[:, :-1], ((0, 0), (1, 0)))  # START is 0
             decoded = model.decoder(Inputs(model._embed(previous), *prefix[1:]), memory)
             return model.project(decoded.states[:, position])
 
-        self._start = jax.jit(lambda params, rows: blueprint.bind(params).start(rows, length))
-        self._encode = jax.jit(lambda params, rows: blueprint.bind(params).encode(rows))
+        self._start = jax.jit(lambda params, rows: graph.bind(params).start(rows, length))
+        self._encode = jax.jit(lambda params, rows: graph.bind(params).encode(rows))
         self._step, self._full_pass = jax.jit(step, donate_argnums=1), jax.jit(full_pass)
 
     def cached(self) -> Timed:

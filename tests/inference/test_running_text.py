@@ -12,7 +12,7 @@ from attnlab.batch import END, text_batch
 from attnlab.data.tokenizers import SymbolTokenizer
 from attnlab.inference.engine import Engine
 from attnlab.inference.next_words import next_words
-from attnlab.models.build import build_blueprint
+from attnlab.models.build import build_graph
 from attnlab.models.interfaces import DECODERS
 from attnlab.search.options import search_options
 from tests.support import config_of
@@ -26,15 +26,15 @@ def _engine(kind):
     """Also the log-probabilities of all that may follow each token of a text."""
     sizes = {"model__features": 8, "model__decoder__layers": 2, "data__window": WINDOW}
     config = config_of(model__encoder__kind="none", model__decoder__kind=kind, **sizes)
-    blueprint, random = build_blueprint(config, None, VOCAB), np.random.default_rng(0)
-    params = {n: np.float32(0.4 * random.normal(size=x.shape)) for n, x in blueprint.shapes.items()}
-    run = jax.jit(lambda params, batch: jax.nn.log_softmax(blueprint.bind(params)(batch)))
+    graph, random = build_graph(config, None, VOCAB), np.random.default_rng(0)
+    params = {n: np.float32(0.4 * random.normal(size=x.shape)) for n, x in graph.shapes.items()}
+    run = jax.jit(lambda params, batch: jax.nn.log_softmax(graph.bind(params)(batch)))
 
     def after(text):
         width = WINDOW if len(text) <= WINDOW else 304
         return np.asarray(run(params, text_batch([[*text, 0]], 1, width)))[0, : len(text)]
 
-    return Engine([blueprint], [params], window=WINDOW), after
+    return Engine([graph], [params], window=WINDOW), after
 
 
 def _write(engine, prompts, count, **options):

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from attnlab.models.build import build_blueprint
+from attnlab.models.build import build_graph
 from attnlab.models.positions import bucket_starts
 from tests.support import batch_of, config_of, softmax
 
@@ -13,10 +13,10 @@ SOURCE, TARGET, WIDTH = [3, 4, 5, 6, 1], [7, 3, 8, 1], 8
 
 def _model(**values):
     sizes = {"model__encoder__layers": 1, "model__decoder__layers": 1, "model__features": WIDTH}
-    blueprint = build_blueprint(config_of(**sizes | values), None, 9)
+    graph = build_graph(config_of(**sizes | values), None, 9)
     random = np.random.default_rng(0)
-    params = {name: 0.4 * random.normal(size=x.shape) for name, x in blueprint.shapes.items()}
-    model = blueprint.bind({name: x.astype(np.float32) for name, x in params.items()})
+    params = {name: 0.4 * random.normal(size=x.shape) for name, x in graph.shapes.items()}
+    model = graph.bind({name: x.astype(np.float32) for name, x in params.items()})
     return model, params
 
 

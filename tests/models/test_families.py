@@ -4,17 +4,17 @@ import jax
 import pytest
 
 from attnlab.errors import UserError
-from attnlab.models.build import build_blueprint
+from attnlab.models.build import build_graph
 from attnlab.models.interfaces import DECODERS
 from tests.support import STORED, batch_of, config_of, model, tiny_flags
 
 CONVOLUTIONAL = ["convs2s", "bytenet", "neural_gpu"]
 
 
-def _blueprint(encoder, decoder, **more):
+def _graph(encoder, decoder, **more):
     sides = {"model__encoder__kind": encoder, "model__decoder__kind": decoder}
     sizes = {"model__encoder__layers": 1, "model__decoder__layers": 1, "model__features": 8}
-    return build_blueprint(config_of(**sides | sizes | more), None, 9)
+    return build_graph(config_of(**sides | sizes | more), None, 9)
 
 
 @pytest.mark.parametrize("decoder", DECODERS.names())
@@ -22,8 +22,8 @@ def test_any_encoder_fits_of_any_size(decoder):
     batch = batch_of([([3, 4, 1], [5, 1])])
     for encoder in {"gru", *CONVOLUTIONAL} - {decoder}:
         sizes = {"model__encoder__features": 12, "model__embedding_features": 6}
-        blueprint = _blueprint(encoder, decoder, model__attention__score="bilinear", **sizes)
-        logits = jax.eval_shape(lambda p, b=blueprint: b.bind(p)(batch), blueprint.shapes)
+        graph = _graph(encoder, decoder, model__attention__score="bilinear", **sizes)
+        logits = jax.eval_shape(lambda p, b=graph: b.bind(p)(batch), graph.shapes)
         assert logits.shape == (1, 12, 9)
 
 
@@ -36,14 +36,14 @@ def test_any_encoder_fits_of_any_size(decoder):
 )
 def test_what_cannot_work_is_refused(kind, values, reason):
     with pytest.raises(UserError, match=reason):
-        _blueprint(kind, kind, **values)
+        _graph(kind, kind, **values)
 
 
 @pytest.mark.parametrize("kind", ["convs2s", "bytenet"])
 def test_the_step_state_does_not_grow_with_the_output(kind):
-    blueprint, source = _blueprint(kind, kind), batch_of([([3, 4, 1], [1])]).source
+    graph, source = _graph(kind, kind), batch_of([([3, 4, 1], [1])]).source
     short, long = (
-        jax.eval_shape(lambda p, n=n: blueprint.bind(p).start(source, n), blueprint.shapes)
+        jax.eval_shape(lambda p, n=n: graph.bind(p).start(source, n), graph.shapes)
         for n in (4, 4000)
     )
     assert short == long

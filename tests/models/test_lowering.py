@@ -23,7 +23,7 @@ from attnlab.attention.mixers import MIXERS
 from attnlab.attention.normalisers import NORMALISERS
 from attnlab.batch import fill_rows, text_batch
 from attnlab.inference import compiled
-from attnlab.models.build import build_blueprint
+from attnlab.models.build import build_graph
 from attnlab.models.interfaces import DECODERS, ENCODERS
 from attnlab.models.transformer import TransformerSettings
 from attnlab.runtime.devices import make_mesh
@@ -56,20 +56,20 @@ def _pretend(monkeypatch, platform, chip="TPU v4"):
     monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda _: False)
 
 
-def _blueprint(encoder, decoder, layers=1, **more):
+def _graph(encoder, decoder, layers=1, **more):
     sizes = {"features": 32, "decoder__layers": layers}
     sizes |= {"encoder__layers": 1} if encoder != "none" else {}
     model = sizes | {"encoder__kind": encoder, "decoder__kind": decoder} | more
-    return build_blueprint(config_of(**{f"model__{k}": v for k, v in model.items()}), None, 12)
+    return build_graph(config_of(**{f"model__{k}": v for k, v in model.items()}), None, 12)
 
 
-def _programs(blueprint, dtype="bfloat16"):
+def _programs(graph, dtype="bfloat16"):
     """By name, each traced as its command would, with the precision that it has by default."""
     mesh, optimizer, options = make_mesh(), optax.sgd(1.0), search_options(beam_size=2)
-    is_text = not blueprint.has_encoder
+    is_text = not graph.has_encoder
     batch = text_batch([], 2, WIDTH) if is_text else batch_of([], 2, WIDTH)
-    step = make_train_step(blueprint, optimizer, mesh, dtype=dtype, shard_state=True)
-    yield "training", jax.jit(step).trace(state_shapes(blueprint.shapes, optimizer), batch)
+    step = make_train_step(graph, optimizer, mesh, dtype=dtype, shard_state=True)
+    yield "training", jax.jit(step).trace(state_shapes(graph.shapes, optimizer), batch)
 
     def generate(models, source, requests):
         static = {"options": options, "window": 8 if is_text else None}  # so that it slides
@@ -81,8 +81,8 @@ def _programs(blueprint, dtype="bfloat16"):
         ("scoring", compiled.score_rows, "highest", [batch]),
         ("generation", generate, "default", [None if is_text else fill_rows([], 2, 16), requests]),
     ]:
-        run = compiled.compile_function(function, (blueprint,), mesh, dtype, precision)
-        yield name, run.trace([blueprint.shapes], *inputs)
+        run = compiled.compile_function(function, (graph,), mesh, dtype, precision)
+        yield name, run.trace([graph.shapes], *inputs)
 
 
 def _equations(jaxpr):
@@ -105,10 +105,10 @@ def _products(jaxpr):
                 yield factors
 
 
-def _lower(blueprint, *platforms):
+def _lower(graph, *platforms):
     """Checks each program, and returns the names of those that call a kernel."""
     with_kernel = set()
-    for name, traced in _programs(blueprint):
+    for name, traced in _programs(graph):
         text = traced.lower(lowering_platforms=platforms).as_text()
         assert "callback" not in text  # nothing leaves the device
         with_kernel |= {name} if any(KERNELS[one] in text for one in platforms) else set()
@@ -155,11 +155,11 @@ def _families():
 def test_every_family(monkeypatch, encoder, decoder):
     """Without a kernel, one trace serves both platforms."""
     _pretend(monkeypatch, "tpu", "TPU v3")
-    _lower(_blueprint(encoder, decoder), *KERNELS)
+    _lower(_graph(encoder, decoder), *KERNELS)
 
 
 def test_a_transformer_decoder_fuses_its_attention_to_convs2s(platform):
-    assert {"training", "scoring"} <= _lower(_blueprint("convs2s", "transformer"), platform)
+    assert {"training", "scoring"} <= _lower(_graph("convs2s", "transformer"), platform)
 
 
 # No kernel computes these: they are not attention, or they change its scores.
@@ -172,7 +172,7 @@ UNFUSED = {"gated_linear", "gated_delta", "forgetting", "block_sparse"}
 )
 def test_every_mixer(platform, mixer, positions):
     own = {"decoder__mixers": mixer, "transformer__positions": positions}
-    with_kernel = _lower(_blueprint("none", "transformer", 2, **own), platform)
+    with_kernel = _lower(_graph("none", "transformer", 2, **own), platform)
     prefill = {"generation"} if platform == "cuda" else set()
     assert with_kernel == (set() if mixer in UNFUSED else {"training", "scoring"} | prefill)
 
@@ -183,7 +183,7 @@ def test_every_mixer(platform, mixer, positions):
 def test_every_normaliser_and_position_bias(monkeypatch, normaliser, positions):
     _pretend(monkeypatch, "cuda")
     own = {"attention__self_normaliser": normaliser, "transformer__positions": positions}
-    assert not _lower(_blueprint("none", "transformer", **own), *KERNELS)
+    assert not _lower(_graph("none", "transformer", **own), *KERNELS)
 
 
 def test_a_mixer_that_turns_float32_is_found(platform, own_registries):
@@ -196,11 +196,11 @@ def test_a_mixer_that_turns_float32_is_found(platform, own_registries):
             return Mixed(self.linear(x + jnp.ones(1)), state)
 
     with pytest.raises(AssertionError, match="float32 products"):
-        _lower(_blueprint("none", "transformer", decoder__mixers="wide"), platform)
+        _lower(_graph("none", "transformer", decoder__mixers="wide"), platform)
 
 
 def test_scoring_in_float32_asks_for_the_highest_precision(platform):
-    programs = dict(_programs(_blueprint("transformer", "transformer"), "float32"))
+    programs = dict(_programs(_graph("transformer", "transformer"), "float32"))
     texts = {n: p.lower(lowering_platforms=(platform,)).as_text() for n, p in programs.items()}
     assert not any("bf16" in text or KERNELS[platform] in text for text in texts.values())
     products = [line for line in texts["scoring"].splitlines() if "dot_general" in line]
@@ -224,7 +224,7 @@ def test_a_tpu_takes_the_path_that_it_has_at_any_precision(monkeypatch, chip, ha
 
 
 def test_a_decay_is_not_rounded_to_bfloat16():
-    blueprint = _blueprint("none", "transformer", decoder__mixers="gated_delta")
-    params = {name: np.full(x.shape, -6.01, x.dtype) for name, x in blueprint.shapes.items()}
-    mixer = blueprint.bind(params, jnp.bfloat16).decoder.stack.layers[0].self_attention
+    graph = _graph("none", "transformer", decoder__mixers="gated_delta")
+    params = {name: np.full(x.shape, -6.01, x.dtype) for name, x in graph.shapes.items()}
+    mixer = graph.bind(params, jnp.bfloat16).decoder.stack.layers[0].self_attention
     assert mixer.decay_bias[0] == np.float32(-6.01) != mixer.taps[0, 0]

@@ -11,7 +11,7 @@ from attnlab import attention, mechanisms
 from attnlab.attention.mixers import MIXERS
 from attnlab.batch import text_batch
 from attnlab.errors import UserError
-from attnlab.models.build import build_blueprint
+from attnlab.models.build import build_graph
 from attnlab.runs.config import require_effect, resolve_stored
 from attnlab.runs.plugins import run_plugin
 from tests.support import ROOT, config_of
@@ -33,7 +33,7 @@ def _config(mixers, positions="rotary", **more):
 
 
 def _built(*arguments, **more):
-    return build_blueprint(_config(*arguments, **more), None, 9)
+    return build_graph(_config(*arguments, **more), None, 9)
 
 
 @pytest.mark.parametrize("positions", ["alibi", "relative"])
@@ -49,14 +49,14 @@ def test_positions_that_would_be_ignored_are_refused(caplog, mixers, reason, pos
     run_plugin(ROOT / "tests/fixtures/smeared_from_nothing.py")
     with pytest.raises(UserError, match=f"positions={positions} would have no effect: {reason}"):
         _built(mixers, positions)
-    build_blueprint(resolve_stored(_config(mixers, positions)), None, 9)  # a stored run opens
+    build_graph(resolve_stored(_config(mixers, positions)), None, 9)  # a stored run opens
     assert reason in caplog.text
 
 
 def test_in_a_hybrid_they_reach_the_layers_that_have_scores():
-    blueprints = [_built("gated_delta,window", kind) for kind in ("alibi", "none")]
-    params, batch = blueprints[0].initialise(0), text_batch([[3, 4, 5, 6, 7]], 1, 4)
-    logits = (jax.jit(lambda one=one: one.bind(params)(batch))() for one in blueprints)
+    graphs = [_built("gated_delta,window", kind) for kind in ("alibi", "none")]
+    params, batch = graphs[0].initialise(0), text_batch([[3, 4, 5, 6, 7]], 1, 4)
+    logits = (jax.jit(lambda one=one: one.bind(params)(batch))() for one in graphs)
     assert not np.allclose(*logits, atol=1e-3)
 
 
@@ -88,9 +88,9 @@ def test_a_changed_copy_of_a_gallery_file_replaces_it(tmp_path, own_registries):
 
     def size(**given):
         require_effect(config := _config("block_sparse", **given))
-        blueprint = build_blueprint(config, None, 9)
-        params = {name: np.zeros(x.shape, x.dtype) for name, x in blueprint.shapes.items()}
-        return blueprint.bind(params).decoder.stack.layers[0].self_attention.size
+        graph = build_graph(config, None, 9)
+        params = {name: np.zeros(x.shape, x.dtype) for name, x in graph.shapes.items()}
+        return graph.bind(params).decoder.stack.layers[0].self_attention.size
 
     assert size() == 5
     assert size(model__block_sparse__size=16, model__block_sparse__more=2) == 16

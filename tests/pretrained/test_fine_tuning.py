@@ -8,7 +8,7 @@ import pytest
 import attnlab
 from attnlab.batch import Batch, fill_rows, text_batch
 from attnlab.config.layers import layer
-from attnlab.models.build import build_blueprint
+from attnlab.models.build import build_graph
 from attnlab.pretrained.importing import import_model
 from attnlab.runs.metrics_log import read_metrics
 from attnlab.runs.workdir import Workdir
@@ -40,12 +40,12 @@ def test_an_import_trains_as_it_does_in_transformers(tmp_path, folder, is_stored
     own = {"train__weight_decay": 0.01, "train__learning_rate": 1e-3, "model__dropout": 0}
     own |= {"train__schedule": "constant", "train__warmup_steps": 0}
     config = configure(_tuning(parent, data__train="a.tsv" if is_t5 else "a.txt", **own))
-    blueprint, mesh = build_blueprint(config, *vocabulary.sizes), make_mesh(jax.devices()[:1])
+    graph, mesh = build_graph(config, *vocabulary.sizes), make_mesh(jax.devices()[:1])
     spare_rows = 0 if is_t5 else 2 * (2 - config.model.tie_output)  # for padding and <unk>
-    assert blueprint.parameter_count - spare_rows * config.model.features == wanted["parameters"]
+    assert graph.parameter_count - spare_rows * config.model.features == wanted["parameters"]
 
-    optimizer, losses = build_optimizer(config, blueprint), []
-    step = configured_step(config.train, 0, blueprint, optimizer, mesh)
+    optimizer, losses = build_optimizer(config, graph), []
+    step = configured_step(config.train, 0, graph, optimizer, mesh)
     state = new_state(parent_params(Workdir(parent)), optimizer, mesh, False)
     for ids in np.array(wanted["batches"] * 5):
         if is_t5:

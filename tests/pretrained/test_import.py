@@ -27,7 +27,7 @@ def bring(cli, tmp_path):
 def _assert_logits(workdir, folder, close):
     expected, engine = np.load(folder / "expected.npz"), attnlab.load(workdir)._model.engine
     batch = batch_of([(expected["source"], expected["target"])], width=40)
-    logits = jax.jit(lambda params: engine.blueprints[0].bind(params)(batch))(engine.params[0])
+    logits = jax.jit(lambda params: engine.graphs[0].bind(params)(batch))(engine.params[0])
     np.testing.assert_allclose(logits[0], expected["logits"], atol=close)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import attnlab
 from attnlab.batch import START, text_batch
-from attnlab.models.build import build_blueprint
+from attnlab.models.build import build_graph
 from tests.support import ROOT, batch_of, config_of, model
 
 WORKDIR = ROOT / "tests/fixtures/workdirs/format_2/decoder_only"
@@ -17,10 +17,10 @@ WORKDIR = ROOT / "tests/fixtures/workdirs/format_2/decoder_only"
 @pytest.mark.parametrize("kind", ["transformer", "gru"])
 def test_it_is_a_language_model_of_the_source_and_then_the_target(kind):
     sizes = {"model__features": 8, "model__decoder__layers": 1, "model__decoder__kind": kind}
-    blueprint = build_blueprint(config_of(model__encoder__kind="none", **sizes), None, 9)
+    graph = build_graph(config_of(model__encoder__kind="none", **sizes), None, 9)
     random, (source, target) = np.random.default_rng(0), ([3, 4, 5, 1], [7, 8, 1])
-    params = {n: np.float32(random.normal(size=x.shape)) for n, x in blueprint.shapes.items()}
-    run = jax.jit(lambda batch: blueprint.bind(params)(batch))
+    params = {n: np.float32(random.normal(size=x.shape)) for n, x in graph.shapes.items()}
+    run = jax.jit(lambda batch: graph.bind(params)(batch))
     as_text = run(text_batch([[*source, START, *target]], 1, 8))[0, 4:7]
     np.testing.assert_allclose(run(batch_of([(source, target)]))[0, :3], as_text, atol=1e-4)
 

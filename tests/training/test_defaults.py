@@ -81,7 +81,7 @@ def test_nor_does_a_run_of_an_earlier_format(tmp_path, monkeypatch):
     write_inputs()
     shutil.copytree(STORED.with_name("format_2") / "transformer_text", "run")
     monkeypatch.setattr(ScaledDotScore, "__call__", lambda self, q, k: q @ k.mT / q.shape[-1])
-    monkeypatch.setattr("attnlab.models.blueprint.Blueprint.__eq__", lambda a, b: a is b)
+    monkeypatch.setattr("attnlab.models.graph.GraphDefinition.__eq__", lambda a, b: a is b)
     with pytest.raises(attnlab.UserError, match="computes something else"):
         attnlab.train("language_model", "run")
 
@@ -90,7 +90,7 @@ def test_learned_positions_follow_the_length_in_training(corpus, tmp_path):
     (book := tmp_path / "book.txt").write_text("\n".join(story(60)))
     own = {"model__transformer__positions": "learned"}
     config = tiny_config(book, model__encoder__kind="none", data__window=320, **own)
-    assert _prepared(config, tmp_path / "text").blueprint.max_positions == 320
+    assert _prepared(config, tmp_path / "text").graph.max_positions == 320
 
     (test := tmp_path / "test.tsv").write_text(f"{'a ' * 11}\tb\n")
     config = tiny_config(corpus, data__test=test, data__max_length=8, train__steps=2, **own)

@@ -10,7 +10,7 @@ import tensorflow_datasets as tfds
 import attnlab
 from attnlab.data.readers.multi30k import OfflineInfo
 from attnlab.inference import compiled
-from attnlab.models.build import build_blueprint
+from attnlab.models.build import build_graph
 from attnlab.runs.config import resolve
 from attnlab.runs.metrics_log import read_metrics
 from attnlab.runs.migrations import read_config
@@ -37,7 +37,7 @@ def _model(kind, layers=1, **more):
     sides = {"kind": kind, "layers": layers}
     each = {f"model__{s}__{key}": x for s in ("encoder", "decoder") for key, x in sides.items()}
     config = config_of(model__features=16, **each, **more)
-    return config, build_blueprint(config, None, 9)
+    return config, build_graph(config, None, 9)
 
 
 def test_sharded_state_on_four_devices_and_restored_on_fewer(corpus, tmp_path, monkeypatch):
@@ -85,14 +85,14 @@ def test_sharded_state_on_four_devices_and_restored_on_fewer(corpus, tmp_path, m
 def test_remat_keeps_less_and_gives_the_same_gradient(kind):
     batch, key, results = batch_of(PAIRS), jax.random.key(0), []
     for remat in (False, True):
-        _, blueprint = _model(kind, 2, model__remat=remat, model__attention__score="mlp")
-        params = blueprint.initialise(0)
+        _, graph = _model(kind, 2, model__remat=remat, model__attention__score="mlp")
+        params = graph.initialise(0)
 
-        def loss(params, blueprint=blueprint):
-            return (blueprint.bind(params)(batch, key) ** 2).mean()
+        def loss(params, graph=graph):
+            return (graph.bind(params)(batch, key) ** 2).mean()
 
         kept = jax.tree.leaves(jax.eval_shape(lambda p, loss=loss: jax.vjp(loss, p)[1], params))
-        activations = sum(x.size for x in kept) - blueprint.parameter_count
+        activations = sum(x.size for x in kept) - graph.parameter_count
         results.append((activations, jax.jit(jax.grad(loss))(params)))
     (usual, wanted), (less, got) = results
     assert less < (0.7 if kind == "lstm" else 0.6) * usual  # a recurrence keeps little anyway
@@ -133,7 +133,7 @@ def test_a_gpu_that_jax_cannot_use_draws_a_warning(cli, tmp_path, monkeypatch):
 
 def test_wmt_base_has_the_size_and_the_schedule_of_the_paper():
     config = resolve(attnlab.load_config("wmt_base"))
-    count = build_blueprint(config, None, 37_000).parameter_count
+    count = build_graph(config, None, 37_000).parameter_count
     attention, feed_forward, norm = 4 * (512 * 512 + 512), 2 * 512 * 2048 + 2048 + 512, 2 * 512
     assert count == 37_000 * 513 + 18 * attention + 12 * feed_forward + 30 * norm
     assert count == pytest.approx(65e6, rel=0.03)  # its table 3

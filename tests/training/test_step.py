@@ -7,7 +7,7 @@ from flax import nnx
 
 from attnlab.attention import Mixed, MixerContext, Score, register_mixer, register_score
 from attnlab.attention.mixers import SelfAttention
-from attnlab.models.build import build_blueprint
+from attnlab.models.build import build_graph
 from attnlab.runtime.devices import make_mesh, place
 from attnlab.training import loss
 from attnlab.training.optimizer import make_schedule
@@ -20,20 +20,20 @@ SMALL = {"model__features": 8, "model__encoder__layers": 1, "model__decoder__lay
 
 
 @pytest.fixture(scope="module")
-def blueprint():
-    return build_blueprint(config_of(**SMALL, model__dropout=0), None, 9)
+def graph():
+    return build_graph(config_of(**SMALL, model__dropout=0), None, 9)
 
 
-def _gradient(blueprint, devices, batch, **options):
+def _gradient(graph, devices, batch, **options):
     """Plain gradient descent at rate 1 shows the gradient, whose scale Adam would hide."""
     mesh, optimizer, before = (
         make_mesh(jax.devices()[:devices]),
         optax.sgd(1.0),
-        blueprint.initialise(0),
+        graph.initialise(0),
     )
     first = jax.tree.map(np.array, before)
     state = place(TrainState(jnp.int32(0), before, optimizer.init(before)), mesh)
-    after, metrics = make_train_step(blueprint, optimizer, mesh, **options)(state, batch)
+    after, metrics = make_train_step(graph, optimizer, mesh, **options)(state, batch)
     assert all(array.is_deleted() for array in state.params.values())  # donated
     assert metrics.tokens == 10
     return {name: first[name] - after.params[name] for name in first}
@@ -49,17 +49,17 @@ def _gradient(blueprint, devices, batch, **options):
         (2, 4, {"microbatches": 2, "parallelism": "pmap"}),  # one device has only empty rows
     ],
 )
-def test_any_split_gives_the_gradient_of_all_ten_tokens(blueprint, devices, rows, options):
+def test_any_split_gives_the_gradient_of_all_ten_tokens(graph, devices, rows, options):
     batch = batch_of(PAIRS)
 
     def mean_loss(params):
         losses = optax.softmax_cross_entropy_with_integer_labels(
-            blueprint.bind(params)(batch), batch.target.tokens
+            graph.bind(params)(batch), batch.target.tokens
         )
         return losses.mean(where=batch.target.segments != 0)
 
-    wanted = jax.jit(jax.grad(mean_loss))(blueprint.initialise(0))
-    for name, got in _gradient(blueprint, devices, batch_of(PAIRS, rows), **options).items():
+    wanted = jax.jit(jax.grad(mean_loss))(graph.initialise(0))
+    for name, got in _gradient(graph, devices, batch_of(PAIRS, rows), **options).items():
         np.testing.assert_allclose(got, wanted[name], atol=1e-5, err_msg=name)
 
 
@@ -68,10 +68,10 @@ def test_bfloat16_keeps_float32_parameters_and_nearly_the_gradient(kind):
     config = config_of(
         **SMALL, model__dropout=0, model__encoder__kind=kind, model__decoder__kind=kind
     )
-    blueprint = build_blueprint(config, None, 9)
+    graph = build_graph(config, None, 9)
     exact, rough = (
         np.concatenate(
-            [np.ravel(x) for x in _gradient(blueprint, 1, batch_of(PAIRS), dtype=d).values()]
+            [np.ravel(x) for x in _gradient(graph, 1, batch_of(PAIRS), dtype=d).values()]
         )
         for d in ("float32", "bfloat16")
     )
@@ -84,16 +84,16 @@ def test_the_loss_and_its_gradient_equal_optax(chunk, monkeypatch):
     monkeypatch.setattr(loss, "_CPU_CHUNK", 1)
     monkeypatch.setattr(loss, "_FEWEST_TOKENS", chunk)
     config = config_of(**SMALL, model__embedding_features=6, model__tie_output=False)
-    blueprint, batch = build_blueprint(config, None, 9), batch_of(PAIRS)
-    params = blueprint.initialise(0) | {"output_bias": jnp.linspace(-1, 2, 9)}
+    graph, batch = build_graph(config, None, 9), batch_of(PAIRS)
+    params = graph.initialise(0) | {"output_bias": jnp.linspace(-1, 2, 9)}
 
     def plain(params):
         labels = optax.smooth_labels(jax.nn.one_hot(batch.target.tokens, 9), 0.2)
-        losses = optax.softmax_cross_entropy(blueprint.bind(params)(batch), labels)
+        losses = optax.softmax_cross_entropy(graph.bind(params)(batch), labels)
         return 3 * losses.sum(where=batch.target.segments != 0)
 
     def chunked(params):
-        return 3 * loss.summed_loss(blueprint.bind(params), batch, 0.2)[0]
+        return 3 * loss.summed_loss(graph.bind(params), batch, 0.2)[0]
 
     got, wanted = (jax.jit(jax.value_and_grad(one))(params) for one in (chunked, plain))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), got, wanted)
@@ -121,11 +121,11 @@ def test_loss_terms_and_token_weights_give_one_gradient_on_any_split(own_registr
     config = config_of(
         **SMALL, model__dropout=0, model__encoder__mixers="regularised", model__remat=True
     )
-    blueprint, batch = build_blueprint(config, None, 9), batch_of(PAIRS, 4)
+    graph, batch = build_graph(config, None, 9), batch_of(PAIRS, 4)
     batch.weights[1, :4] *= np.float32([0, 0, 2, 2])
 
     def whole_loss(params):
-        model, real = blueprint.bind(params), batch.source.segments != 0
+        model, real = graph.bind(params), batch.source.segments != 0
         losses = optax.softmax_cross_entropy_with_integer_labels(model(batch), batch.target.tokens)
         stack = model.encoder.stack
         vectors, segments, positions = model._embed_source(batch.source)
@@ -135,8 +135,8 @@ def test_loss_terms_and_token_weights_give_one_gradient_on_any_split(own_registr
         )
         return (losses * batch.weights).sum() / 10 + terms["size"].mean(where=real) + terms["norm"]
 
-    wanted = jax.jit(jax.grad(whole_loss))(blueprint.initialise(0))
-    for name, got in _gradient(blueprint, 2, batch, microbatches=2).items():
+    wanted = jax.jit(jax.grad(whole_loss))(graph.initialise(0))
+    for name, got in _gradient(graph, 2, batch, microbatches=2).items():
         np.testing.assert_allclose(got, wanted[name], atol=2e-5, err_msg=name)
 
 
@@ -150,9 +150,9 @@ def test_weight_decay_spares_biases_and_gains_that_are_stacked_per_head(own_regi
     config = config_of(
         **SMALL, model__attention__score="gained", model__attention__self_score="mlp"
     )
-    blueprint = build_blueprint(config, None, 9)
-    ones = {name: jnp.ones(x.shape) for name, x in blueprint.shapes.items()}
-    optimizer = build_optimizer(config, blueprint)
+    graph = build_graph(config, None, 9)
+    ones = {name: jnp.ones(x.shape) for name, x in graph.shapes.items()}
+    optimizer = build_optimizer(config, graph)
     update = jax.jit(lambda p: optimizer.update(optax.tree.zeros_like(p), optimizer.init(p), p))
     decayed = {name for name, change in update(ones)[0].items() if np.any(change)}
     assert decayed == {name for name in ones if name.endswith(("kernel", "table"))}

@@ -1,6 +1,6 @@
 """One causal layer of width 256 and 4 heads, forward and backward on a long row, beside PyTorch's.
 
-python experiments/speed/long_rows.py --peers=PYTHON
+python experiments/speed/blockwise.py --peers=PYTHON
 """
 
 import argparse

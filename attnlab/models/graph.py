@@ -67,7 +67,7 @@ def _is_matrix(name: str, shape: tuple[int, ...]) -> bool:
     return sum(size > 1 for size in shape) > 1 and not name.endswith(("bias", "gain", "scale"))
 
 
-class Blueprint:
+class GraphDefinition:
     """The structure of a model. Making one checks the settings, and computes nothing."""
 
     def __init__(self, make: Callable[[nnx.Rngs], Seq2Seq], without: Iterable[str] = ()) -> None:
@@ -118,7 +118,7 @@ class Blueprint:
 
     def __eq__(self, other: object) -> bool:
         """Equal ones share what is compiled. A user's part may have been edited in the meantime."""
-        if not (isinstance(other, Blueprint) and self._is_built_in and other._is_built_in):
+        if not (isinstance(other, GraphDefinition) and self._is_built_in and other._is_built_in):
             return self is other
         return self is other or (self.shapes == other.shapes and self._graph == other._graph)
 
