@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from attnlab.api import load, train
     from attnlab.data.builtin import Task, register_task
     from attnlab.errors import UserError
     from attnlab.evaluation.metrics import Metric, register_metric
+    from attnlab.model import load
     from attnlab.runs.config import base_config, load_config
     from attnlab.studies.design import Study
     from attnlab.training.optimizer import Optimizer, register_optimizer
+    from attnlab.training.run import train
 
 # Exported lazily, so that `--help` and `attnlab.data` load no JAX.
 _HOMES = {
@@ -20,12 +21,12 @@ _HOMES = {
     "Task": "attnlab.data.builtin",
     "UserError": "attnlab.errors",
     "base_config": "attnlab.runs.config",
-    "load": "attnlab.api",
+    "load": "attnlab.model",
     "load_config": "attnlab.runs.config",
     "register_metric": "attnlab.evaluation.metrics",
     "register_optimizer": "attnlab.training.optimizer",
     "register_task": "attnlab.data.builtin",
-    "train": "attnlab.api",
+    "train": "attnlab.training.run",
 }
 __all__ = [
     "Metric",

@@ -22,12 +22,14 @@ class Rows(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Examples, row by row. Running text is examples without a source."""
+    """Examples, row by row. A language model's have no source."""
 
     source: Rows | None
     target: Rows
     weights: Any  # (batch, length), float32: each target token's weight in the loss
-    before: Any  # (batch,): the token before the row's first. START, except inside running text
+    # What a sequence's first position reads: START, or in a text the token before it. It is
+    # (batch,), or (batch, length) if the sequences of a row differ in it.
+    before: Any
     continues: Any  # (batch,): whether a recurrent state goes on from the last batch
 
     @classmethod
@@ -62,7 +64,7 @@ def in_chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def text_batch(windows: Sequence[Sequence[int]], batch_size: int, width: int) -> Batch:
-    """A window of running text in each row. Its first token is only read, and not predicted."""
+    """A stretch of text in each row. Its first token is only read, and not predicted."""
     batch = Batch.of(None, fill_rows([[window[1:]] for window in windows], batch_size, width))
     batch.before[: len(windows)] = [window[0] for window in windows]
     return batch

@@ -14,6 +14,8 @@ import attnlab
 from attnlab.batch import Batch, fill_rows
 from attnlab.config.layers import override
 from attnlab.data.corpora import open_corpus
+from attnlab.data.tokenizers import SymbolTokenizer
+from attnlab.data.vocabulary import Vocabulary
 from attnlab.evaluation.metrics import METRICS, Item, Units
 from attnlab.runs.config import resolve
 from attnlab.runs.migrations import read_config
@@ -25,6 +27,8 @@ STORED = ROOT / "tests/fixtures/workdirs/format_1"
 TRANSFORMER, LSTM = STORED / "transformer", STORED / "lstm"
 # Both write `story`: an LSTM by pieces, and a Transformer by characters.
 LSTM_TEXT, TRANSFORMER_TEXT = STORED / "lstm_text", STORED / "transformer_text"
+TINY_MODELS = ROOT / "tests/fixtures/tiny_language_models"  # as the hub has them
+IMPORTED = STORED.with_name("format_2")  # holds imported_gpt2, imported_llama and imported_t5
 NO_ATTENTION = STORED / "no_attention"
 
 TINY = {
@@ -73,7 +77,7 @@ def write_reversals(path, count=60, seed=0, longest=6):
 
 
 def story(paragraphs, seed=0):
-    """Running text in which each animal has its own sound."""
+    """Paragraphs in which each animal has its own sound."""
     draw = random.Random(seed)
     sounds = list({"cat": "purrs", "dog": "barks", "cow": "moos", "owl": "hoots"}.items())
     return [
@@ -122,6 +126,20 @@ def finish(process, stdin=None, status=0):
 @functools.cache
 def model(workdir):
     return attnlab.load(workdir, trust_code=True)
+
+
+def random_language_model(**values):
+    """On the letters a and b and the space, with weights so large that everything matters."""
+    from attnlab.inference.compiled import Compiled
+    from attnlab.model import Model
+    from attnlab.models.build import build_graph
+
+    sizes = {"model__features": 8, "model__decoder__layers": 2}
+    config = config_of(model__encoder__kind="none", **sizes | values)
+    tokenizer, random = SymbolTokenizer("character", "ab ", verbatim=True), np.random.default_rng(0)
+    graph = build_graph(config, None, tokenizer.size)
+    params = {n: np.float32(0.4 * random.normal(size=x.shape)) for n, x in graph.shapes.items()}
+    return Model(config, Vocabulary(tokenizer, tokenizer), Compiled([graph], [params]))
 
 
 def stored_params(workdir, checkpoint="last", count=1):

@@ -5,6 +5,10 @@ import numpy as np
 import pytest
 
 import attnlab
+from attnlab.batch import START
+from attnlab.inference import teacher_forcing
+from attnlab.inference.requests import Request
+from attnlab.search.options import search_options
 from tests.support import LSTM, NO_ATTENTION, ROOT, TRANSFORMER, model
 
 SHORT, LONG = "a b c d", "t s r q p o n m l k j i h g f e d c b a"
@@ -28,12 +32,10 @@ def test_a_long_neighbour_changes_no_n_best(workdir):
 
 @pytest.mark.parametrize("workdirs", [TRANSFORMER, LSTM, (TRANSFORMER, LSTM)])
 def test_scoring_gives_the_raw_scores_of_search(workdirs):
-    engine, tokenizer = (getattr(model(workdirs)._model, n) for n in ("engine", "vocabulary"))
-    source = tokenizer.source.encode(SHORT)
-    (found,) = engine.search([source], model(workdirs)._options({"n_best": 5}))
-    for one, (each, _) in zip(
-        found, engine.score([source] * 5, [f.ids for f in found]), strict=True
-    ):
+    own = model(workdirs)
+    (found,) = own.search_ids([SHORT], search_options(n_best=5))
+    requests = [Request(own.tokenize(SHORT).ids, [START], one.ids) for one in found]
+    for one, (each, _) in zip(found, teacher_forcing.score(own.compiled, requests), strict=True):
         np.testing.assert_allclose(one.token_log_probs, each, atol=1e-4)
         assert (one.log_prob, one.score) == pytest.approx((each.sum(), each.mean()), abs=1e-4)
 
@@ -66,14 +68,15 @@ def test_prefix_and_lengths():
 
 def test_an_output_that_outgrows_the_first_cache_is_searched_again(monkeypatch):
     roomy = attnlab.load(TRANSFORMER)
-    monkeypatch.setattr(
-        type(roomy._model.engine), "_capacity", lambda _, q, b, ratio, o: int(2 * ratio)
-    )
-    assert roomy.translate([SHORT, "e f g h i"], beam_size=1) == ["d c b a", "i h g f e"]
+    lines = [SHORT, "e f g h i j k l m"]
+    wanted = roomy.translate(lines, beam_size=1)
+    monkeypatch.setattr("attnlab.inference.continuous_batching._FIRST_RATIO", 0.05)  # 8 slots
+    assert roomy.translate(lines, beam_size=1) == wanted
+    assert len(wanted[1].split()) > 8
 
 
 def test_a_generated_line_break_becomes_a_space(monkeypatch):
-    tokenizer = model(LSTM)._model.vocabulary.target
+    tokenizer = model(LSTM).vocabulary.target
     monkeypatch.setattr(tokenizer, "decode", lambda ids: "a\nb\r\nc\u2028d")
     assert model(LSTM).translate(SHORT) == "a b c d"
 

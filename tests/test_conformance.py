@@ -72,7 +72,15 @@ MODELS = [
     (_mixers("attention", "window") | NORMALISERS, ALL),
     (_transformer(score="bilinear", positions="rotary", gated=True, activation="silu"), ALL),
     *((_pair(kind, kind), ALL) for kind in ("convs2s", "bytenet", "neural_gpu")),
-    (_pair("none", "transformer", model__transformer__positions="alibi"), ALL),
+    (
+        _pair(
+            "none",
+            "transformer",
+            model__transformer__positions="alibi",
+            model__transformer__convolution=3,
+        ),
+        ALL,
+    ),
     (_mixers(None, "window,latent", model__attention__qk_norm=True, **OPTIONS), ALL),
     (_mixers(None, "gated_linear,gated_delta", model__transformer__positions="none"), ALL),
     (
@@ -121,7 +129,8 @@ def test_every_built_in_part_is_checked():
     for model, checks in MODELS:
         parts = parts_of(override(attnlab.base_config(), model))
         used |= {part.cls for own in parts.chosen.values() for part in own if {*ALL} <= {*checks}}
-    assert used == {cls for registry in CHOICES.values() for cls in registry.built_in().values()}
+    registries = [x for key, x in CHOICES.items() if "eviction" not in key]  # see test_eviction.py
+    assert used >= {cls for registry in registries for cls in registry.built_in().values()}
 
 
 class Forgetful(SelfAttention):

@@ -135,7 +135,7 @@ def test_the_update_is_compiled_once_for_all_length_buckets(cli, tmp_path):
 @pytest.mark.parametrize("rows", [1, 16, 70])
 def test_transposed_kernels_change_no_logit_and_can_still_be_read(rows):
     model = attnlab.load(TRANSFORMER)
-    (graph,), (held,) = model._model.engine.graphs, model._model.engine.params
+    (graph,), (held,) = model.compiled.graphs, model.compiled.params
     assert "decoder.stack.layers.0.feed_forward.expand.kernel.T" in held
     batch = Batch.of(*[fill_rows([[[4 + n % 5]] for n in range(rows)], rows, 1)] * 2)
     logits = jax.jit(lambda params: graph.bind(params)(batch))

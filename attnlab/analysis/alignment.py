@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,10 @@ from attnlab.batch import in_chunks
 from attnlab.data.pairs import Pair
 from attnlab.data.readers.text import read_lines
 from attnlab.errors import UserError
-from attnlab.inference.model import TrainedModel
 from attnlab.search.options import search_options
+
+if TYPE_CHECKING:
+    from attnlab.model import Model
 
 Links = set[tuple[int, int]]  # (source word, target word), from 0
 _LINK = re.compile(r"(\d{1,6})([-p?])(\d{1,6})")
@@ -35,7 +37,7 @@ class Gold(NamedTuple):
 
 
 def attention_on_pairs(
-    model: TrainedModel, pairs: Iterable[Pair], prefix: str
+    model: "Model", pairs: Iterable[Pair], prefix: str
 ) -> Iterator[SentenceAttention]:
     """The model reads the `prefix` before each source, but the prefix's words are not counted."""
     first, skipped = 1, len(prefix.split())

@@ -3,15 +3,20 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from attnlab.analysis.maps import PATTERNS, SentenceAttention, Side, require_attention
+from attnlab.analysis.maps import PATTERNS, SentenceAttention, maps_of, require_attention
 from attnlab.batch import END, START, UNKNOWN
+from attnlab.data.tokenizers import Tokenizer
 from attnlab.inference.interventions import head_names
-from attnlab.inference.model import TrainedModel
+from attnlab.inference.requests import Request
+from attnlab.inference.teacher_forcing import attention_kinds
 from attnlab.runtime.progress import Progress
+
+if TYPE_CHECKING:
+    from attnlab.model import Model
 
 Scores = dict[str, dict[str, np.ndarray]]
 _TOKENS, _SAMPLES = 25, 8
@@ -37,15 +42,13 @@ class HeadScores:
         return records
 
 
-def head_scores(
-    model: TrainedModel, loss: Callable[[TrainedModel], float] | None = None
-) -> HeadScores:
+def head_scores(model: "Model", loss: Callable[["Model"], float] | None = None) -> HeadScores:
     """With a function that gives a model's `loss`, also its rise when each head is removed."""
-    model.require_one_model("heads")
-    names = head_names(model.engine.graphs[0]) if loss else []
+    graph = model.only_graph("heads")
+    names = head_names(graph) if loss else []
     if not names:
         require_attention(model)
-    probes = _probes(model) if model.engine.attention_kinds() else []
+    probes = _probes(model) if attention_kinds(graph) else []
     scores: Scores = {}
     for kind, weights in probes[0].weights.items() if probes else ():
         each = [probe.pattern_scores(kind) | {"entropy": probe.entropy(kind)} for probe in probes]
@@ -58,7 +61,7 @@ def head_scores(
 
 
 def _add_loss_increases(
-    scores: Scores, model: TrainedModel, names: list[str], loss: Callable[[TrainedModel], float]
+    scores: Scores, model: "Model", names: list[str], loss: Callable[["Model"], float]
 ) -> None:
     with contextlib.closing(Progress("head", len(names))) as progress:
         whole = loss(model)
@@ -66,7 +69,7 @@ def _add_loss_increases(
             kind, place = name.split(":")
             layer, head = map(int, place.split("."))
             own = scores[kind] = _with_room(scores.get(kind, {}), layer + 1, head + 1)
-            own["loss_increase"][layer, head] = loss(model.intervened([name], {})) - whole
+            own["loss_increase"][layer, head] = loss(model.intervene(without_heads=name)) - whole
             progress.advance()
 
 
@@ -80,28 +83,25 @@ def _with_room(scores: dict[str, np.ndarray], *least: int) -> dict[str, np.ndarr
     }
 
 
-def _probes(model: TrainedModel) -> list[SentenceAttention]:
+def _probes(model: "Model") -> list[SentenceAttention]:
     """The weights on a start token, some distinct random tokens, and the same again."""
     random, vocabulary, data = np.random.default_rng(0), model.vocabulary, model.config.data
-    longest = data.window if model.running_text else data.max_length
+    longest = data.window if data.running_text else data.max_length
 
-    def repeated(size: int) -> list[list[int]]:
-        tokens = np.arange(UNKNOWN + 1, size)
+    def repeated(tokenizer: Tokenizer) -> list[list[int]]:
+        tokens = np.arange(UNKNOWN + 1, tokenizer.size - tokenizer.spare)
         count = max(min(_TOKENS, len(tokens), (longest - 1) // 2), 1)
         return [[*2 * random.choice(tokens, count, False).tolist(), END] for _ in range(_SAMPLES)]
 
-    def side(ids: list[int], name: str) -> Side:
-        return Side.of(getattr(vocabulary, name).decode(ids), ids, getattr(vocabulary, name))
-
-    targets = repeated(vocabulary.target.size)
-    if model.engine.graphs[0].has_encoder:
-        sources = targets if vocabulary.shared else repeated(vocabulary.source.size)
-        weights, sides = (
-            model.engine.attention(sources, targets),
-            [side(x, "source") for x in sources],
-        )
-    else:
-        start = vocabulary.target.start if model.running_text else START
-        weights = model.engine.attention(None, [[start, *ids] for ids in targets])
-        sides = [Side("", [], [])] * _SAMPLES
-    return list(map(SentenceAttention, sides, [side(ids, "target") for ids in targets], weights))
+    targets = sources = repeated(vocabulary.target)
+    if model.compiled.graphs[0].reads_source_first:
+        sources = [[]] * _SAMPLES
+    elif not vocabulary.shared:
+        sources = repeated(vocabulary.source)
+    start = vocabulary.target.start if data.running_text else START
+    requests = [Request(x or None, [start], y) for x, y in zip(sources, targets, strict=True)]
+    texts = (
+        list(map(vocabulary.source.decode, sources)),
+        list(map(vocabulary.target.decode, targets)),
+    )
+    return maps_of(model, requests, *texts)

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from attnlab.batch import END
+from attnlab.batch import END, START
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import UserError
+from attnlab.inference import teacher_forcing
+from attnlab.inference.requests import Request
 from attnlab.search.options import SearchOptions
 
 if TYPE_CHECKING:
-    from attnlab.inference.model import TrainedModel
+    from attnlab.model import Model
 
 KINDS = ("cross", "encoder", "decoder")
 PATTERNS = ("previous_token", "duplicate_token", "induction")
@@ -29,10 +31,11 @@ class Side:
     text: str
     tokens: list[str]
     words: list[int | None]  # for each token, the number of its space-separated word
+    ids: list[int] = dataclasses.field(default_factory=list)  # tokens may differ under one label
 
     @classmethod
     def of(cls, text: str, ids: Sequence[int], tokenizer: Tokenizer) -> "Side":
-        return cls(text, tokenizer.pieces(ids), _word_numbers(text, ids, tokenizer))
+        return cls(text, tokenizer.pieces(ids), _word_numbers(text, ids, tokenizer), list(ids))
 
     def membership(self) -> np.ndarray:
         """(words, tokens): 1 where the token is part of the word."""
@@ -67,6 +70,7 @@ class SentenceAttention:
     source: Side
     target: Side
     weights: dict[str, np.ndarray] = dataclasses.field(repr=False)
+    has_labels: bool = False  # then step t reads source token t, and the target is never read
 
     @property
     def text(self) -> str:
@@ -80,7 +84,7 @@ class SentenceAttention:
     def labels(self, kind: str) -> tuple[list[str], list[str]]:
         """Of the queries, then of the keys."""
         source, target = self.source.tokens, self.target.tokens
-        keys = [START_LABEL, *target[:-1]] if kind == "decoder" else source
+        keys = [START_LABEL, *target[:-1]] if kind == "decoder" and not self.has_labels else source
         if kind == "decoder" and self._has_prompt:
             return source + target, source + keys
         return source if kind == "encoder" else target, keys
@@ -93,14 +97,14 @@ class SentenceAttention:
     @property
     def source_kind(self) -> str:
         """The kind of attention by which the target sees the source."""
-        return "decoder" if self._has_prompt else "cross"
+        return "decoder" if self._has_prompt or self.has_labels else "cross"
 
     def to_source(self, layer: int | None = None, head: int | None = None) -> np.ndarray:
         """(target, source): cross-attention, or a decoder-only model's attention to its prompt."""
         if self._has_prompt:
             count = len(self.source.tokens)
             return self.select("decoder", layer, head)[count:, :count]
-        return self.select("cross", layer, head)
+        return self.select(self.source_kind, layer, head)
 
     def select(self, kind: str, layer: int | None = None, head: int | None = None) -> np.ndarray:
         """One map: of `default_layer`, and the mean of its heads, unless told otherwise."""
@@ -123,8 +127,12 @@ class SentenceAttention:
         return layers[-2 if len(layers) >= 3 else -1]
 
     def entropy(self, kind: str | None = None) -> np.ndarray:
-        """(layers, heads): the mean over queries, in bits. 0 means all weight on one key."""
-        return entropy(self.of_kind(kind or self.first_kind)).mean(axis=-1)
+        """(layers, heads): the mean over queries, in bits. 0 means all weight on one key.
+
+        A head that gives no weights has NaN.
+        """
+        weights = self.of_kind(kind or self.first_kind)
+        return np.where(weights.any(axis=(2, 3)), entropy(weights).mean(axis=-1), np.nan)
 
     def pattern_scores(self, kind: str) -> dict[str, np.ndarray]:
         """Each head's mean weight on certain keys, as (layers, heads), in self-attention.
@@ -135,7 +143,9 @@ class SentenceAttention:
         """
         if kind == "cross":
             return {}
-        read = np.array(self.labels(kind)[1])
+        source, target = (list(map(str, x.ids or x.tokens)) for x in (self.source, self.target))
+        in_decoder = source * self._has_prompt + [START_LABEL, *target[:-1]]
+        read = np.array(source if kind == "encoder" or self.has_labels else in_decoder)
         copies = np.tril(read[:, None] == read, -1)
         targets = np.eye(len(read), k=-1, dtype=bool), copies, np.roll(copies, 1, axis=1)
         return {
@@ -179,7 +189,7 @@ def entropy(weights: np.ndarray) -> np.ndarray:
 
 
 def attention_maps(
-    model: "TrainedModel",
+    model: "Model",
     lines: list[str],
     targets: list[str] | None,
     options: SearchOptions,
@@ -189,27 +199,40 @@ def attention_maps(
 
     A language model reads the `lines` themselves.
     """
-    model.require_one_model("attention weights")
-    source, target = model.vocabulary.source, model.vocabulary.target
-    ids = _inspectable(model.encode("source", lines, first), first)
-    sides = [Side.of(line, own, source) for line, own in zip(lines, ids, strict=True)]
-    if model.running_text and targets is None:
-        weights = model.engine.attention(None, [[target.start, *own] for own in ids])
-        return list(map(SentenceAttention, [Side("", [], [])] * len(ids), sides, weights))
-    model.require_pairs()
-    if targets is None:
-        written = [best.ids or [END] for best, *_ in model.search_ids(ids, options, None, first)]
-        targets = list(map(model.decode, written))
+    model.only_graph("attention weights")
+    if model.requests.is_text and targets is None:
+        requests = model.requests.for_attention(lines, None, first)
+        lines, targets = [""] * len(lines), lines
+    elif targets is None:
+        sources = model.without_warnings().requests.sources(lines, first)
+        _require_inspectable(list(map(len, sources)), first)
+        written = [best.ids or [END] for best, *_ in model.search_ids(lines, options, None, first)]
+        requests = list(map(Request, sources, itertools.repeat([START]), written))
+        targets = list(map(model.line, written))
     else:
-        written = model.encode("target", targets, first)
-    weights = model.engine.attention(ids, _inspectable(written, first))
-    outputs = [Side.of(text, own, target) for text, own in zip(targets, written, strict=True)]
-    return list(map(SentenceAttention, sides, outputs, weights))
+        model.require_pairs()
+        requests = model.requests.for_attention(lines, targets, first)
+    _require_inspectable([one.length for one in requests], first)
+    return maps_of(model, requests, lines, targets)
 
 
-def require_attention(model: "TrainedModel") -> None:
-    model.require_one_model("attention weights")
-    if not model.engine.attention_kinds():
+def maps_of(
+    model: "Model", requests: list[Request], sources: Sequence[str], targets: Sequence[str]
+) -> list[SentenceAttention]:
+    vocabulary, found = model.vocabulary, teacher_forcing.attention(model.compiled, requests)
+    return [
+        SentenceAttention(
+            Side.of(source, one.source or (), vocabulary.source),
+            Side.of(target, one.continuation, vocabulary.target),
+            weights,
+            model.compiled.graphs[0].labels,
+        )
+        for one, source, target, weights in zip(requests, sources, targets, found, strict=True)
+    ]
+
+
+def require_attention(model: "Model") -> None:
+    if not teacher_forcing.attention_kinds(model.only_graph("attention weights")):
         decoder, score = model.config.model.decoder, model.config.model.attention.score
         cause = f"This model's {decoder.kind} decoder has no attention"
         if score == "none":
@@ -217,14 +240,13 @@ def require_attention(model: "TrainedModel") -> None:
         raise UserError(f"{cause}, so there are no weights to show.")
 
 
-def _inspectable(encoded: list[list[int]], first: int) -> list[list[int]]:
-    for number, ids in enumerate(encoded, start=first):
-        if len(ids) > MAX_INSPECTED_TOKENS:
+def _require_inspectable(lengths: list[int], first: int) -> None:
+    for number, length in enumerate(lengths, start=first):
+        if length > MAX_INSPECTED_TOKENS:
             raise UserError(
-                f"Line {number} has {len(ids):,} tokens, and attention weights are given for up to "
+                f"Line {number} has {length:,} tokens, and attention weights are given for up to "
                 f"{MAX_INSPECTED_TOKENS:,}. Split it into sentences."
             )
-    return encoded
 
 
 class EntropyTable:
@@ -243,7 +265,7 @@ class EntropyTable:
     def lines(self) -> list[str]:
         """Tab-separated, with a header."""
         return ["kind\tlayer\thead\tentropy"] + [
-            f"{kind}\t{layer}\t{head}\t{total / self._queries[kind]:.4f}"
+            f"{kind}\t{layer}\t{head}\t{total / self._queries[kind]:.4f}".replace("nan", "-")
             for kind, sums in self._sums.items()
             for (layer, head), total in np.ndenumerate(sums)
         ]

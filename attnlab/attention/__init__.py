@@ -8,6 +8,7 @@ from attnlab.attention import latent as latent
 from attnlab.attention.cache import AttentionMemory, KeyValueCache
 from attnlab.attention.call import Call
 from attnlab.attention.dropout import dropout as apply_dropout
+from attnlab.attention.eviction import CachedKeys, Eviction, register_eviction
 from attnlab.attention.heads import HeadOutputs
 from attnlab.attention.kernels.linear_attention import linear_attention, linear_attention_recurrence
 from attnlab.attention.layer import AttentionLayer
@@ -47,8 +48,10 @@ __all__ = [
     "AttentionLayer",
     "AttentionMemory",
     "BilinearScore",
+    "CachedKeys",
     "Call",
     "DotScore",
+    "Eviction",
     "Float32Param",
     "HeadOutputs",
     "KeyValueCache",
@@ -71,6 +74,7 @@ __all__ = [
     "linear_attention",
     "linear_attention_recurrence",
     "make_mixer",
+    "register_eviction",
     "register_mixer",
     "register_normaliser",
     "register_score",

@@ -84,7 +84,7 @@ class GatedLinearAttention(Mixer):
     ) -> Mixed:
         batch, length, _ = x.shape
         matrices, recent = state or self.initial_state(batch, 0, x.dtype)
-        convolved, recent = _short_convolution(self.inputs(x), self.taps[...], segments, recent)
+        convolved, recent = short_convolution(self.inputs(x), self.taps[...], segments, recent)
         q, k, v = jnp.unstack(
             jax.nn.silu(convolved).reshape(batch, length, 3, self.heads, -1), axis=2
         )
@@ -153,7 +153,7 @@ def _unit(x: Array) -> Array:
     return x * jax.lax.rsqrt(squares + 1e-6)
 
 
-def _short_convolution(
+def short_convolution(
     x: States, taps: Float[Array, "kernel channels"], segments: Tokens, recent: Array
 ) -> tuple[States, Array]:
     """Causal and depthwise, within each sequence. Also returns the last real inputs."""

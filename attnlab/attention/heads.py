@@ -1,6 +1,5 @@
 """The heads axis, and the place where each head's output can be read, removed or replaced."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -29,14 +28,21 @@ class HeadOutputs(nnx.Module):
         self.count = count
         self.keep: Any = nnx.data(None)  # (heads,): 0 removes a head
         self.patch: Any = nnx.data(None)  # (heads, positions, features): NaN where there is none
-        self.observe: Callable[[Heads, Array], None] | None = None  # called while tracing
+        self.nudge: Any = nnx.data(None)  # as `patch`, and added: a gradient is taken by it
+        self.observe: Any = nnx.data(None)  # is called with the outputs and their positions
 
     def __call__(self, heads: Heads, positions: Int[Array, "#batch length"]) -> Heads:
+        def at_positions(x: Array, elsewhere: float) -> Heads:
+            taken = jnp.take(x, positions, axis=1, fill_value=elsewhere)
+            return taken.swapaxes(0, 1).astype(heads.dtype)
+
         if self.keep is not None:
             heads *= self.keep.astype(heads.dtype)[:, None, None]
         if self.patch is not None:
-            patch = jnp.take(self.patch, positions, axis=1, fill_value=jnp.nan).swapaxes(0, 1)
-            heads = jnp.where(jnp.isnan(patch), heads, patch.astype(heads.dtype))
+            patch = at_positions(self.patch, jnp.nan)
+            heads = jnp.where(jnp.isnan(patch), heads, patch)
+        if self.nudge is not None:
+            heads += at_positions(self.nudge, 0)
         if self.observe is not None:
             self.observe(heads, positions)
         return heads

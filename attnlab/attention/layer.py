@@ -14,7 +14,7 @@ from attnlab.attention.dropout import checked_rate
 from attnlab.attention.heads import HeadOutputs, Heads, join_heads, split_heads
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.attention.normalisers import NORMALISERS, Normaliser
-from attnlab.attention.rotary import rotate
+from attnlab.attention.rotary import Base, rotate
 from attnlab.attention.scores import SCORES, Score, StatefulScore, of_all_heads, per_head
 
 Positions = Int[Array, "#batch length"]
@@ -60,7 +60,7 @@ class AttentionLayer(nnx.Module):
         dropout: float = 0.0,
         use_bias: bool = True,
         rotary: bool = False,
-        rotary_base: float = 10000.0,
+        rotary_base: Base = 10000.0,
         rotate_first: bool = False,
         qk_norm: bool = False,
         soft_cap: float = 0.0,

@@ -13,14 +13,16 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from attnlab.attention.cache import AttentionCache, AttentionMemory, KeyValueCache
+from attnlab.attention.cache import AttentionCache, AttentionMemory, BoundedCache, KeyValueCache
 from attnlab.attention.call import Call
 from attnlab.attention.core import PositionBias, Weights
 from attnlab.attention.dropout import DropoutKey
+from attnlab.attention.eviction import Eviction
 from attnlab.attention.heads import Extras, Heads
 from attnlab.attention.layer import AttentionLayer, States
 from attnlab.attention.masks import Visibility
 from attnlab.attention.registry import Registry, setting
+from attnlab.attention.rotary import Base
 from attnlab.attention.spec import AttentionSpec
 
 Tokens = Int[Array, "batch length"]
@@ -34,7 +36,7 @@ class MixerSpec:
     layer: int  # from 0
     attention: AttentionSpec
     use_bias: bool = True  # model.transformer.bias
-    rotary_base: float | None = None  # for `rotate`; None unless positions are rotary
+    rotary_base: Base | None = None  # for `rotate`; None unless positions are rotary
 
     @property
     def heads(self) -> int:
@@ -190,6 +192,9 @@ class SelfAttention(AttentionLayer, Mixer):
     """
 
     window = 0  # keys at this distance or more are hidden, and leave the cache; 0: none are
+    # The stack sets these, and then calls it with one token at a time.
+    _budget: int = 0
+    _eviction: Eviction
 
     def __init__(self, features: int, spec: MixerSpec, *, rngs: nnx.Rngs) -> None:
         options: dict[str, Any] = spec.attention.self_options() | {"use_bias": spec.use_bias}
@@ -221,8 +226,14 @@ class SelfAttention(AttentionLayer, Mixer):
         )
         if call.state is None:
             return new
-        cache = call.state.get("cache") or AttentionCache.like(new, call.capacity)
-        memory, call.state["cache"] = cache.extend(new, call.positions)
+        is_bounded = 0 < self._budget < call.capacity
+        cache = call.state.get("cache") or (
+            BoundedCache.like(new, self._budget)
+            if is_bounded
+            else AttentionCache.like(new, call.capacity)
+        )
+        policy = [self._eviction] if isinstance(cache, BoundedCache) else []
+        memory, call.state["cache"] = cache.extend(new, call.positions, *policy)
         return memory
 
     def score_mod(
@@ -272,6 +283,8 @@ class SelfAttention(AttentionLayer, Mixer):
             return core.attend(q, k, v, memory.visibility)
 
         heads, weights = self.combine(attend, call.queries, memory.keys, memory.values)
+        if call.state and isinstance(cache := call.state.get("cache"), BoundedCache):
+            call.state["cache"] = cache.weighted(weights)
         return Mixed(self._joined(heads.astype(x.dtype), x, positions), call.state, weights)
 
     def _read(self, x: States, call: Call) -> AttentionMemory:
@@ -301,6 +314,25 @@ def initial_states(
         return tuple(mixer.initial_state(batch, capacity, dtype) for mixer in mixers)
     finally:
         _shared_below.reset(token)
+
+
+def bound_cache(mixer: Mixer, budget: int, policy: Eviction) -> None:
+    """A mixer whose state has a fixed size needs no budget, and stays as it is."""
+    if budget < policy.least_budget:
+        raise ValueError(
+            f"cache_budget={budget} is below the {policy.least_budget} keys that "
+            f"{type(policy).__name__} always keeps, the new one included. Raise it, or choose "
+            f"another eviction."
+        )
+    if isinstance(mixer, SelfAttention):
+        mixer._budget, mixer._eviction = budget, policy
+        return
+    states = (partial(mixer.initial_state, 1, n, jnp.float32) for n in (2**16, 2**17))
+    if jax.eval_shape(next(states)) != jax.eval_shape(next(states)):
+        raise ValueError(
+            f"{type(mixer).__name__} keeps a cache of its own, which cache_budget cannot bound. "
+            f"Make it a subclass of SelfAttention."
+        )
 
 
 @register_mixer("window")

@@ -1,20 +1,58 @@
 """Rotary positions (Su et al., 2021)."""
 
+import dataclasses
+
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 
+@dataclasses.dataclass(frozen=True)
+class ScaledBase:
+    """A base whose wavelengths are stretched by `factor`, for a longer context.
+
+    "linear" stretches all. "llama3" and "yarn" (Peng et al., 2023) stretch those that turn less
+    than `turns[0]` times in `length` positions, keep those that turn more than `turns[1]` times,
+    and blend between: the first by the number of turns, the second by the pair's index.
+    """
+
+    base: float
+    kind: str
+    factor: float
+    length: int = 1
+    turns: tuple[float, float] = (1, 4)
+    gain: float = 1.0  # multiplies what is rotated
+
+    def frequencies(self, pairs: int) -> np.ndarray:
+        index, kept = np.arange(pairs), np.zeros(pairs)
+        plain = self.base ** (-index / pairs)
+        if self.kind == "llama3":
+            kept = np.interp(plain * self.length / (2 * np.pi), self.turns, (0, 1))
+        elif self.kind == "yarn":
+            slow, fast = (
+                pairs * np.log(self.length / (2 * np.pi * np.array(self.turns))) / np.log(self.base)
+            )
+            low, high = max(np.floor(fast), 0), min(np.ceil(slow), 2 * pairs - 1)
+            kept = 1 - np.clip((index - low) / (high - low or 1e-3), 0, 1)
+        return np.float32(plain * (kept + (1 - kept) / self.factor))  # type: ignore[return-value]
+
+
+Base = float | ScaledBase
+
+
 def position_angles(
-    positions: Int[Array, "*shape"], pairs: int, base: float = 10000.0
+    positions: Int[Array, "*shape"], pairs: int, base: Base = 10000.0
 ) -> Float[Array, "*shape pairs"]:
     """theta_{p,i} = p / base^(i / pairs)"""
+    if isinstance(base, ScaledBase):
+        return positions[..., None] * base.frequencies(pairs)
     return positions[..., None] * base ** (-jnp.arange(pairs) / pairs)
 
 
 def rotate(
     inputs: Float[Array, "batch heads length features"],
     positions: Int[Array, "#batch length"],
-    base: float | None = 10000.0,
+    base: Base | None = 10000.0,
 ) -> Float[Array, "batch heads length features"]:
     """Rotates features i and i + features/2 by theta_{p,i}. With no `base`, it does nothing.
 
@@ -24,5 +62,7 @@ def rotate(
         return inputs
     angles = position_angles(positions, inputs.shape[-1] // 2, base)[:, None]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
+    if isinstance(base, ScaledBase):
+        cos, sin = base.gain * cos, base.gain * sin
     x, y = jnp.split(inputs, 2, axis=-1)
     return jnp.concatenate([x * cos - y * sin, x * sin + y * cos], axis=-1).astype(inputs.dtype)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Protocol
 
 from flax import nnx
 
+from attnlab.attention.eviction import Eviction, Streaming
 from attnlab.attention.multi_head import MultiHeadAttention
 from attnlab.attention.normalisers import Normaliser
 from attnlab.attention.registry import setting
@@ -48,6 +49,11 @@ class AttentionSpec:
     ] = 0.0
     sink: Annotated[bool, "An attention sink: one learned score a head joins the softmax."] = False
     output_gate: Annotated[bool, "Multiply each head's output by a sigmoid gate."] = False
+    cache_budget: Annotated[
+        int,
+        setting("The most keys that a decoder's query sees, its own included. 0: all.", at_least=0),
+    ] = 0
+    eviction: Callable[..., Eviction] = Streaming
     rotate_first: Annotated[
         bool | None,
         setting(

@@ -39,6 +39,7 @@ def make_mixer(
         name, normaliser = "attention", name
     parts = MIXERS[name], SCORES[score], NORMALISERS[normaliser]
     options = {n: p for n, p in _parameters(AttentionSpec).items() if p.default is not p.empty}
+    del options["cache_budget"], options["eviction"]  # they need a stack that steps its layers
     own = [{n: p for n, p in _parameters(x).items() if p.kind is p.KEYWORD_ONLY} for x in parts]
     known = options | {n: p for one in own for n, p in one.items() if p.default is not p.empty}
     for key, value in (settings | {"heads": heads}).items():

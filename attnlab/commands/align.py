@@ -8,6 +8,7 @@ from typing import Any
 from absl import flags
 
 from attnlab.commands import shared_flags
+from attnlab.commands.shared_flags import settings_help as settings_help
 from attnlab.commands.streams import check_output, path_or_standard, write_lines
 from attnlab.data.corpora import corpus_files, open_corpus
 from attnlab.errors import UserError
@@ -36,12 +37,12 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("json", False, "The scores as JSON, or each pair's links as a list.", values)
 
 
-def run(values: flags.FlagValues) -> None:
+def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     if not values.corpus:
         raise UserError("Name the pairs to align, as in --corpus=a.de,a.en or --corpus=pairs.tsv.")
     output, gold_file = path_or_standard(values.output), values.gold and locate(values.gold)
     check_output(output, [*corpus_files(values.corpus), *filter(None, [gold_file])])
-    model = shared_flags.load_model(values)
+    model = shared_flags.load_model(values, overrides)
     model.require_pairs()
 
     from attnlab.analysis import alignment, maps

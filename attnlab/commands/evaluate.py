@@ -1,16 +1,15 @@
-"""Prints BLEU, chrF, error rates and perplexity, or a language model's bits per character."""
+"""Prints BLEU, chrF, error rates and perplexity, or a language model's bits per byte."""
 
 import hashlib
 import json
 import logging
 
 from absl import flags
-from ml_collections import ConfigDict
 
 from attnlab.commands import cluster, shared_flags
+from attnlab.commands.shared_flags import settings_help as settings_help
 from attnlab.commands.streams import check_output, write_lines
 from attnlab.data.corpora import corpus_files
-from attnlab.data.pairs import Pair
 from attnlab.errors import UserError
 from attnlab.runs.workdir import Workdir, json_line
 from attnlab.runtime.storage import locate
@@ -27,11 +26,13 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("json", False, "Print one JSON object.", values)
     items = "A .jsonl file for each item's source, reference, output and score."
     flags.DEFINE_string("output", None, items, values)
+    plot = "For a language model: a .png, .svg or .pdf file for the loss by position."
+    flags.DEFINE_string("plot", None, plot, values)
     shared_flags.define_search_flags(values)
     cluster.define_flags(values)
 
 
-def run(values: flags.FlagValues) -> None:
+def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     shared_flags.chosen_search(values)
     shared_flags.workdirs(values)
     output, is_stored = (
@@ -40,25 +41,26 @@ def run(values: flags.FlagValues) -> None:
     )
     if output:
         check_output(output, [] if is_stored else corpus_files(values.corpus))
+    if values.plot:
+        from attnlab.reports import curves, figures  # slow to import
+
+        figures.figure_format(plot := locate(values.plot))
     cluster.join(values)
 
-    from attnlab.evaluation.evaluate import evaluate, examples_of, read_examples
+    from attnlab.evaluation.evaluate import evaluate, named_examples
     from attnlab.evaluation.metrics import format_metrics, format_size
     from attnlab.runtime import hosts
 
-    def read(config: ConfigDict) -> tuple[str, list[tuple[str, list[str]]]]:
-        if is_stored:
-            name, pairs = _stored(Workdir(shared_flags.workdirs(values)[0]), values.corpus)
-            return name, examples_of(pairs, config.data.lexicon)
-        return values.corpus, read_examples(
-            values.corpus, shared_flags.reading_settings(values, config)
-        )
-
     with hosts.contact_errors():
-        model = hosts.together(lambda: shared_flags.load_model(values))
-        config = model.config
-        name, examples = hosts.together(lambda: read(config))
+        model = hosts.together(lambda: shared_flags.load_model(values, overrides))
+        config, workdir = model.config, Workdir(shared_flags.workdirs(values)[0])
+        data = shared_flags.reading_settings(values, config)
+        name, examples = hosts.together(
+            lambda: named_examples(values.corpus, config, workdir, data)
+        )
         options = shared_flags.chosen_search(values, config)
+        if values.plot and (examples[0].source or not config.data.running_text):
+            raise UserError("--plot draws a language model's loss on documents. Drop it.")
         hosts.require_same(
             [model.steps, hashlib.sha256(json.dumps(examples).encode()).hexdigest(), str(options)],
             "The hosts differ in the checkpoint, the corpus or the search. Every host must run the "
@@ -70,18 +72,11 @@ def run(values: flags.FlagValues) -> None:
     if output:
         write_lines(output, iter([list(map(json_line, evaluation.records(config.train.metric)))]))
     scores = evaluation.metrics
+    if values.plot:
+        figures.write_figure(plot, curves.position_figure(scores["loss_by_position"]))
     if values.json:
         print(json.dumps(scores))
     else:
         search = f", {options.describe()}" * ("chrf" in scores)
         print(f"{name}, {format_size(scores)}{search}")
         print(format_metrics(scores, config.train.metric, config.data.lexicon))
-
-
-def _stored(workdir: Workdir, split: str | None) -> tuple[str, list[Pair]]:
-    for name in [split] if split else ["test", "dev"]:
-        if pairs := workdir.read_split(name):
-            if name == "dev" and not split:
-                log.warning("The run has no test set. Scoring dev, which chose the model.")
-            return f"{name} set", pairs
-    raise UserError(f"{workdir} has no {split or 'test'} set. Name one: --corpus=a.de,a.en.")

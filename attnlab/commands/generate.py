@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from attnlab.commands import shared_flags
+from attnlab.commands.shared_flags import settings_help as settings_help
 from attnlab.commands.streams import CHUNK, check_output, path_or_standard, write_lines
 from attnlab.data.readers.inputs import input_chunks
 from attnlab.errors import UserError
@@ -15,7 +16,7 @@ from attnlab.runs.workdir import json_line
 from attnlab.search.options import SearchOptions
 
 if TYPE_CHECKING:
-    from attnlab.inference.model import TrainedModel
+    from attnlab.model import Model
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -31,18 +32,19 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("next_words", None, listed, lower_bound=1, flag_values=values)
     formats = "text puts a blank line between outputs. jsonl adds tokens and scores."
     flags.DEFINE_enum("format", "text", ["text", "jsonl"], formats, values)
+    cut = "Read only the end of a prompt that is longer than the model's context."
+    flags.DEFINE_bool("truncate_prompt", False, cut, values)
     shared_flags.define_search_flags(values)
-    values["max_length"].help = "The number of tokens to write. By default 100."
-    values["min_length"].help = "Raises that default."
+    values["max_length"].help = "The most tokens to write. By default 100."
 
 
-def run(values: flags.FlagValues) -> None:
+def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     if values.input and values.prompt:
         raise UserError("Give --prompt or --input, not both.")
     source, output = path_or_standard(values.input), path_or_standard(values.output)
     check_output(output, [source] if values.input else [])
     shared_flags.chosen_search(values)
-    model = shared_flags.load_model(values)
+    model = shared_flags.load_model(values, overrides)
     options, chunks = shared_flags.chosen_search(values, model.config), iter([[values.prompt]])
     if values.input:
         data = shared_flags.reading_settings(values, model.config)
@@ -50,13 +52,13 @@ def run(values: flags.FlagValues) -> None:
     is_watched = output is None and sys.stdout.isatty() and values.format == "text"
     if is_watched and options.width == 1 and not values.next_words:
         for number, prompt in enumerate((one for chunk in chunks for one in chunk), start=1):
-            _stream(model, prompt, options, number)
+            _stream(model, prompt, options, number, values.truncate_prompt)
     else:
         write_lines(output, _outputs(model, chunks, options, values))
 
 
 def _outputs(
-    model: "TrainedModel",
+    model: "Model",
     chunks: Iterator[list[str]],
     options: SearchOptions,
     values: flags.FlagValues,
@@ -64,12 +66,14 @@ def _outputs(
     first = 1
     for prompts in chunks:
         if values.next_words:
-            each = [model.next_words(prompt, values.next_words) for prompt in prompts]
+            each = model.next_words(
+                prompts, values.next_words, truncate_prompt=values.truncate_prompt
+            )
             records = [[one._asdict() for one in own] for own in each]
         else:
             records = [
                 list(map(dataclasses.asdict, own))
-                for own in model.generate(prompts, options, first)
+                for own in model.generations(prompts, options, first, values.truncate_prompt)
             ]
         lines = []
         for number, (prompt, own) in enumerate(zip(prompts, records, strict=True), first):
@@ -91,7 +95,9 @@ def _as_text(records: list[dict]) -> str:
     return "\n\n".join(one["text"] for one in records)
 
 
-def _stream(model: "TrainedModel", prompt: str, options: SearchOptions, number: int) -> None:
+def _stream(
+    model: "Model", prompt: str, options: SearchOptions, number: int, truncates: bool
+) -> None:
     """Shows each token as it comes."""
     shown = 0
 
@@ -102,5 +108,5 @@ def _stream(model: "TrainedModel", prompt: str, options: SearchOptions, number: 
         shown = max(shown, len(text))
 
     print(end="\n" * (number > 1))
-    ((found,),) = model.generate([prompt], options, number, show)
+    ((found,),) = model.generations([prompt], options, number, truncates, show)
     print(found.text[shown:], flush=True)

@@ -8,6 +8,7 @@ from typing import Any
 from absl import flags
 
 from attnlab.commands import shared_flags
+from attnlab.commands.shared_flags import settings_help as settings_help
 from attnlab.commands.streams import check_output
 from attnlab.data.corpora import corpus_files
 from attnlab.errors import UserError
@@ -22,7 +23,7 @@ def define_flags(values: flags.FlagValues) -> None:
     shared_flags.define_model_flags(values, precision="highest")
     shared_flags.define_reading_flags(values)
     flags.DEFINE_string("corpus", None, f"For the loss. {shared_flags.CORPUS_HELP}", values)
-    items = "Take only so many of its pairs or paragraphs, evenly spaced. Each head costs a pass."
+    items = "Take only so many of its pairs or sections, evenly spaced. Each head costs a pass."
     flags.DEFINE_integer("items", None, items, 1, None, values)
     files = (
         "The heat map as .png, .svg or .pdf, or as .html with the viewer. Repeat it for several."
@@ -31,13 +32,13 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("json", False, "Print a JSON list, with an object for each head.", values)
 
 
-def run(values: flags.FlagValues) -> None:
+def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     outputs = list(map(locate, values.output or ()))
     for path in outputs:
         if path.suffix.lower() not in _FORMATS:
             raise UserError(f"Cannot write {path}. Its name must end in {', '.join(_FORMATS)}.")
         check_output(path, corpus_files(values.corpus) if values.corpus else ())
-    model = shared_flags.load_model(values)
+    model = shared_flags.load_model(values, overrides)
 
     from attnlab.analysis.heads import head_scores
 
@@ -55,7 +56,7 @@ def _loss(model: Any, values: flags.FlagValues) -> Callable[[Any], float]:
     from attnlab.evaluation.evaluate import evaluate, evenly_spaced, read_examples
 
     examples = read_examples(values.corpus, shared_flags.reading_settings(values, model.config))
-    examples = evenly_spaced(examples, values.items)
+    examples = evenly_spaced(examples, model.config.data, values.items)
     return lambda own: evaluate(own, examples, None).metrics["loss"]
 
 

@@ -16,6 +16,7 @@ from attnlab.analysis.maps import (
 )
 from attnlab.batch import in_chunks
 from attnlab.commands import shared_flags
+from attnlab.commands.shared_flags import settings_help as settings_help
 from attnlab.commands.streams import check_output, path_or_standard
 from attnlab.data.corpora import corpus_files, open_corpus
 from attnlab.data.readers.inputs import input_chunks
@@ -51,7 +52,7 @@ def define_flags(values: flags.FlagValues) -> None:
     shared_flags.define_search_flags(values)
 
 
-def run(values: flags.FlagValues) -> None:
+def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     if not (values.output or values.alignments or values.entropy):
         raise UserError("Say what to give: --output=attention.html, --alignments or --entropy.")
     if values.input and values.corpus:
@@ -64,9 +65,9 @@ def run(values: flags.FlagValues) -> None:
     for export in exports:
         check_output(export.path, inputs)
     shared_flags.chosen_search(values)
-    model = shared_flags.load_model(values)
+    model = shared_flags.load_model(values, overrides)
     require_attention(model)
-    if values.corpus and model.running_text:
+    if values.corpus and model.requests.is_text:
         raise UserError("A language model reads no pairs. Give its lines as --input.")
 
     entropy, count = EntropyTable(), 0

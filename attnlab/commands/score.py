@@ -9,16 +9,17 @@ from absl import flags
 
 from attnlab.batch import in_chunks
 from attnlab.commands import shared_flags
+from attnlab.commands.shared_flags import settings_help as settings_help
 from attnlab.commands.streams import CHUNK, check_output, path_or_standard, write_lines
-from attnlab.data.corpora import corpus_files, open_corpus, text_files
-from attnlab.data.pairs import Pair
+from attnlab.data.corpora import corpus_files, is_plain_text, open_corpus
+from attnlab.data.pairs import Pair, joined
 from attnlab.data.readers.text import read_lines
 from attnlab.errors import UserError
 from attnlab.runs.workdir import json_line
 from attnlab.runtime.progress import Progress
 
 if TYPE_CHECKING:
-    from attnlab.inference.model import Scored
+    from attnlab.model import Scored
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -30,29 +31,29 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_enum("format", "text", ["text", "jsonl"], formats, values)
 
 
-def run(values: flags.FlagValues) -> None:
+def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     if not values.corpus:
         raise UserError("Name the pairs to score, as in --corpus=a.de,a.en or --corpus=pairs.tsv.")
     output = path_or_standard(values.output)
     check_output(output, corpus_files(values.corpus))
-    write_lines(output, _score(shared_flags.load_model(values), values))
+    write_lines(output, _score(shared_flags.load_model(values, overrides), values))
 
 
 def _score(model: Any, values: flags.FlagValues) -> Iterator[list[str]]:
-    """A language model scores each line of a file as a paragraph on its own."""
+    """A language model scores each line of a text file on its own, or else each document."""
     data = shared_flags.reading_settings(values, model.config)
-    if model.running_text:
-        lines = (
-            one for path in text_files(values.corpus) for one in read_lines(path, data.encoding)
-        )
-        pairs, total = (Pair("", line.strip()) for line in lines), None
+    is_text, total = model.requests.is_text, None
+    if is_text and is_plain_text(values.corpus):
+        files = (read_lines(x, data.encoding, verbatim=True) for x in corpus_files(values.corpus))
+        pairs: Iterator[Pair] = (Pair("", line) for lines in files for line in lines)
     else:
         corpus = open_corpus(values.corpus, data)
-        total, pairs = corpus.check(), (pair for pair in corpus)
+        total, pairs = None if is_text else corpus.check(), joined(corpus)
     first = 1
     with contextlib.closing(Progress("line", total)) as progress:
         for chunk in in_chunks(pairs, CHUNK):
-            scores = model.score(chunk, first)
+            sources, targets = map(list, zip(*chunk, strict=True))
+            scores = model.likelihoods(*(targets, None) if is_text else (sources, targets), first)
             progress.clear()
             yield [
                 _record(number, pair.source, one) if values.format == "jsonl" else _text(one)
@@ -64,7 +65,7 @@ def _score(model: Any, values: flags.FlagValues) -> Iterator[list[str]]:
 
 def _text(scored: "Scored") -> str:
     each = " ".join(f"{value:.4f}" for value in scored.token_log_probs)
-    return f"{scored.log_prob:.4f}\t{scored.log_prob / len(scored.tokens):.4f}\t{each}"
+    return f"{scored.log_prob:.4f}\t{scored.log_prob / max(len(scored.tokens), 1):.4f}\t{each}"
 
 
 def _record(number: int, source: str, scored: "Scored") -> str:

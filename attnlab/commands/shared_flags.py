@@ -7,17 +7,18 @@ from ml_collections import ConfigDict
 
 from attnlab.config.layers import override
 from attnlab.config.settings import SETTINGS
+from attnlab.data.corpora import for_other_files
 from attnlab.errors import UserError
 from attnlab.runtime.storage import locate
 from attnlab.search.options import OPTIONS, SearchOptions, search_options
 
 if TYPE_CHECKING:
-    from attnlab.inference.model import TrainedModel
+    from attnlab.model import Model
 
-CORPUS_HELP = "Pairs: a.de,a.en, a table, or a name such as multi30k:val. Or a text file."
+CORPUS_HELP = "Pairs: a.de,a.en, a table, or a name such as multi30k:val. Or documents."
 _READING = {
     "source_column": "A table's source column, by header or number from 1. By default the run's.",
-    "target_column": "A table's target column, in the same way.",
+    "target_column": "A table's target column, in the same way; or that of documents.",
     "separator": "What parts a text table's columns, if not a tab or |||.",
     "sheet": "The sheet to read, in a workbook that has several.",
     "encoding": "Of input that is not UTF-8 and has no byte-order mark, such as cp1252.",
@@ -71,11 +72,19 @@ def split_workdirs(given: str) -> list[str]:
     return [given] if "," not in given or locate(given).exists() else given.split(",")
 
 
-def load_model(values: flags.FlagValues) -> "TrainedModel":
-    paths = workdirs(values)
-    from attnlab.inference import loading
+def settings_help() -> str:
+    return (
+        "--config.KEY=VALUE runs the trained weights under another setting: model.*, search.*, "
+        "data.window, data.paragraphs or plugins. `attnlab train --help` lists them."
+    )
 
-    return loading.load_model(
+
+def load_model(values: flags.FlagValues, overrides: dict[str, str]) -> "Model":
+    paths = workdirs(values)
+    from attnlab.model import load
+    from attnlab.runs.config import parse_overrides
+
+    return load(
         paths,
         checkpoint=values.checkpoint,
         average=values.average,
@@ -84,10 +93,10 @@ def load_model(values: flags.FlagValues) -> "TrainedModel":
         dtype=values.dtype,
         precision=values.precision,
         without_heads=values.without_heads or (),
+        overrides=parse_overrides(overrides),
     )
 
 
 def reading_settings(values: flags.FlagValues, config: ConfigDict) -> ConfigDict:
-    """The run's `data` section, less what was true of its training files alone."""
     given = {name: values[name].value for name in _READING if values[name].value is not None}
-    return override(config.data, {"encoding": "utf-8", "sheet": "", "separator": ""} | given)
+    return override(for_other_files(config.data), given)

@@ -54,11 +54,11 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     from attnlab.evaluation.metrics import format_metrics, format_size
     from attnlab.runs.workdir import Workdir
     from attnlab.runtime import hosts
-    from attnlab.training.run import train
+    from attnlab.training.run import complete_run
 
     given = [values[name].serialize() for name in values if values[name].present]
     given += [f"--config.{key}={text}" for key, text in overrides.items()]
-    results = train(config, Workdir(workdir), values.profile, ["attnlab", "train", *given])
+    results = complete_run(config, Workdir(workdir), values.profile, ["attnlab", "train", *given])
     if not hosts.is_first():
         return
     print(f"{results['split']} set, {format_size(results)}, step {results['best_step']}")

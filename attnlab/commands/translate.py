@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from attnlab.commands import shared_flags
+from attnlab.commands.shared_flags import settings_help as settings_help
 from attnlab.commands.streams import CHUNK, check_output, path_or_standard, write_lines
 from attnlab.data.readers.inputs import input_chunks
 from attnlab.data.readers.text import open_binary, read_lines
@@ -19,7 +20,7 @@ from attnlab.runs.workdir import json_line
 from attnlab.runtime.progress import Progress
 
 if TYPE_CHECKING:
-    from attnlab.inference.model import Hypothesis, TrainedModel
+    from attnlab.model import Hypothesis, Model
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("profile", None, "A folder for a jax.profiler trace.", values)
 
 
-def run(values: flags.FlagValues) -> None:
+def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     source, output = path_or_standard(values.input), path_or_standard(values.output)
     prefix_file = path_or_standard(values.target_prefix_file)
     if prefix_file and values.target_prefix:
@@ -46,7 +47,7 @@ def run(values: flags.FlagValues) -> None:
         open_binary(source).close()
     check_output(output, [source, prefix_file] if prefix_file else [source])
     shared_flags.chosen_search(values)
-    model = shared_flags.load_model(values)
+    model = shared_flags.load_model(values, overrides)
     model.require_pairs()
 
     from attnlab.runtime.profiling import traced
@@ -55,7 +56,7 @@ def run(values: flags.FlagValues) -> None:
         write_lines(output, _translate(model, values))
 
 
-def _translate(model: "TrainedModel", values: flags.FlagValues) -> Iterator[list[str]]:
+def _translate(model: "Model", values: flags.FlagValues) -> Iterator[list[str]]:
     options = shared_flags.chosen_search(values, model.config)
     data = shared_flags.reading_settings(values, model.config)
     path, prefix_file = path_or_standard(values.input), path_or_standard(values.target_prefix_file)
@@ -71,7 +72,7 @@ def _translate(model: "TrainedModel", values: flags.FlagValues) -> Iterator[list
             forced = list(itertools.islice(prefixes, len(lines)))
             if len(forced) < len(lines):
                 raise UserError(f"{prefix_file} has no line {first + len(forced)}. Add one.")
-            n_bests = model.search(lines, options, forced, first, progress.advance)
+            n_bests = model.hypotheses(lines, options, forced, first, progress.advance)
             progress.clear()
             yield [
                 _record(number, line, n_best) if values.format == "jsonl" else _text(n_best)

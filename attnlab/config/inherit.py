@@ -41,6 +41,8 @@ def fine_tuning(config: ConfigDict, parent: ConfigDict, known: Mapping[str, Sett
         if _is_inherited(key, setting := known.get(key, _PLAIN)) and key not in own:
             follows_again = setting.leader and _has_followed(key, setting, parent, given)
             values[key] = None if follows_again else value
+    if not parent.data.running_text:  # a tokenizer for pairs tidies its text
+        values["data.paragraphs"] = not parent.data.pretrained_tokenizer
     rate = parent.train.learning_rate / (1 if parent.train.init_from else 10)
     values |= _FOR_IMPORTS if is_import(parent) else {"train.learning_rate": float(f"{rate:.6g}")}
     return override(config, values, Origin.PARENT)

@@ -26,7 +26,7 @@ class Config(ConfigDict):
     _preset: str | None
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        vars(self).update(_origins={}, _preset="")
+        self.__dict__.update(_origins={}, _preset="")
         super().__init__(*arguments, **options | {"type_safe": False})  # `resolve` checks types
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -35,7 +35,7 @@ class Config(ConfigDict):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        vars(self).update(_origins=dict(state["_origins"]), _preset=state["_preset"])
+        self.__dict__.update(_origins=dict(state["_origins"]), _preset=state["_preset"])
 
 
 def nest(
@@ -52,7 +52,7 @@ def nest(
             section = section[part]
         section[name] = value
         section._origins[name] = (origins or {}).get(key, Origin.USER)
-    vars(config)["_preset"] = preset
+    config.__dict__["_preset"] = preset
     return config
 
 

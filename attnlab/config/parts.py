@@ -8,6 +8,7 @@ A keyword-only argument is one of three things:
 """
 
 import dataclasses
+import functools
 import inspect
 import typing
 from collections.abc import Callable, Iterator, Mapping
@@ -85,6 +86,7 @@ class Parts:
         self, config: ConfigDict, choices: Choices, built_in: Mapping[str, Setting]
     ) -> None:
         self._given, self._choices, self._built_in = flatten(config), choices, built_in
+        self._groups = {key.rpartition(".")[0] for key in built_in}
         self.chosen = {choice: list(self._named_by(choice)) for choice in choices}
         self.settings: dict[str, Setting] = {}  # that plugins add
         self.owners: dict[str, tuple[Part, str]] = {}  # of each of those: the part and the keyword
@@ -132,7 +134,7 @@ class Parts:
         return next((key for key in keys if key in self._built_in or self._is_group(key)), None)
 
     def _is_group(self, key: str) -> bool:
-        return any(other.startswith(f"{key}.") for other in self._built_in)
+        return key in self._groups
 
     def known(self) -> dict[str, Setting]:
         """All settings: the built-in ones, the chosen parts', and any given of other parts."""
@@ -149,9 +151,12 @@ class Parts:
 
     def is_for_parts(self, key: str) -> bool:
         """Whether a setting counts only if a constructor reads it."""
+        return key.startswith("model.") or key not in SETTINGS or key in self._all_shared
+
+    @functools.cached_property
+    def _all_shared(self) -> set[str | None]:
         parts = (Part(c, *n) for c, r in self._choices.items() for n in r.built_in().items())
-        shared = {self.shared(part, one.name) for part in parts for one in part.keywords()}
-        return key.startswith("model.") or key not in SETTINGS or key in shared
+        return {self.shared(part, one.name) for part in parts for one in part.keywords()}
 
     def constructors(self, choice: str, config: ConfigDict) -> list[Callable[..., Any]]:
         """The classes that a key chooses, with their keywords filled in from a resolved config."""

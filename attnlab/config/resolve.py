@@ -121,12 +121,14 @@ def _check_together(config: ConfigDict) -> None:
                 f"or data.target_tokenizer to sentencepiece."
             )
     if data.running_text and config.model.encoder.kind != "none":
-        raise UserError("Running text has no source to encode. Set model.encoder.kind=none.")
+        raise UserError("Documents have no source to encode. Set model.encoder.kind=none.")
     if data.running_text and not data.shared_vocab:
         raise UserError(
             "A language model has one vocabulary. Choose it with data.tokenizer, and leave "
             "data.shared_vocab and the settings of each side at None."
         )
+    if data.pretrained_tokenizer and not data.shared_vocab:
+        raise UserError("data.pretrained_tokenizer serves both sides. Drop the settings of each.")
     if train.shard_state and train.parallelism != "shard_map":
         raise UserError("train.shard_state needs train.parallelism=shard_map.")
     if train.warmup_steps > train.steps:

@@ -72,13 +72,21 @@ def _width(meaning: str) -> Setting:
 
 def _side_tokenizer(side: str) -> Setting:
     meaning = f"The {side} side's tokenizer. Follows data.tokenizer."
-    return Setting(None, meaning, str, TOKENIZERS, leader="data.tokenizer", tokenizer=True)
+    return Setting(
+        None, meaning, str, TOKENIZERS, leader="data.tokenizer", tokenizer=True, needs=_IS_OWN
+    )
 
 
 def _side_model(side: str) -> Setting:
     meaning = f"The {side} side's. Follows data.sentencepiece_model."
     return Setting(
-        None, meaning, str, leader="data.sentencepiece_model", tokenizer=True, resumable=True
+        None,
+        meaning,
+        str,
+        leader="data.sentencepiece_model",
+        tokenizer=True,
+        resumable=True,
+        needs=_IS_OWN,
     )
 
 
@@ -97,16 +105,23 @@ def _sister_split(split: str) -> Callable[[ConfigDict], str]:
     return follow
 
 
+def corpus_kind(config: ConfigDict) -> str:
+    """As `Setting.corpus` and `Metric.corpus` name it."""
+    return "text" if config.data.running_text else "pairs"
+
+
 def _holds_out(config: ConfigDict) -> bool:
     return not config.data.dev or (config.data.hold_out_test and not config.data.test)
 
 
 def _learns_tokenizer(config: ConfigDict) -> bool:
     data = config.data
-    return not (data.source_sentencepiece_model and data.target_sentencepiece_model)
+    has_both = data.source_sentencepiece_model and data.target_sentencepiece_model
+    return not (has_both or data.pretrained_tokenizer)
 
 
 _HOLDS_OUT = _holds_out, "a split that is held out from train, as with data.dev=''"
+_IS_OWN = (lambda c: not c.data.pretrained_tokenizer), "a run without data.pretrained_tokenizer"
 _LEARNS = _learns_tokenizer, "a tokenizer that this run trains"
 _MULTI30K = {"dev": "val", "test": "test_2016_flickr"}
 _FAMILIES = "rnn, gru, lstm, transformer, convs2s, bytenet, neural_gpu or a plugin's"
@@ -144,10 +159,16 @@ SETTINGS: dict[str, Setting] = {
     ),
     "data.running_text": Setting(
         None,
-        "Running text, not pairs. None: if there is no encoder and data.train is a text file.",
+        "Documents, not pairs. None: if there is no encoder, and data.train holds documents.",
         bool,
         follows=lambda c: c.model.encoder.kind == "none",
         changes_tokens=False,
+    ),
+    "data.paragraphs": Setting(
+        False,
+        "Read books: drop Gutenberg's licence, join wrapped lines, and tidy the spaces.",
+        corpus="text",
+        context=True,
     ),
     "data.leave_out": Setting(
         (), "More test corpora whose text must not be trained on.", **_BOOKKEEPING
@@ -162,8 +183,10 @@ SETTINGS: dict[str, Setting] = {
         needs=_HOLDS_OUT,
     ),
     "data.hold_out_share": Setting(
-        0.05,
-        "The share of running text in a held-out split.",
+        None,
+        "The share of a text in a held-out split. None: 0.05, up to a million characters.",
+        float,
+        follows=lambda c: 0.05 if c.data.paragraphs else None,
         at_least=0,
         below=0.5,
         corpus="text",
@@ -175,7 +198,11 @@ SETTINGS: dict[str, Setting] = {
     "data.source_column": Setting(
         "", "A table's source column, by header or number from 1. Or several: 1,3.", **_READING
     ),
-    "data.target_column": Setting("", "A table's target column, in the same way.", **_READING),
+    "data.target_column": Setting(
+        "",
+        "A table's target column, in the same way; or that of documents, if not text.",
+        **_READING,
+    ),
     "data.separator": Setting(
         "", "What parts a text table's columns, if not a tab or |||.", **_READING
     ),
@@ -200,18 +227,31 @@ SETTINGS: dict[str, Setting] = {
         False, "The text is tokenised already, so BLEU splits it no further.", corpus="pairs"
     ),
     "data.tokenizer": _choice(
-        "How text becomes tokens. SentencePiece uses BPE.", *TOKENIZERS, tokenizer=True
+        "How text becomes tokens. SentencePiece uses BPE.",
+        *TOKENIZERS,
+        tokenizer=True,
+        needs=_IS_OWN,
     ),
     "data.source_tokenizer": _side_tokenizer("source"),
     "data.target_tokenizer": _side_tokenizer("target"),
     "data.sentencepiece_model": Setting(
-        "", "Your own .model file, instead of training one.", tokenizer=True, **_READING
+        "",
+        "Your own .model file, instead of training one.",
+        tokenizer=True,
+        needs=_IS_OWN,
+        **_READING,
     ),
     "data.source_sentencepiece_model": _side_model("source"),
     "data.target_sentencepiece_model": _side_model("target"),
+    "data.pretrained_tokenizer": Setting(
+        "",
+        "A hub model's name, or a tokenizer.json, whose vocabulary a new model takes.",
+        tokenizer=True,
+        **_READING,
+    ),
     "data.tokenizer_sample": _count(
         200_000,
-        "Tokenizers learn from at most so many pairs.",
+        "Tokenizers learn from at most so many pairs, or parts of documents.",
         at_least=100,
         tokenizer=True,
         needs=_LEARNS,
@@ -242,7 +282,7 @@ SETTINGS: dict[str, Setting] = {
     ),
     "data.window": _count(
         64,
-        "The context window of running text: the tokens in a row of a batch.",
+        "A language model's context length: the most tokens that it reads at once.",
         at_least=4,
         at_most=MAX_TOKENS,
         corpus="text",
@@ -256,13 +296,18 @@ SETTINGS: dict[str, Setting] = {
     "model.scale_embeddings": Setting(True, "Multiply embeddings by the root of their width."),
     "model.scale_output": Setting(False, "Divide the output layer's input by it, as T5 does."),
     "model.hide_special_tokens": Setting(
-        False, "Never predict padding or the unknown token, which an imported model lacks."
+        False, "Never predict padding or the unknown token, which an imported tokenizer lacks."
     ),
     "model.without_parameters": Setting(
         "", "Parameters that the model lacks, and that count as zeros, as in *.bias.", listed=True
     ),
     "model.share_last_position": Setting(
         False, "Positions past the learned ones share the last vector, instead of being refused."
+    ),
+    "model.labels": Setting(
+        False,
+        "Predict a label at each source token, and never read it. A task with labels sets this.",
+        needs=(lambda c: c.model.labels, "a task with labels, such as parity:train"),
     ),
     "model.dropout": _rate(0.1, "Dropout on embeddings and on the output of each layer."),
     "model.remat": Setting(
@@ -284,6 +329,11 @@ SETTINGS: dict[str, Setting] = {
     ),
     "model.attention.normaliser": Setting("softmax", "Of cross-attention: softmax or a plugin's."),
     "model.attention.self_normaliser": Setting("softmax", "The same for self-attention."),
+    "model.attention.eviction": Setting(
+        "streaming",
+        "Which key leaves a full cache: streaming, recent, h2o, tova, key_norm or a plugin's.",
+        needs=(lambda c: c.model.attention.cache_budget, "model.attention.cache_budget"),
+    ),
     # Training
     "train.steps": _count(
         3000, "Updates in all. Raise it to train a finished run further.", resumable=True
@@ -302,12 +352,13 @@ SETTINGS: dict[str, Setting] = {
         corpus="pairs",
     ),
     "train.microbatches": _count(1, "Gradient accumulation steps, to save memory.", resumable=True),
-    "train.optimizer": Setting("adamw", "adamw or a plugin's."),
+    "train.optimizer": Setting("adamw", "adamw, muon or a plugin's."),
     "train.learning_rate": Setting(
         3e-3, "The peak learning rate. Fine-tuning has a lower one.", at_least=0
     ),
     "train.schedule": _choice(
-        "The decay after the warm-up.", "linear", "cosine", "inverse_sqrt", "constant"
+        "The decay after the warm-up. wsd holds the peak, and falls to 0 over the last fifth.",
+        *("linear", "cosine", "inverse_sqrt", "constant", "wsd"),
     ),
     "train.warmup_steps": _count(
         None,

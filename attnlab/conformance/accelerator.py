@@ -23,8 +23,8 @@ from attnlab.conformance.checks import stepwise_logits
 from attnlab.data.batching import Batcher, Cursor
 from attnlab.data.token_store import Sequences
 from attnlab.errors import UserError, first_line
-from attnlab.models.graph import GraphDefinition
 from attnlab.models.build import build_graph
+from attnlab.models.graph import GraphDefinition
 from attnlab.runs.config import base_config, resolve
 from attnlab.runtime import hosts
 from attnlab.runtime.devices import fetch, make_mesh, place
@@ -58,7 +58,9 @@ def findings(kind: str, precision: str = "default") -> Iterator[Finding]:
         with jax.default_matmul_precision("highest"):
             return np.asarray(run(*jax.device_put((params, single), device)))[single.target[1] != 0]
 
-    def gradients(graph: GraphDefinition, line: list[Any], dtype: str, precision: str) -> np.ndarray:
+    def gradients(
+        graph: GraphDefinition, line: list[Any], dtype: str, precision: str
+    ) -> np.ndarray:
         """Plain descent at rate 1 turns the real training step's update into its gradient."""
         mesh, descent = make_mesh(line), optax.sgd(1.0)
         state = place(TrainState(np.int32(0), params, descent.init(params)), mesh)  # type: ignore[arg-type]

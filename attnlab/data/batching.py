@@ -1,4 +1,4 @@
-"""Training batches: packed pairs, length buckets, or windows of running text.
+"""Training batches: packed pairs, length buckets, or windows of text.
 
 Their order depends only on the seed, the epoch and the lengths, and on no number of devices.
 """
@@ -140,7 +140,9 @@ class Batcher:
     def fill(self, epoch: int = 0) -> tuple[float, float]:
         """The share of real tokens in an epoch's batches: source, then target."""
         batch_sizes = [round_up(batch_size, self._row_multiple) for batch_size in self._batch_sizes]
-        slots = sum(batch_sizes[batch.shape] * self.widths[batch.shape] for batch in self.plan(epoch))
+        slots = sum(
+            batch_sizes[batch.shape] * self.widths[batch.shape] for batch in self.plan(epoch)
+        )
         source, target = self._lengths.sum(axis=0) / slots
         return float(source), float(target)
 

@@ -16,6 +16,7 @@ from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import UserError
 
 SPLITS = ("train", "dev", "test")
+NO_LABEL = "-"
 _SYMBOLS = list("abcdefghijklmnopqrst")
 _LARGEST_SIZE = 1024
 
@@ -44,6 +45,9 @@ class Task:
     examples: ClassVar[int] = 25_000  # drawn for all splits together; repeats are dropped
     unit: ClassVar[str] = "tokens"  # in which reports give a source's length
     tokens_per_unit: ClassVar[int] = 1
+    # Whether the target is a label for each source symbol, which a decoder-only model predicts as
+    # it reads that symbol, and never reads itself. The label "-" counts for nothing.
+    labels: ClassVar[bool] = False
 
     def example(self, random: np.random.RandomState, size: int) -> tuple[str, str]:
         """A source and its target, each with spaces between its symbols."""
@@ -54,7 +58,7 @@ class Task:
 
         A task that overrides this is tokenised at its spaces, and judged by its accuracy.
         """
-        return 1.0
+        return float(not self.labels or symbol not in (NO_LABEL, "</s>"))
 
     def generate(self, least: int, greatest: int) -> Iterable[tuple[str, str]]:
         random = np.random.RandomState(0)  # unlike default_rng, fixed across NumPy releases
@@ -109,6 +113,8 @@ def built_in_pairs(scheme: str, split: str) -> list[Pair]:
 def _generated(task: type[Task], least: int, greatest: int) -> dict[str, list[Pair]]:
     splits: dict[str, list[Pair]] = {name: [] for name in SPLITS}
     for pair in dict.fromkeys(Pair(*pair) for pair in task().generate(least, greatest)):
+        if task.labels and len(pair.source.split()) != len(pair.target.split()):
+            raise UserError(f"{task.__name__} must give one label for each symbol, unlike {pair}.")
         splits[split_of(pair.source)].append(pair)
     return splits
 
@@ -124,12 +130,17 @@ def task_of(corpus: str) -> Task:
 
 def longest_example(corpus: str, by_words: bool) -> int:
     """The most tokens that a side of a task can have: its words or its bytes, and the end token."""
+    return _longest_example(corpus, by_words, type(task_of(corpus)))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(16)  # by the class too, which a plugin may replace
+def _longest_example(corpus: str, by_words: bool, task: object) -> int:
     sides = itertools.chain(*built_in_pairs(*corpus.rsplit(":", 1)))
     return 1 + max((len(s.split()) if by_words else len(s.encode()) + 1 for s in sides), default=0)
 
 
 def has_weights(corpus: str) -> bool:
-    return type(task_of(corpus)).weight is not Task.weight
+    return (task := task_of(corpus)).labels or type(task).weight is not Task.weight
 
 
 def token_weights(corpus: str, tokenizer: Tokenizer) -> np.ndarray:
@@ -222,3 +233,79 @@ class Recall(Task):
 
     def weight(self, symbol: str) -> float:
         return float(symbol.startswith("v"))
+
+
+@register_task("fuzzy_recall")
+class FuzzyRecall(Task):
+    """Recall where keys and values are runs of 1 to 3 tokens, as in MAD (Poli et al., 2024).
+
+    The size is the number of pairs. They come twice, in two orders. The second time, each token of
+    a value is the label of the token before it.
+    """
+
+    sizes, examples, unit, tokens_per_unit, labels = (2, 4), 50_000, "pairs", 8, True
+    _SYMBOLS, _MOST_PAIRS = 8, 256  # for keys, and as many for values
+
+    def example(self, random: np.random.RandomState, size: int) -> tuple[str, str]:
+        def run(kind: str) -> tuple[str, ...]:
+            count, *numbers = random.randint([3, *[self._SYMBOLS] * 3]).tolist()
+            return tuple(f"{kind}{number}" for number in numbers[: count + 1])
+
+        if size > self._MOST_PAIRS:
+            raise UserError(f"fuzzy_recall has at most {self._MOST_PAIRS} pairs.")
+        values: dict[tuple[str, ...], tuple[str, ...]] = {}
+        while len(values) < size:
+            values[run("k")] = run("v")
+        pairs = [key + value for key, value in values.items()]
+        first = [symbol for pair in pairs for symbol in pair]
+        again = [symbol for at in random.permutation(size) for symbol in pairs[at]]
+        asked = [symbol if symbol[0] == "v" else NO_LABEL for symbol in again]
+        return " ".join(first + again), " ".join([NO_LABEL] * (len(first) - 1) + [*asked, NO_LABEL])
+
+
+@register_task("selective_copy")
+class SelectiveCopy(Task):
+    """As in MAD: `size` symbols among as many blanks, a marker, and a blank for each symbol.
+
+    Those last blanks are labelled with the symbols, in their order.
+    """
+
+    sizes, examples, unit, tokens_per_unit, labels = (6, 6), 50_000, "symbols", 3, True
+
+    def example(self, random: np.random.RandomState, size: int) -> tuple[str, str]:
+        drawn = [_SYMBOLS[at] for at in random.randint(16, size=size)] + ["."] * size
+        line = [drawn[at] for at in random.permutation(2 * size)]
+        labels = [NO_LABEL] * (2 * size + 1) + [symbol for symbol in line if symbol != "."]
+        return " ".join([*line, ">", *["."] * size]), " ".join(labels)
+
+
+@register_task("parity")
+class Parity(Task):
+    """Random bits, each labelled with the parity of the ones so far (Grazzi et al., 2024)."""
+
+    sizes, unit, labels = (32, 32), "bits", True
+
+    def example(self, random: np.random.RandomState, size: int) -> tuple[str, str]:
+        bits = random.randint(2, size=size)
+        labels = np.where(bits.cumsum() % 2, "odd", "even")
+        return " ".join(map(str, bits.tolist())), " ".join(labels.tolist())
+
+
+@register_task("needle")
+class Needle(Task):
+    """A needle in a haystack, as RULER's first task (Hsieh et al., 2024), for a pretrained model.
+
+    One sentence, at a random depth among others that repeat, gives a number. The prompt ends by
+    asking for it. The size is the number of other sentences, which have about 6 tokens each.
+    """
+
+    sizes, examples = (40, 40), 1250
+    _HAY = "The road is long.", "The hill is steep.", "The rain has stopped.", "We walk on."
+    _OWNERS = "baker", "pilot", "nurse", "judge", "tailor", "sailor", "farmer", "painter"
+
+    def example(self, random: np.random.RandomState, size: int) -> tuple[str, str]:
+        start = f"The secret number of the {random.choice(self._OWNERS)} is"
+        number = str(random.randint(10**4, 10**5))
+        sentences = list(itertools.islice(itertools.cycle(self._HAY), size))
+        sentences.insert(random.randint(size + 1), f"{start} {number}.")
+        return " ".join(["Remember the secret number.", *sentences, start]), number

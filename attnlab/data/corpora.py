@@ -17,9 +17,10 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from attnlab.config.layers import override
 from attnlab.data.builtin import built_in_names, built_in_pairs, cmudict_file
-from attnlab.data.pairs import Pair, fingerprint
-from attnlab.data.readers.books import read_books
+from attnlab.data.pairs import Continued, Pair, fingerprint, joined
+from attnlab.data.readers.books import book_paragraphs
 from attnlab.data.readers.documents import (
     Document,
     files_hold_documents,
@@ -51,7 +52,10 @@ _MOST_MARKS_IN_A_NAME, _MOST_IN_A_BUCKET = 40, 8  # commas and pluses; each cost
 
 @dataclasses.dataclass
 class Corpus:
-    """Every pair, blank ones too. Each iteration reads them anew, and holds none of them."""
+    """Every pair, blank ones too, or the pieces of every document.
+
+    Each iteration reads them anew, and holds none of them.
+    """
 
     name: str
     read: Callable[[], Iterator[Pair]]
@@ -60,7 +64,7 @@ class Corpus:
 
     def __iter__(self) -> Iterator[Pair]:
         pairs = self.read()
-        head = list(itertools.islice(pairs, 1000))
+        head = list(itertools.islice(pairs, 1 if self._checked else 1000))
         if not self._checked:
             warn_of_lost_letters(self.name, [" ".join(pair) for pair in head])
             self._checked = True
@@ -79,13 +83,15 @@ class Corpus:
         return None if piped else sum(1 for _ in self)
 
     def load(self) -> list[Pair]:
-        pairs = list(itertools.islice(self, MAX_SCORED_PAIRS + 1))
+        pairs = list(itertools.islice(joined(self), MAX_SCORED_PAIRS + 1))
         _require_scorable(self.name, len(pairs))
         return pairs
 
 
 def open_corpus(corpus: str, data: ConfigDict) -> Corpus:
     """`data` is the config's section of that name."""
+    if data.running_text:
+        return Corpus(corpus, partial(_document_rows, corpus, data), _checked=True)
     table = _open(corpus, data)
 
     def read() -> Iterator[Pair]:
@@ -101,6 +107,11 @@ def open_corpus(corpus: str, data: ConfigDict) -> Corpus:
     return Corpus(corpus, read, table.labels)
 
 
+def for_other_files(data: ConfigDict) -> ConfigDict:
+    """A run's `data` section, less what was true of its training files alone."""
+    return override(data, {"encoding": "utf-8", "sheet": "", "separator": ""})
+
+
 def read_references(corpus: str, data: ConfigDict) -> list[tuple[str, list[str]]]:
     """Each source with all its references. In SGML and XML their number may vary by document."""
     rows = list(itertools.islice(_open(corpus, data).rows(), MAX_SCORED_PAIRS + 1))
@@ -114,7 +125,7 @@ def _require_scorable(corpus: str, count: int) -> None:
         raise UserError(f"The corpus {corpus} holds no text. Check that it is the right one.")
     if count > MAX_SCORED_PAIRS:
         raise UserError(
-            f"{corpus} has more than {MAX_SCORED_PAIRS:,} pairs, the limit for a dev or test set. "
+            f"{corpus} has more than {MAX_SCORED_PAIRS:,} rows, the limit for a dev or test set. "
             f"Use a part of it."
         )
 
@@ -222,6 +233,15 @@ def _read_aligned(paths: list[Path], data: ConfigDict) -> Iterator[list[str]]:
         )
 
 
+def _document_rows(corpus: str, data: ConfigDict) -> Iterator[Pair]:
+    """Under `data.paragraphs` each paragraph is a row, and one document is held at a time."""
+    for pieces in open_documents(corpus, data):
+        if data.paragraphs:
+            yield from (Pair("", text) for text in book_paragraphs("".join(pieces)))
+        else:
+            yield from ((Continued if at else Pair)("", text) for at, text in enumerate(pieces))
+
+
 def open_documents(corpus: str, data: ConfigDict) -> Iterator[Document]:
     """Reads as it goes, and holds no more than a row or a piece of a file."""
     if _scheme(corpus)[0] in _TFDS:
@@ -260,29 +280,13 @@ def _names_pairs(corpus: str) -> bool:
     )
 
 
-def read_text(corpus: str, encoding: str) -> list[str]:
-    """The paragraphs of running text."""
-    return read_books(text_files(corpus), encoding)
-
-
-def text_files(corpus: str) -> list[Path]:
-    parts = _parts(corpus)
-    if not parts or any(map(_holds_pairs, parts)):
-        raise UserError(
-            f"A language model reads running text from one file, such as book.txt, or from several "
-            f"as a.txt+b.txt, and {corpus} is neither. Save the text as such a file."
-        )
-    return [path for (path,) in parts]
-
-
-def is_text_file(corpus: str) -> bool:
-    """Whether a corpus could be running text, going by its name. A blank one could."""
+def is_plain_text(corpus: str) -> bool:
+    """Whether it is text files, going by their names. No bucket is contacted."""
     parts = _parts(corpus, in_buckets=False)
-    return not _is_named(corpus) and not any(map(_holds_pairs, parts))
-
-
-def _holds_pairs(paths: list[Path]) -> bool:
-    return len(paths) > 1 or format_suffix(paths[0]) in (*TABLE_SUFFIXES, *TEST_SET_SUFFIXES)
+    return bool(parts) and all(
+        len(paths) == 1 and format_suffix(paths[0]) not in (*TABLE_SUFFIXES, *TEST_SET_SUFFIXES)
+        for paths in parts
+    )
 
 
 def prepare_data_sets(data: ConfigDict) -> None:

@@ -1,16 +1,36 @@
-"""Pairs of texts, and splits of them that depend on the source's text alone."""
+"""The rows of a corpus, and splits of them that depend on the source's text alone."""
 
 import hashlib
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 
 class Pair(NamedTuple):
+    """A document is a target without a source."""
+
     source: str
     target: str
 
     def to_bytes(self) -> bytes:
         return f"{self.source}\0{self.target}\0".encode()  # no text holds a NUL
+
+
+class Continued(Pair):
+    """A further piece of the document in the row before, which may not fit in memory whole."""
+
+    def to_bytes(self) -> bytes:
+        return b"\1" + super().to_bytes()
+
+
+def joined(rows: Iterable[Pair]) -> Iterator[Pair]:
+    """With each document in one row."""
+    parts: list[Pair] = []
+    for row in itertools.chain(rows, [Pair("", "")]):
+        if parts and not isinstance(row, Continued):
+            yield Pair(parts[0].source, "".join(part.target for part in parts))
+            parts = []
+        parts.append(row)
 
 
 def stable_fraction(text: str) -> float:

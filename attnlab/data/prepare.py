@@ -7,28 +7,34 @@ import hashlib
 import itertools
 import logging
 import random
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from attnlab.batch import UNKNOWN, in_chunks
+from attnlab.batch import END, UNKNOWN
+from attnlab.data.builtin import is_task
 from attnlab.data.corpora import SIDES, Corpus, corpus_files, open_corpus, read_references
-from attnlab.data.pairs import Pair, fingerprint, stable_fraction
+from attnlab.data.hold_out import LowestSources, without_the_end
+from attnlab.data.pairs import Continued, Pair, fingerprint
 from attnlab.data.readers.tables import require_rereadable
 from attnlab.data.summary import Summary
 from attnlab.data.token_store import Sequences, TokenWriter
-from attnlab.data.tokenizers import encode_lines
+from attnlab.data.tokenizers import Tokenizer, encode_lines
 from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
 from attnlab.runtime.progress import Progress
 
 log = logging.getLogger(__name__)
 
-_CHUNK = 2048  # pairs
-
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 1 << 21  # that are tokenised at once
 _LONGEST_HELD_OUT = 4096  # tokens: a stray longer pair would slow every dev score
+# SentencePiece cannot learn from very long words, so a document is sampled in such parts.
+_SAMPLED_PART = re.compile(r".{1,2000}(?=\s|\Z)|.{1,2000}", re.DOTALL)
+
+Splits = dict[str, list[Pair]]
 
 
 class Preparation:
@@ -38,116 +44,161 @@ class Preparation:
         for name in ("train", "dev", "test"):
             for path in corpus_files(data[name]):
                 require_rereadable(path)
-        self._data = data
-        self._corpus = open_corpus(data.train, data)
+        self._data, self._corpus = data, open_corpus(data.train, data)
         others = {name: open_corpus(data[name], data) for name in ("dev", "test") if data[name]}
         for other in others.values():
             _require_same_direction(self._corpus, other)
         self._given = {name: corpus.load() for name, corpus in others.items()}
-        more = (
-            Pair(s, t)
-            for name in data.leave_out
-            for s, own in read_references(name, data)
-            for t in own
-        )
-        scored = () if data.keep_overlap else itertools.chain(more, *self._given.values())
-        self._scored, self._left_out = set(scored), 0
+        scored = itertools.chain(*others.values(), *(_rows(name, data) for name in data.leave_out))
+        self._scored = set() if data.keep_overlap else set(scored)
         wanted = ("dev", "test") if data.hold_out_test else ("dev",)
         self._held = [name for name in wanted if name not in self._given]
-        self._survey = survey(self._read("pair read"), data, self._held)
-        if self._left_out and not self._survey.sample:
-            raise UserError(
-                f"All of {data.train} is in the dev or test set too, so nothing is left to train "
-                f"on. Give other pairs, or set data.keep_overlap=True."
-            )
+        self._size: int | None = None
+        rows = self._read("read", {name: [] for name in self._held})
+        self._survey = survey(rows, data, self._held)
         if not self._survey.sample:
             raise UserError(
-                f"{data.train} has too few complete pairs: none is left to train on. Check that "
-                f"both sides have text."
+                f"{data.train} has too little: nothing is left to train on. Give more, and check "
+                f"that both sides of each pair have text."
             )
-
-    @property
-    def hashes(self) -> dict[str, str]:
-        """Of the text, by the setting that names it."""
+        # Of the text, by the setting that names it.
         given = {f"data.{name}": fingerprint(self._given.get(name, [])) for name in ("dev", "test")}
-        return {"data.train": self._survey.fingerprint, **given}
+        self.hashes = {"data.train": self._digest, **given}
 
     def make_vocabulary(self) -> Vocabulary:
-        log.info("Making the vocabulary from %s pairs.", f"{len(self._survey.sample):,}")
-        return Vocabulary.make(self._survey.sample, self._data)
+        log.info("Making the vocabulary.")
+        sample, self._survey.sample = self._survey.sample, []  # frees its memory afterwards
+        return Vocabulary.make(sample, self._data)
 
-    def tokenise(
-        self, vocabulary: Vocabulary, folder: Path
-    ) -> tuple[dict[str, list[Pair]], Summary]:
+    def tokenise(self, vocabulary: Vocabulary, folder: Path) -> tuple[Splits, Summary]:
         """The second pass. Writes train's tokens into `folder`, and returns the other splits."""
-        tokenizers = vocabulary.source, vocabulary.target
-        splits: dict[str, list[Pair]] = {name: [] for name in self._held} | self._given
-        summary = Summary(max_length=self._data.max_length, held_out=self._held)
-        lengths = np.zeros((2, self._data.max_length + 1), np.int64)
+        data, tokenizers = self._data, (vocabulary.source, vocabulary.target)
+        held: Splits = {name: [] for name in self._held}
+        summary = Summary(max_length=data.max_length, held_out=self._held)
         with contextlib.ExitStack() as stack:
             writers = [
                 stack.enter_context(contextlib.closing(TokenWriter(folder / side, tokenizer.size)))
                 for side, tokenizer in zip(SIDES, tokenizers, strict=True)
             ]
-            for chunk in in_chunks(self._training_pairs(vocabulary, splits, summary), _CHUNK):
-                ids = [t.encode_all([p[at] for _, p in chunk]) for at, t in enumerate(tokenizers)]
-                fits = np.max([list(map(len, side)) for side in ids], axis=0) <= summary.max_length
-                for index in np.flatnonzero(~fits):
-                    summary.drop("long", chunk[index][0])
-                for at, writer in enumerate(writers):
-                    kept = [ids[at][index] for index in np.flatnonzero(fits)]
-                    writer.write(kept)
-                    np.add.at(lengths[at], list(map(len, kept)), 1)
-                    summary.unknown[at] += sum(one.count(UNKNOWN) for one in kept)
-        if not lengths.any():
+            for chunk in _in_chunks(self._training_rows(vocabulary, held, summary)):
+                if data.running_text:
+                    sides = [[], _stream([row for _, row in chunk], vocabulary.target, data)]
+                else:
+                    sides = _fitting(chunk, vocabulary, summary)
+                for at, (writer, sequences) in enumerate(zip(writers, sides, strict=True)):
+                    writer.write(sequences)
+                    summary.unknown[at] += sum(one.count(UNKNOWN) for one in sequences)
+        if not writers[1].lengths.any():
             raise UserError(
-                f"Every pair is longer than data.max_length={summary.max_length} tokens. Raise it."
+                f"Every pair is longer than data.max_length={data.max_length} tokens. Raise it."
             )
-        for name, pairs in splits.items():  # a row that cannot be scored must not wait for the end
-            if not pairs:
+        splits = held | self._given
+        for name, rows in splits.items():  # a row that cannot be scored must not wait for the end
+            if not rows:
                 raise UserError(f"No pair that was held out is short enough. Give data.{name}.")
-            for at, side in enumerate(SIDES):
-                encode_lines(tokenizers[at], [pair[at] for pair in pairs], f"In {name}, {side}")
+            for at, side in () if data.running_text else enumerate(SIDES):
+                encode_lines(tokenizers[at], [row[at] for row in rows], f"In {name}, {side}")
+            for row in rows * data.running_text:
+                summary.add_text(name, row, data.paragraphs)
         summary.left_out = self._left_out
-        summary.finish(lengths, splits, vocabulary.sizes)
+        summary.finish([writer.lengths for writer in writers], splits, vocabulary.sizes)
         return splits, summary
 
-    def _training_pairs(
-        self, vocabulary: Vocabulary, splits: dict[str, list[Pair]], summary: Summary
+    def _training_rows(
+        self, vocabulary: Vocabulary, held: Splits, summary: Summary
     ) -> Iterator[tuple[int, Pair]]:
-        """With their numbers. Blank pairs are counted, and held-out ones go to `splits`."""
-        watched = {pair.source for pairs in self._given.values() for pair in pairs}
+        """With their numbers. Blank pairs are counted, and held-out rows go to `held`."""
+        data, watched = self._data, {row.source for rows in self._given.values() for row in rows}
         seen: dict[str, set[str]] = collections.defaultdict(set)
-        digest = hashlib.sha256()
-        for number, pair in enumerate(self._read("pair tokenised", self._survey.pairs), start=1):
-            digest.update(pair.to_bytes())
-            if number <= 3:
-                summary.examples.append(list(pair))
-            if not (pair.source and pair.target):
+        for kept, row in enumerate(self._read("tokenised", held), start=1):
+            number = kept + self._left_out  # as in the corpus
+            if data.running_text:
+                summary.add_text("train", row, data.paragraphs)
+                yield number, row
+                continue
+            summary.examples += [list(row)] * (kept <= 3)
+            split = self._survey.held_out.get(row.source)
+            if not all(row):
                 summary.drop("blank", number)
-            elif (split := self._survey.held_out.get(pair.source)) and _can_be_scored(
-                pair, vocabulary, self._data.max_length
-            ):
-                splits[split].append(pair)
+            elif split and _can_be_scored(row, vocabulary, data.max_length):
+                held[split].append(row)
             else:
-                if pair.source in watched:
-                    seen[pair.source].add(pair.target)
-                yield number, pair
-        if digest.hexdigest() != self._survey.fingerprint:
-            raise UserError(f"{self._data.train} changed while it was read. Run the command again.")
-        for name, pairs in self._given.items():
-            found = [target in seen[source] for source, target in pairs if source in seen]
+                if row.source in watched:
+                    seen[row.source].add(row.target)
+                yield number, row
+        if self._digest != self.hashes["data.train"]:
+            raise UserError(f"{data.train} changed while it was read. Run the command again.")
+        for name, rows in self._given.items():
+            found = [target in seen[source] for source, target in rows if source in seen]
             summary.overlap[name] = [len(found), sum(found)]
 
-    def _read(self, unit: str, total: int | None = None) -> Iterator[Pair]:
-        """The training corpus, without the pairs that a dev or test set has."""
-        self._left_out = 0
-        with contextlib.closing(Progress(unit, total)) as progress:
-            for chunk in in_chunks(self._corpus, _CHUNK):
-                kept = [pair for pair in chunk if pair not in self._scored]
-                self._left_out += len(chunk) - len(kept)
-                yield from kept
-                progress.advance(len(kept))
+    def _read(self, done: str, held: Splits) -> Iterator[Pair]:
+        """The training corpus, without what a dev or test set has. A text's end goes to `held`."""
+        data, digest, size = self._data, hashlib.sha256(), 0
+        unit = "character" if data.running_text else "pair"
+
+        def rows() -> Iterator[Pair]:
+            nonlocal size
+            self._left_out = 0
+            for row in self._corpus:
+                if row in self._scored:
+                    self._left_out += not isinstance(row, Continued)
+                    continue
+                digest.update(row.to_bytes())
+                progress.advance(count := len(row.target) if data.running_text else 1)
+                size += count
+                yield row
+            if self._left_out and not size:
+                raise UserError(
+                    f"All of {data.train} is in the dev or test set too, so nothing is left to "
+                    f"train on. Give another corpus, or set data.keep_overlap=True."
+                )
+
+        with contextlib.closing(Progress(f"{unit} {done}", self._size)) as progress:
+            yield from without_the_end(rows(), data, held) if data.running_text else rows()
+        self._digest, self._size = digest.hexdigest(), size
+
+
+def _rows(corpus: str, data: ConfigDict) -> Iterable[Pair]:
+    if data.running_text:
+        return () if is_task(corpus) else open_corpus(corpus, data)
+    return (Pair(source, one) for source, own in read_references(corpus, data) for one in own)
+
+
+def _in_chunks(rows: Iterable[tuple[int, Pair]]) -> Iterator[list[tuple[int, Pair]]]:
+    chunk, characters = [], 0
+    for number, row in rows:
+        chunk.append((number, row))
+        characters += len(row.target)
+        if len(chunk) == _CHUNK_ROWS or characters > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    yield from filter(None, [chunk])
+
+
+def _fitting(
+    chunk: list[tuple[int, Pair]], vocabulary: Vocabulary, summary: Summary
+) -> list[list[list[int]]]:
+    """The ids of each side, of the pairs that are short enough."""
+    tokenizers = vocabulary.source, vocabulary.target
+    sides = [one.encode_all([row[at] for _, row in chunk]) for at, one in enumerate(tokenizers)]
+    fits = np.max([list(map(len, side)) for side in sides], axis=0) <= summary.max_length
+    for index in np.flatnonzero(~fits):
+        summary.drop("long", chunk[index][0])
+    return [list(itertools.compress(side, fits)) for side in sides]
+
+
+def _stream(rows: list[Pair], tokenizer: Tokenizer, data: ConfigDict) -> list[list[int]]:
+    """Sequences that join into one text, with the end token between documents."""
+    if data.paragraphs:
+        return tokenizer.encode_paragraphs([row.target for row in rows])
+    if tokenizer.tidies:
+        raise UserError("The parent's tokenizer tidies its text, so set data.paragraphs=True.")
+    sequences = tokenizer.encode_all([row.target for row in rows])
+    for row, ids in zip(rows, sequences, strict=True):
+        ids.pop()
+        ids[:0] = [] if isinstance(row, Continued) else dict.fromkeys([END, tokenizer.start])
+    return sequences
 
 
 def _require_same_direction(train: Corpus, other: Corpus) -> None:
@@ -170,55 +221,28 @@ def length_ratio(source: Sequences, target: Sequences, margin: int) -> float:
     return round(max(1.2 * float(needed), 1.5), 2)
 
 
-_SAMPLE_CHARACTERS = 300  # the mean for a pair, beyond which the sample has fewer pairs
+_SAMPLE_CHARACTERS = 300  # the mean for a row, beyond which the sample has fewer rows
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Survey:
-    fingerprint: str
-    pairs: int
-    held_out: dict[str, str]  # source -> "dev" or "test"
-    sample: list[Pair]  # of the complete pairs that are not held out, in their order
+    held_out: dict[str, str]  # of pairs: source -> "dev" or "test"
+    sample: list[Pair]  # of the complete rows that are not held out, in their order
 
 
-def survey(pairs: Iterable[Pair], data: ConfigDict, hold_out: list[str]) -> Survey:
-    """Takes bounded memory. The result does not depend on `seed`, so runs share a vocabulary.
-
-    Each split in `hold_out` gets the sources with the next lowest hashes: `data.hold_out` of them,
-    or a tenth of all if that is less.
-    """
-    digest, count = hashlib.sha256(), 0
-    lowest, sample = _LowestSources(10 * data.hold_out), _Sample(data.tokenizer_sample)
-    for pair in pairs:
-        count += 1
-        digest.update(pair.to_bytes())
-        if pair.source and pair.target:
-            sample.offer(pair)
+def survey(rows: Iterable[Pair], data: ConfigDict, hold_out: list[str]) -> Survey:
+    """Takes bounded memory. The result does not depend on `seed`, so runs share a vocabulary."""
+    lowest, sample = LowestSources(data), _Sample(data.tokenizer_sample)
+    for row in rows:
+        if data.running_text:
+            for part in _SAMPLED_PART.findall(row.target):
+                sample.offer(Pair("", part))
+        elif all(row):
+            sample.offer(row)
             if hold_out:
-                lowest.offer(pair.source)
-    sources = lowest.sorted()
-    each = max(len(sources) // 10, 1)
-    held = {s: name for i, name in enumerate(hold_out) for s in sources[i * each : (i + 1) * each]}
-    kept = [pair for _, pair in sample.pairs if pair.source not in held]
-    return Survey(digest.hexdigest(), count, held, kept)
-
-
-class _LowestSources:
-    """The `count` different sources with the lowest hashes."""
-
-    def __init__(self, count: int) -> None:
-        self._count, self._limit = count, 1.0
-        self._found: set[tuple[float, str]] = set()
-
-    def offer(self, source: str) -> None:
-        if (fraction := stable_fraction(source)) <= self._limit:
-            self._found.add((fraction, source))
-        if len(self._found) > 2 * self._count:
-            kept = sorted(self._found)[: self._count]
-            self._found, self._limit = set(kept), kept[-1][0]
-
-    def sorted(self) -> list[str]:
-        return [source for _, source in sorted(self._found)[: self._count]]
+                lowest.offer(row.source)
+    held = lowest.splits(hold_out)
+    return Survey(held, [row for _, row in sample.pairs if row.source not in held])
 
 
 class _Sample:

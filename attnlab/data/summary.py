@@ -1,10 +1,11 @@
 """What preparation found, for a person to check before training."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
-from attnlab.data.pairs import Pair
+from attnlab.data.pairs import Continued, Pair
 
 _NAMED = 5  # dropped pairs
 
@@ -27,16 +28,34 @@ class Summary:
     left_out: int = 0  # of train, as a dev or test set has them
     beyond_model: int = 0  # of the pairs in train, those whose target the model cannot write
 
+    # Only of text, by split: its size, and how it begins and ends.
+    characters: dict[str, int] = dataclasses.field(default_factory=dict)
+    edges: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    documents: int = 0  # in train
+
+    @property
+    def sequences(self) -> tuple[int, int]:
+        """How many of each side are on disk."""
+        return 0 if self.characters else self.pairs["train"], self.pairs["train"]
+
+    def add_text(self, split: str, row: Pair, paragraphs: bool) -> None:
+        self.characters[split] = self.characters.get(split, 0) + len(row.target) + paragraphs
+        self.edges.setdefault(split, [row.target[:40], ""])[1] = row.target[-40:]
+        self.documents += split == "train" and not (paragraphs or isinstance(row, Continued))
+
     def drop(self, reason: str, number: int) -> None:
         self.dropped[reason] = self.dropped.get(reason, 0) + 1
         if self.dropped[reason] <= _NAMED:
             self.first_dropped.setdefault(reason, []).append(number)
 
     def finish(
-        self, lengths: np.ndarray, splits: dict[str, list[Pair]], sizes: tuple[int | None, int]
+        self,
+        lengths: Sequence[np.ndarray],
+        splits: dict[str, list[Pair]],
+        sizes: tuple[int | None, int],
     ) -> None:
-        """`lengths[side, n]` is the number of training sequences with n tokens."""
-        total = int(lengths[0].sum())
+        """`lengths[side][n]` is the number of training sequences with n tokens."""
+        total = int(lengths[1].sum())
         self.pairs = {"train": total} | {name: len(splits[name]) for name in sorted(splits)}
         self.vocabulary = [size for size in sizes if size]
         for counts in lengths:
@@ -49,6 +68,25 @@ class Summary:
             )
 
     def lines(self) -> list[str]:
+        lines = self._of_text() if self.characters else self._of_pairs()
+        if self.left_out:
+            rows = "documents or paragraphs" if self.characters else "pairs"
+            lines.append(f"Left out of train: {self.left_out:,} {rows} that dev or test has too.")
+        shared = ", shared" if len(self.vocabulary) == 1 and not self.characters else ""
+        return [*lines, f"Vocabulary: {' and '.join(f'{n:,}' for n in self.vocabulary)}{shared}."]
+
+    def _of_text(self) -> list[str]:
+        lines = [
+            f"{name.capitalize()}{' (held out)' * (name in self.held_out)}: {count:,} characters, "
+            f"from {self.edges[name][0]!r} to {self.edges[name][1]!r}."
+            for name, count in self.characters.items()
+        ]
+        tokens = self.lengths[1]["total"]
+        each = f"of {self.characters['train'] / tokens:.1f} characters each"
+        documents = f", in {self.documents:,} documents" * (self.documents > 1)
+        return [*lines, f"Training tokens: {tokens:,}, {each}{documents}."]
+
+    def _of_pairs(self) -> list[str]:
         lines = ["The first pairs, as read:"]
         lines += [f"  {source[:200]!r} -> {target[:200]!r}" for source, target in self.examples]
         splits = [
@@ -63,8 +101,6 @@ class Summary:
         for reason, count in self.dropped.items():
             numbers = ", ".join(map(str, self.first_dropped[reason])) + ", ..." * (count > _NAMED)
             lines.append(f"Dropped from train: {count:,} {reasons[reason]} (pair {numbers}).")
-        if self.left_out:
-            lines.append(f"Left out of train: {self.left_out:,} pairs that dev or test has too.")
         if self.beyond_model:
             lines.append(
                 f"Dropped from train: {self.beyond_model:,} of those, whose target is longer than "
@@ -77,8 +113,6 @@ class Summary:
                 f"{side} lengths in tokens: mean {facts['total'] / self.pairs['train']:.1f}, "
                 f"median {facts['median']}, 99% up to {facts['99%']}, longest {facts['longest']}."
             )
-        shared = ", shared" if len(self.vocabulary) == 1 else ""
-        lines.append(f"Vocabulary: {' and '.join(f'{n:,}' for n in self.vocabulary)}{shared}.")
         return lines
 
     def warnings(self, remedy: str) -> list[str]:

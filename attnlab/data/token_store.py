@@ -72,10 +72,15 @@ class TokenWriter:
         stem.parent.mkdir(parents=True, exist_ok=True)
         self._type = _token_type(vocab_size)
         self._tokens, self._lengths = (path.open("wb") for path in _paths(stem))
+        self.lengths = np.zeros(MAX_SEQUENCE + 1, np.int64)  # how often each was written
 
     def write(self, sequences: Sequence[Sequence[int]]) -> None:
+        """One that is too long, as only a document may be, is written as several."""
         self._tokens.write(np.fromiter(itertools.chain.from_iterable(sequences), self._type).data)
-        self._lengths.write(np.fromiter(map(len, sequences), _LENGTH).data)
+        rests = (rest for one in sequences for rest in range(len(one), 0, -MAX_SEQUENCE))
+        lengths = np.fromiter((min(rest, MAX_SEQUENCE) for rest in rests), _LENGTH)
+        self._lengths.write(lengths.data)
+        np.add.at(self.lengths, lengths, 1)
 
     def close(self) -> None:
         with self._tokens, self._lengths:
@@ -92,6 +97,8 @@ class _MappedSequences(Sequences):
 
 def map_tokens(stem: Path, vocab_size: int, count: int) -> Sequences | None:
     """None unless the files hold exactly `count` whole sequences."""
+    if not count:
+        return Sequences.of([])
     tokens_path, lengths_path = _paths(stem)
     try:
         lengths = np.fromfile(lengths_path, _LENGTH)

@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import functools
 import io
 import itertools
 import json
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import sentencepiece
+from sentencepiece import sentencepiece_model_pb2
 
 from attnlab.batch import END, PAD, UNKNOWN
 from attnlab.config.settings import MAX_TOKENS
@@ -22,38 +24,57 @@ SPECIAL = ("<pad>", "</s>", "<unk>")
 class Tokenizer(abc.ABC):
     size: int
     suffix: str  # of its file
-    start: int = END  # what a model reads before running text
-    line_break: int = END  # ends a paragraph of running text
+    start: int = END  # what a language model reads before a document
     other_ends: tuple[int, ...] = ()  # at which generation stops, as it does at END
-    tidies: bool = True  # whether it strips a text and joins its runs of spaces
+    spare: int = 0  # the last ids, which only spell what training did not show
+    # Whether it strips a text and joins its runs of spaces, and so writes a line break as END.
+    tidies: bool = True
 
     def encode(self, text: str) -> list[int]:
         """The ids of a text, and END. No text gives PAD or END, not even "</s>"."""
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
-        return [
-            [*ids, END]
-            for ids in self._encode([tidy(text) if self.tidies else text for text in texts])
-        ]
+        return [[*ids, END] for ids in self._encode(list(map(self._tidied, texts)))]
 
     def encode_paragraphs(self, paragraphs: Sequence[str]) -> list[list[int]]:
         return [[*ids[:-1], self.line_break] for ids in self.encode_all(paragraphs)]
 
-    def encode_prompt(self, lines: Sequence[str]) -> list[int]:
-        """Its last paragraph stays open, unless a blank line follows."""
-        paragraphs = self.encode_paragraphs([line for line in lines if line.strip()])
-        ids = [self.start, *itertools.chain(*paragraphs)]
+    @functools.cached_property
+    def line_break(self) -> int:
+        """The token that ends a paragraph."""
+        return END if self.tidies else [END, *self._encode(["\n"])[0]][-1]
+
+    def encode_text(self, text: str) -> list[int]:
+        """A language model's text, without a start or an end."""
+        if not self.tidies:
+            return self._encode([text])[0]
+        lines = text.split("\n")
+        ids = [*itertools.chain(*self.encode_paragraphs([one for one in lines if one.strip()]))]
         return ids[:-1] if lines[-1].strip() else ids
 
+    def encode_prompt(self, text: str) -> list[int]:
+        return [self.start, *self.encode_text(text)]
+
     def continuation(self, before: Sequence[int], ids: Sequence[int]) -> str:
-        """The running text that `ids` add to `before`. END is a line break."""
+        """The text that `ids` add to `before`."""
 
         def text(ids: Sequence[int]) -> str:
-            runs = itertools.groupby(ids, lambda token: token == END)
+            runs = itertools.groupby(ids, lambda token: self.tidies and token == END)
             return "".join("\n" * len([*run]) if end else self.decode([*run]) for end, run in runs)
 
         return text([*before, *ids])[len(text(before)) :]
+
+    def public_ids(self) -> Sequence[int]:
+        """For each id, the one that users see: that in an imported model's own tokenizer."""
+        return range(self.size)
+
+    def own_ids(self) -> Sequence[int]:
+        """The inverse of `public_ids`."""
+        return range(self.size)
+
+    def _tidied(self, text: str) -> str:
+        return tidy(text) if self.tidies else text
 
     @abc.abstractmethod
     def _encode(self, texts: list[str]) -> list[list[int]]: ...
@@ -78,46 +99,71 @@ class Tokenizer(abc.ABC):
 
 
 class SymbolTokenizer(Tokenizer):
-    """Characters, or words between spaces. What training did not show is UNKNOWN."""
+    """Characters, or words between spaces. What training did not show is UNKNOWN.
+
+    Args:
+        verbatim: the text is not tidied, and among words a line break is a token.
+        spells: a character that training did not show is spelt in its UTF-8 bytes instead.
+    """
 
     suffix = ".json"
 
-    def __init__(self, kind: str, symbols: Sequence[str]) -> None:
-        self._kind = kind
-        self._symbols = [*SPECIAL, *symbols]
-        self._ids = {symbol: index for index, symbol in enumerate(symbols, start=len(SPECIAL))}
-        self.size = len(self._symbols)
+    def __init__(
+        self, kind: str, symbols: Sequence[str], verbatim: bool = False, spells: bool = False
+    ) -> None:
+        self._kind, self.tidies = kind, not verbatim
+        self._stored = {"kind": kind, "symbols": list(symbols)}
+        self._stored |= {"verbatim": True, "spells": spells} if verbatim else {}  # type: ignore[dict-item]
+        spare = sorted({*_as_bytes(bytes(range(256)))} - {*symbols}) if spells else []
+        self._symbols = [*SPECIAL, *symbols, *spare]
+        self._ids = {symbol: at for at, symbol in enumerate(self._symbols) if at > UNKNOWN}
+        self.size, self.spare = len(self._symbols), len(spare)
 
     @classmethod
-    def train(cls, kind: str, texts: Sequence[str], vocab_size: int) -> "SymbolTokenizer":
-        split = cls(kind, [])._split
-        counts = collections.Counter(symbol for text in texts for symbol in split(tidy(text)))
+    def train(
+        cls, kind: str, texts: Sequence[str], vocab_size: int, verbatim: bool = False
+    ) -> "SymbolTokenizer":
+        empty, counts = cls(kind, [], verbatim), collections.Counter[str]()
+        for text in texts:
+            counts.update(empty._split(empty._tidied(text)))
         ranked = sorted(counts, key=lambda symbol: (-counts[symbol], symbol))
-        return cls(kind, ranked[: vocab_size - len(SPECIAL)])
+        room = vocab_size - len(SPECIAL)
+        spells = verbatim and kind == "character" and room >= 256
+        return cls(kind, ranked[: room - 256 * spells], verbatim, spells)
 
-    def _split(self, text: str) -> list[str]:
-        return list(text) if self._kind == "character" or not text else text.split(" ")
+    def _split(self, text: str) -> Sequence[str]:
+        if self._kind == "character":
+            unseen = {*text} - self._ids.keys() if self.spare else ()
+            return text.translate({ord(one): _as_bytes(one.encode()) for one in unseen})
+        return re.findall("[^ ]+" if self.tidies else r"\n|\S+", text)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return [[self._ids.get(symbol, UNKNOWN) for symbol in self._split(text)] for text in texts]
 
     def unknown_texts(self, text: str) -> list[str]:
-        return [symbol for symbol in self._split(tidy(text)) if symbol not in self._ids]
+        return [symbol for symbol in self._split(self._tidied(text)) if symbol not in self._ids]
 
     def decode(self, ids: Sequence[int]) -> str:
-        joint = "" if self._kind == "character" else " "
-        return joint.join(self.pieces([index for index in ids if index >= UNKNOWN]))
+        symbols = [self._symbols[index] for index in ids if index >= UNKNOWN]
+        if self._kind == "character":
+            return "".join(symbols).encode(errors="surrogateescape").decode(errors="replace")
+        return re.sub(" ?\n ?", "\n", " ".join(symbols))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        return [self._symbols[index] for index in ids]
+        each = (self._symbols[index].encode(errors="surrogateescape") for index in ids)
+        return [symbol.decode(errors="backslashreplace") for symbol in each]
 
     def word_numbers(self, ids: Sequence[int]) -> list[int | None]:
         before = " " if self._kind == "whitespace" else ""
         return number_words([before + self._symbols[i] if i >= UNKNOWN else "" for i in ids])
 
     def to_bytes(self) -> bytes:
-        content = {"kind": self._kind, "symbols": self._symbols[len(SPECIAL) :]}
-        return json.dumps(content, ensure_ascii=False).encode()
+        return json.dumps(self._stored, ensure_ascii=False).encode()
+
+
+def _as_bytes(content: bytes) -> str:
+    """One character for each byte."""
+    return content.decode("ascii", "surrogateescape")
 
 
 def number_words(texts: Sequence[str]) -> list[int | None]:
@@ -147,6 +193,20 @@ def encode_lines(
 
 
 _WORD_START = "\u2581"
+_VERBATIM = "verbatim"  # names the normaliser of a model that keeps the text as it is
+
+
+def _verbatim(model: bytes, add_bytes: bool) -> bytes:
+    """The same SentencePiece model, but keeping every space and every character."""
+    proto: Any = sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
+    proto.ClearField("denormalizer_spec")
+    spec = {"name": _VERBATIM, "add_dummy_prefix": False, "remove_extra_whitespaces": False}
+    proto.normalizer_spec.CopyFrom(type(proto.normalizer_spec)(**spec))
+    if add_bytes and not proto.trainer_spec.byte_fallback:
+        proto.trainer_spec.byte_fallback = True
+        for byte in range(256):
+            proto.pieces.add(piece=f"<0x{byte:02X}>", type=proto.SentencePiece.BYTE)
+    return proto.SerializeToString()
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -163,20 +223,30 @@ class SentencePieceTokenizer(Tokenizer):
         self._ours = {theirs: ours for ours, theirs in enumerate(self._theirs)}
         self._renumbered = special != [PAD, END, UNKNOWN]
         self.size = len(self._theirs)
+        proto: Any = sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
+        self.tidies = proto.normalizer_spec.name != _VERBATIM
         # T5's sentinels are control pieces, which SentencePiece itself neither reads nor writes.
-        self._sentinel_ids = {
+        sentinel_ids = {
             name: theirs
             for name in map("<extra_id_{}>".format, range(100))
             for theirs in processor.piece_to_id([name, _WORD_START + name])
             if processor.is_control(theirs)
         }
-        self._sentinels = {self._ours[theirs]: name for name, theirs in self._sentinel_ids.items()}
+        self._sentinels = {self._ours[theirs]: name for name, theirs in sentinel_ids.items()}
+        # Texts that SentencePiece is not given. It would take the mark of a word for a space.
+        self._literals = {name: [theirs] for name, theirs in sentinel_ids.items()}
+        if not self.tidies:
+            spelt = [f"<0x{byte:02X}>" for byte in _WORD_START.encode()]
+            self._literals[_WORD_START] = processor.piece_to_id(spelt)
+        self._literal = re.compile(f"({'|'.join(self._literals)})")
 
     @classmethod
-    def train(cls, texts: Sequence[str], vocab_size: int) -> "SentencePieceTokenizer":
+    def train(
+        cls, texts: Sequence[str], vocab_size: int, verbatim: bool = False
+    ) -> "SentencePieceTokenizer":
         """BPE without normalisation, and with bytes for unseen characters: all text survives."""
-        texts = [tidy(text) for text in texts]
-        counts = collections.Counter(character for text in texts for character in text)
+        texts = texts if verbatim else [tidy(text) for text in texts]
+        counts = collections.Counter(itertools.chain.from_iterable(texts))
         total = counts.total()
         # Rare pieces are never learnt, so a small corpus gets one merge for each 250 bytes.
         merges = max(sum(len(text.encode()) for text in texts) // 250, 200)
@@ -199,6 +269,9 @@ class SentencePieceTokenizer(Tokenizer):
             character_coverage=1.0 if covered == total else max(covered / total - 1e-4, 0.98),
             byte_fallback=use_bytes,
             normalization_rule_name="identity",
+            add_dummy_prefix=not verbatim,
+            remove_extra_whitespaces=not verbatim,
+            allow_whitespace_only_pieces=verbatim,
             max_sentence_length=1 << 22,
             pad_id=PAD,
             eos_id=END,
@@ -206,19 +279,24 @@ class SentencePieceTokenizer(Tokenizer):
             bos_id=-1,
             minloglevel=2,
         )
-        return cls(model.getvalue())
+        return cls(_verbatim(model.getvalue(), False) if verbatim else model.getvalue())
+
+    def verbatim(self) -> "SentencePieceTokenizer":
+        """With the same pieces, and bytes for all that they cannot spell."""
+        return SentencePieceTokenizer(_verbatim(self._model, True))
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        encoded = self._processor.encode(texts, num_threads=1 if len(texts) < 256 else 4)
-        for ids, text in zip(encoded, texts, strict=True) if self._sentinels else ():
-            if len(parts := re.split(r"(<extra_id_[1-9]?\d>)", text)) > 1:
-                known = self._sentinel_ids
-                own = ([known[p]] if p in known else self._processor.encode(p) for p in parts)
+        encoded = self._processor.encode(
+            texts, num_threads=1 if sum(map(len, texts)) < 20_000 else 4
+        )
+        for ids, text in zip(encoded, texts, strict=True) if self._literals else ():
+            if len(parts := re.split(self._literal, text)) > 1:
+                own = (self._literals.get(p) or self._processor.encode(p) for p in parts)
                 ids[:] = itertools.chain(*own)
         return [[self._ours[i] for i in ids] for ids in encoded] if self._renumbered else encoded
 
     def unknown_texts(self, text: str) -> list[str]:
-        pieces = self._processor.encode(tidy(text), out_type=str)
+        pieces = self._processor.encode(self._tidied(text), out_type=str)
         return [p for p in pieces if self._processor.piece_to_id(p) == self._theirs[UNKNOWN]]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -226,7 +304,7 @@ class SentencePieceTokenizer(Tokenizer):
         for sentinel, run in itertools.groupby(ids, self._sentinels.get):
             own = [self._theirs[index] for index in run if index > UNKNOWN]
             parts += [sentinel] * len(own) if sentinel else [self._processor.decode(own)]
-        return " ".join(filter(None, parts))
+        return (" " if self.tidies else "").join(filter(None, parts))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """A character that is spelt in bytes labels each of them."""
@@ -279,40 +357,41 @@ class ImportedTokenizer(Tokenizer):
     ) -> None:
         import tokenizers  # other models do without it
 
-        self._stored: dict[str, Any] = {
+        self.stored: dict[str, Any] = {
             "described": described,
             "start": start,
             "end": end,
             "rows": rows,
         }
-        self._stored |= {"other_ends": list(other_ends)} if other_ends else {}
+        self.stored |= {"other_ends": list(other_ends)} if other_ends else {}
         read: Any = tokenizers.Tokenizer.from_str(described)
         # Release 1 has this step, and transformers, which users install beside us, needs release 0.
         self._tokenizer = read.compile() if hasattr(read, "compile") else read
         # PAD is also START, which a decoder reads before a target.
-        self.theirs = [start, end, start, *range(end), *range(end + 1, rows)]
-        self._ours = {theirs: ours for ours, theirs in enumerate(self.theirs)} | {end: END}
-        self.size, self.start = len(self.theirs), self._ours[start]
+        self._theirs = [start, end, start, *range(end), *range(end + 1, rows)]
+        self._ours = {theirs: ours for ours, theirs in enumerate(self._theirs)} | {end: END}
+        self.size, self.start = len(self._theirs), self._ours[start]
         self.other_ends = tuple(self._ours[token] for token in other_ends)
-        self.line_break = [END, *self._encode(["\n"])[0]][-1]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         encoded = self._tokenizer.encode_batch(texts, add_special_tokens=False)
         return [[self._ours[index] for index in one.ids] for one in encoded]
 
-    def encode_prompt(self, lines: Sequence[str]) -> list[int]:
+    def encode_prompt(self, text: str) -> list[int]:
         """As transformers does: after a start token only if tokenizer.json adds one."""
-        ids = self._tokenizer.encode("\n".join(lines)).ids
-        return [self._ours[index] for index in ids] or [self.start]
+        return [self._ours[index] for index in self._tokenizer.encode(text).ids] or [self.start]
 
-    def continuation(self, before: Sequence[int], ids: Sequence[int]) -> str:
-        return self.decode([*before, *ids])[len(self.decode(before)) :]
+    def public_ids(self) -> Sequence[int]:
+        return self._theirs
+
+    def own_ids(self) -> Sequence[int]:
+        return [self._ours[index] for index in range(self.stored["rows"])]
 
     def unknown_texts(self, text: str) -> list[str]:
         return []
 
     def decode(self, ids: Sequence[int]) -> str:
-        own = [self.theirs[index] for index in ids if index > UNKNOWN]
+        own = [self._theirs[index] for index in ids if index > UNKNOWN]
         return self._tokenizer.decode(own, skip_special_tokens=False)
 
     def _surface(self, ids: Sequence[int]) -> str:
@@ -321,7 +400,7 @@ class ImportedTokenizer(Tokenizer):
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """A character that is spelt in several tokens labels each of them."""
-        labels = [SPECIAL[i] if i <= UNKNOWN else f"<{self.theirs[i]}>" for i in ids]
+        labels = [SPECIAL[i] if i <= UNKNOWN else f"<{self._theirs[i]}>" for i in ids]
         for start, index in enumerate(ids):
             for end in range(start + 1, start + 5) if index > UNKNOWN else ():
                 text = self._surface(ids[start:end])
@@ -335,4 +414,4 @@ class ImportedTokenizer(Tokenizer):
         return number_words([self._surface([index]) for index in ids])
 
     def to_bytes(self) -> bytes:
-        return json.dumps(self._stored).encode()
+        return json.dumps(self.stored).encode()

@@ -5,31 +5,49 @@ import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from attnlab.batch import UNKNOWN
-from attnlab.data.builtin import token_weights
-from attnlab.data.corpora import read_references, read_text
+from attnlab.data.builtin import is_task, token_weights
+from attnlab.data.corpora import for_other_files, open_corpus, read_references
 from attnlab.data.pairs import Pair
 from attnlab.data.tokenizers import Tokenizer
+from attnlab.errors import UserError
 from attnlab.evaluation.metrics import METRICS, Bleu, Item, Units, metrics_for
-from attnlab.inference.engine import OnProgress
-from attnlab.inference.model import TrainedModel
+from attnlab.inference import teacher_forcing
+from attnlab.inference.encoding import text_request
+from attnlab.inference.requests import Request
+from attnlab.runs.workdir import Workdir
 from attnlab.runtime import hosts
 from attnlab.runtime.progress import Progress
 from attnlab.search.options import SearchOptions
 
+if TYPE_CHECKING:
+    from attnlab.model import Model
+
 log = logging.getLogger(__name__)
 
-Example = tuple[str, list[str]]  # a source and its references
 TOO_SHORT_FOR_BLEU = "BLEU cannot work here: it counts 4-grams, and the references are shorter."
 # On a single item, BLEU is mostly 0 and the sequence error rate 0 or 100.
 _FINER = {"bleu": "chrf", "sequence_error_rate": "token_error_rate"}
 _EDGE = 256  # stands before and after a spelling's bytes
+
+
+# A document is scored whole, and reported in such sections: to a line's end, or else to a space.
+_SECTION = re.compile(r".{500,1500}?\S\n(?=\S)|.{1500,3000}?\S(?= )|.{1,3000}", re.DOTALL)
+
+
+class Example(NamedTuple):
+    """A source and its references, or a section of a document, which has no source."""
+
+    source: str
+    references: list[str]
+    continues: bool = False  # the text of the example before
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +58,7 @@ class Evaluation:
 
     def records(self, metric: str) -> list[dict[str, Any]]:
         """The items as `outputs.jsonl` has them, each with its own score by a metric like this."""
-        name = _FINER.get(metric, metric)
+        name = _FINER.get(metric, metric) if metric in self.metrics else next(iter(self.metrics))
         scorer = METRICS[name](self.units)
         return [
             {
@@ -57,26 +75,58 @@ class Evaluation:
         ]
 
 
-def examples_of(pairs: Sequence[Pair], lexicon: bool, limit: int | None = None) -> list[Example]:
-    """One for each row; in a lexicon, one for each source. A `limit` takes evenly spaced ones."""
-    grouped: dict[object, Example] = {}
-    for row, (source, target) in enumerate(pairs):
-        grouped.setdefault(source if lexicon and source else row, (source, []))[1].append(target)
-    return evenly_spaced(list(grouped.values()), limit)
+def examples_of(rows: Sequence[Pair], data: ConfigDict, limit: int | None = None) -> list[Example]:
+    """One for each pair, or in a lexicon for each source. A `limit` takes evenly spaced ones."""
+    if not data.running_text:
+        grouped: dict[object, Example] = {}
+        for at, (source, target) in enumerate(rows):
+            key = source if data.lexicon and source else at
+            grouped.setdefault(key, Example(source, [])).references.append(target)
+        examples = list(grouped.values())
+    elif data.paragraphs:  # they are one text
+        examples = [Example("", [f"{row.target}\n"], at > 0) for at, row in enumerate(rows)]
+    else:
+        sections = (enumerate(_SECTION.findall(row.target)) for row in rows)
+        examples = [Example("", [text], at > 0) for own in sections for at, text in own]
+    return evenly_spaced(examples, data, limit)
 
 
-def evenly_spaced(examples: list[Example], limit: int | None) -> list[Example]:
+def evenly_spaced(examples: list[Example], data: ConfigDict, limit: int | None) -> list[Example]:
+    """A section whose predecessor is left out is read as a document of its own."""
     count = min(limit or len(examples), len(examples))
-    return [examples[index * len(examples) // count] for index in range(count)]
+    chosen = [index * len(examples) // count for index in range(count)]
+    return [
+        examples[at]
+        if data.paragraphs or before == at - 1
+        else examples[at]._replace(continues=False)
+        for before, at in itertools.pairwise([-1, *chosen])
+    ]
 
 
 def read_examples(corpus: str, data: ConfigDict) -> list[Example]:
-    if data.running_text:
-        return [("", [paragraph]) for paragraph in read_text(corpus, data.encoding)]
+    """To a language model, a generated task's sources are prompts."""
+    if data.running_text and not is_task(corpus):
+        return examples_of(open_corpus(corpus, data).load(), data)
     rows = read_references(corpus, data)
-    if not data.lexicon:
-        return rows
-    return examples_of([Pair(source, one) for source, own in rows for one in own], lexicon=True)
+    if data.running_text or not data.lexicon:
+        space = " " * data.running_text
+        return [Example(source, [space + one for one in own]) for source, own in rows]
+    return examples_of([Pair(source, one) for source, own in rows for one in own], data)
+
+
+def named_examples(
+    corpus: str | None, config: ConfigDict, workdir: Workdir | None, data: ConfigDict | None = None
+) -> tuple[str, list[Example]]:
+    """A corpus, which is read under `data`, or a run's "dev" or, by default, "test" set."""
+    if corpus and corpus not in ("dev", "test"):
+        return corpus, read_examples(corpus, data or for_other_files(config.data))
+    for name in [corpus] if corpus else ["test", "dev"]:
+        if rows := workdir and workdir.read_split(name):
+            if name == "dev" and not corpus:
+                log.warning("The run has no test set. Scoring dev, which chose the model.")
+            return f"{name} set", examples_of(rows, config.data)
+    example = "book.txt" if config.data.running_text else "a.de,a.en"
+    raise UserError(f"{workdir} has no {corpus or 'test'} set. Name one: --corpus={example}.")
 
 
 def units_of(data: ConfigDict, references: Sequence[str]) -> Units:
@@ -85,28 +135,39 @@ def units_of(data: ConfigDict, references: Sequence[str]) -> Units:
 
 
 def evaluate(
-    model: TrainedModel,
+    model: "Model",
     examples: list[Example],
     options: SearchOptions | None,
     *,
     verbose: bool = False,
+    carries: bool = True,
 ) -> Evaluation:
-    """Every example counts once. Without `options`, or for a run judged by accuracy, no search."""
-    searches = options and not model.running_text and model.config.train.metric != "accuracy"
-    with contextlib.closing(Progress("item", hidden=not (verbose and hosts.is_first()))) as bar:
-        if model.running_text:
-            items, facts = _score_text(model, [text for _, (text,) in examples], bar.advance)
-        else:
-            items, facts = _score_pairs(model, examples, options if searches else None, bar), {}
-    if any("@@ " in text for item in items for text in item.references):
+    """Every example counts once. Without `options`, or for a run judged by accuracy, no search.
+
+    Unless it `carries` its state, a recurrent language model gets the context that others get.
+    """
+    kind = "pairs" if not model.requests.is_text else "prompts" if examples[0].source else "text"
+    options = options if kind == "pairs" and model.config.train.metric != "accuracy" else None
+    hidden = not (verbose and hosts.is_first())
+    with contextlib.closing(Progress("item", hidden=hidden or bool(options))) as bar:
+        items, by_position = _teacher_forced(model, examples, bar, carries)
+    if options:
+        with contextlib.closing(Progress("item", hidden=hidden)) as bar:
+            items = _with_outputs(model, items, options, bar)
+    if kind == "pairs" and any("@@ " in text for item in items for text in item.references):
         items = list(map(_without_bpe, items))
         if verbose:
             log.info("The references are in BPE pieces, as in sou@@ vent. Scoring whole words.")
-
-    references = [item.references[0] for item in items]
+    references, facts = [item.references[0] for item in items], dict[str, Any]()
+    if kind == "text":
+        items, facts = _with_bits(items, model.vocabulary.target)
+        facts |= {
+            "context": len(by_position),
+            "loss_by_position": by_position[: model.requests.window],
+        }
     units, scores = units_of(model.config.data, references), dict[str, Any]()
-    for name in metrics_for(model.running_text):
-        if METRICS[name].reads_outputs and not (searches or model.running_text):
+    for name in metrics_for(kind):
+        if METRICS[name].reads_outputs and kind == "pairs" and not options:
             continue
         metric = METRICS[name](units)
         scores[name] = metric.score(metric.counts(items).sum(axis=0))
@@ -114,80 +175,113 @@ def evaluate(
             scores[f"{name}_signature"] = signature
         if isinstance(metric, Bleu) and not metric.suits(references):
             scores["bleu_note"] = TOO_SHORT_FOR_BLEU
-    if searches:
+    if options:
         scores["cut_outputs"] = sum(item.cut for item in items)
-    scores["loss"] = sum(item.loss for item in items) / sum(item.tokens for item in items)
+    scores["loss"] = sum(item.loss for item in items) / max(
+        sum(item.tokens for item in items), 1e-9
+    )
     return Evaluation(scores | {"items": len(items)} | facts, items, units)
 
 
-def _score_pairs(
-    model: TrainedModel, examples: list[Example], options: SearchOptions | None, bar: Progress
-) -> list[Item]:
-    share = hosts.share(len(examples))
-    own, first = examples[share], share.start + 1
-    sources = [source for source, _ in own]
+def _requests(model: "Model", examples: list[Example]) -> Iterator[tuple[Request, np.ndarray]]:
+    """One for each reference or document, with the index of the example of each of its tokens."""
+    if examples[0].source or not model.requests.is_text:
+        rows = [
+            (one.source, text, at) for at, one in enumerate(examples) for text in one.references
+        ]
+        sources, targets, owners = map(list, zip(*rows, strict=True))
+        requests = model.without_warnings().requests.for_scoring(sources, targets)  # search warns
+        yield from (
+            (x, np.full(len(x.continuation), at)) for x, at in zip(requests, owners, strict=True)
+        )
+        return
+    tokenizer = model.vocabulary.target
+    starts = [at for at, one in enumerate(examples) if not (at and one.continues)]
+    for start, end in itertools.pairwise([*starts, len(examples)]):
+        texts = [one.references[0] for one in examples[start:end]]
+        if model.config.data.paragraphs:
+            each = tokenizer.encode_paragraphs([text[:-1] for text in texts])
+            request = Request(None, [tokenizer.start], [*itertools.chain(*each)])
+        else:
+            request = text_request(tokenizer, "".join(texts))
+            each = list(map(tokenizer.encode_text, texts)) if len(texts) > 1 else [[0]]
+        # Where a token spans two sections, each gets its share of the whole's tokens.
+        ends, count = np.cumsum(list(map(len, each))), len(request.continuation)
+        yield request, start + np.searchsorted(ends * count, np.arange(count) * ends[-1], "right")
+
+
+def _teacher_forced(
+    model: "Model", examples: list[Example], bar: Progress, carries: bool
+) -> tuple[list[Item], list[float]]:
+    """The items, and the mean loss at each position of the windows that were read."""
+    is_text = model.requests.is_text and not examples[0].source
+    parts, lengths = [], np.zeros(len(examples), int)
+    for request, owners in _requests(model, examples):
+        given, tokens = len(request.prompt), np.array(request.tokens)
+        if is_text:
+            np.add.at(lengths, owners, 1)
+        else:
+            lengths[owners[:1]] = len(request.source or request.prompt) - 1
+        for span, repeats in model.requests.windows(request, not is_text, carries):
+            # A window's repeated predictions count for no item, but show the loss at its start.
+            start = max(given, span.start + 1)
+            own = owners[start - given : span.stop - given].copy()
+            own[: max(span.start + repeats + 1 - start, 0)] = -1
+            read, scored = tokens[span.start : start], tokens[start : span.stop]
+            parts.append((Request(request.source, read.tolist(), scored.tolist()), own))
+    longest, parts = max(len(own) for _, own in parts), parts[hosts.share(len(parts))]
     weights = token_weights(model.config.data.train, model.vocabulary.target)
 
-    def score_own() -> list[dict[str, Any]]:
-        quiet = dataclasses.replace(model, warnings=None)  # search gives the warnings
-        rows: list[dict[str, Any]]
-        rows = [{"length": len(ids) - 1} for ids in quiet.encode("source", sources, first)]
-        pairs = [Pair(source, text) for source, references in own for text in references]
-        scored = zip(*quiet.score_tokens(pairs, first), strict=True)
-        for row, (_, references) in zip(rows, own, strict=True):
-            sums = np.zeros(3)
-            for _, (ids, (log_probs, likeliest)) in zip(references, scored, strict=False):
-                sums += np.array([-log_probs, np.ones(len(ids)), likeliest]) @ weights[ids]
-            row |= dict(zip(("loss", "tokens", "right_tokens"), sums.tolist(), strict=True))
-        if options:
-            bar.expect(len(own))
-            encode = model.vocabulary.target.encode_all
-            expected = [max(map(len, encode(references))) for _, references in own]
-            n_bests = model.search(sources, options, None, first, bar.advance, expected)
-            for row, (best, *_) in zip(rows, n_bests, strict=True):
-                row |= {"output": best.text, "log_prob": best.log_prob, "cut": not best.finished}
-        return rows
+    def score_own() -> list[Any]:
+        bar.expect(len(parts))
+        scores = teacher_forcing.score(model.compiled, [one for one, _ in parts], bar.advance)
+        sums, by_position = np.zeros((len(examples) + 1, 3)), np.zeros((longest, 2))
+        for (request, owners), (log_probs, likeliest) in zip(parts, scores, strict=True):
+            each = np.array([-log_probs, np.ones(len(owners)), likeliest]).T
+            np.add.at(sums, owners, each * weights[list(request.continuation), None])
+            by_position[: len(each)] += each[:, :2]
+        return [sums[:-1].tolist(), by_position.tolist()]
 
-    rows = [row for part in hosts.gather(hosts.together(score_own)) for row in part]
-    return [Item(*example, **row) for example, row in zip(examples, rows, strict=True)]
+    totals, by_position = (
+        np.sum(x, axis=0) for x in zip(*hosts.gather(hosts.together(score_own)), strict=True)
+    )
+    items = [
+        Item(one.source, one.references, "", None, length, *own)
+        for one, length, own in zip(examples, lengths.tolist(), totals.tolist(), strict=True)
+    ]
+    return items, [loss / count for loss, count in by_position.tolist()]
 
 
-def _score_text(
-    model: TrainedModel, text: list[str], on_progress: OnProgress
-) -> tuple[list[Item], dict[str, int]]:
+def _with_outputs(
+    model: "Model", items: list[Item], options: SearchOptions, bar: Progress
+) -> list[Item]:
+    share = hosts.share(len(items))
+
+    def search_own() -> list[dict[str, Any]]:
+        bar.expect(len(own := items[share]))
+        encode = model.vocabulary.target.encode_all
+        expected = [max(map(len, encode(item.references))) for item in own]
+        sources = [item.source for item in own]
+        n_bests = model.hypotheses(sources, options, None, share.start + 1, bar.advance, expected)
+        return [
+            {"output": x.text, "log_prob": x.log_prob, "cut": not x.finished} for x, *_ in n_bests
+        ]
+
+    found = itertools.chain(*hosts.gather(hosts.together(search_own)))
+    return [dataclasses.replace(item, **own) for item, own in zip(items, found, strict=True)]
+
+
+def _with_bits(items: list[Item], tokenizer: Tokenizer) -> tuple[list[Item], dict[str, Any]]:
     """An unknown token is one token to perplexity. Bits per character also pay for its spelling:
     else a model would gain by knowing fewer words.
     """
-    tokenizer = model.vocabulary.target
-    encoded = tokenizer.encode_paragraphs(text)
-    ids = [tokenizer.start, *itertools.chain(*encoded)]
-    paragraph = np.repeat(np.arange(len(text)), list(map(len, encoded)))  # of each token predicted
-    passages = model.engine.passages(len(ids))
-    own = passages[hosts.share(len(passages))]
-
-    def score_own() -> list[list[float]]:
-        sums = np.zeros((len(text), 2))
-        scores = model.engine.score(None, [ids[part] for part, _ in own], on_progress)
-        for (part, skip), (log_probs, likeliest) in zip(own, scores, strict=True):
-            places = paragraph[part.start + skip : part.start + len(log_probs)]
-            np.add.at(sums, places, np.array([-log_probs, likeliest]).T[skip:])
-        return sums.tolist()
-
-    sums = np.sum(hosts.gather(hosts.together(score_own)), axis=0).tolist()
-    unknown = [tokenizer.unknown_texts(part) for part in text]
-    columns = (
-        text,
-        sums,
-        np.bincount(paragraph).tolist(),
-        spelling_bits(unknown, tokenizer).tolist(),
-    )
-    items = [
-        Item("", [part], "", None, count - 1, loss, count, right, loss / math.log(2) + spelling)
-        for part, (loss, right), count, spelling in zip(*columns, strict=True)
-    ]
-    return items, {
-        "characters": sum(len(part) + 1 for part in text),
-        "tokens": len(ids) - 1,
+    texts = [item.references[0] for item in items]
+    unknown = list(map(tokenizer.unknown_texts, texts))
+    spelt = zip(items, spelling_bits(unknown, tokenizer).tolist(), strict=True)
+    return [dataclasses.replace(x, bits=x.loss / math.log(2) + bits) for x, bits in spelt], {
+        "characters": sum(map(len, texts)),
+        "bytes": sum(len(text.encode()) for text in texts),
+        "tokens": sum(item.length for item in items),
         "unknown_tokens": sum(map(len, unknown)),
     }
 

@@ -21,18 +21,18 @@ _UNSPACED = re.compile("[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff]")
 
 @dataclasses.dataclass(frozen=True)
 class Item:
-    """One example that was scored. A paragraph of running text has no source and no output."""
+    """One example that was scored. A section of a document has no source and no output."""
 
     source: str
     references: list[str]
     output: str = ""
     log_prob: float | None = None  # of the output
-    length: int = 0  # of the source in tokens, or of the paragraph
+    length: int = 0  # of the source in tokens, or of the section
     # Of the references under teacher forcing, where each token counts with its loss weight:
     loss: float = 0.0  # in nats
     tokens: float = 0.0
     right_tokens: float = 0.0  # those that were the model's first choice
-    bits: float = 0.0  # of running text: the loss, and the spelling of unknown tokens
+    bits: float = 0.0  # of a section: the loss, and the spelling of unknown tokens
     cut: bool = False  # the output reached its length limit
 
 
@@ -65,7 +65,7 @@ class Metric:
 
     label: ClassVar[str] = ""  # for people; by default its name
     higher_is_better: ClassVar[bool] = False
-    corpus: ClassVar[str | None] = "pairs"  # or "text", or None for both
+    corpus: ClassVar[str | None] = "pairs"  # or "text" or "prompts" for a language model, or None
     reads_outputs: ClassVar[bool] = True  # False if teacher forcing is all that it needs
     decimals: ClassVar[int] = 2
     span: ClassVar[float] = math.inf  # from its least to its greatest possible score
@@ -174,10 +174,29 @@ class BitsPerCharacter(Metric):
     label, corpus, reads_outputs, decimals = "bits per character", "text", False, 3
 
     def count(self, item: Item) -> Sequence[float]:
-        return item.bits, len(item.references[0]) + 1  # a paragraph's end is a character
+        return item.bits, len(item.references[0])
 
     def score(self, totals: np.ndarray) -> float:
         return super().score(totals) / 100
+
+
+@register_metric("bits_per_byte")
+class BitsPerByte(BitsPerCharacter):
+    label = "bits per byte"
+
+    def count(self, item: Item) -> Sequence[float]:
+        return item.bits, len(item.references[0].encode())
+
+
+@register_metric("exact_match")
+class ExactMatch(Metric):
+    """The share of prompts that greedy search would continue with just their reference."""
+
+    label, corpus, higher_is_better, reads_outputs = "exact match, %", "prompts", True, False
+    span = 100
+
+    def count(self, item: Item) -> Sequence[float]:
+        return item.right_tokens == item.tokens, 1
 
 
 @register_metric("perplexity")
@@ -204,8 +223,7 @@ class Accuracy(Metric):
         return item.right_tokens, item.tokens
 
 
-def metrics_for(running_text: bool) -> list[str]:
-    corpus = "text" if running_text else "pairs"
+def metrics_for(corpus: str) -> list[str]:
     return [name for name, cls in METRICS.classes.items() if cls.corpus in (corpus, None)]
 
 
@@ -231,7 +249,8 @@ def shown_metrics(scores: dict[str, Any], chosen: str, lexicon: bool) -> list[st
 def format_size(scores: dict[str, Any]) -> str:
     unit = "characters" if "characters" in scores else "items"
     cut = f" ({count:,} cut at the length limit)" if (count := scores.get("cut_outputs")) else ""
-    return f"{scores[unit]:,} {unit}{cut}"
+    context = f", read {count:,} tokens at a time" if (count := scores.get("context")) else ""
+    return f"{scores[unit]:,} {unit}{cut}{context}"
 
 
 def format_metrics(scores: dict[str, Any], chosen: str, lexicon: bool) -> str:

@@ -1,1 +1,1 @@
-"""Using trained parameters: on text in `model`, on token ids in `engine`."""
+"""Trained parameters at work on token ids: teacher forcing, search and interventions."""

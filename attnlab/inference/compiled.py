@@ -1,7 +1,8 @@
-"""The functions that run on the devices, on batches. Several models act as one ensemble."""
+"""The functions that run on the devices, on batches of ids. Several models act as one ensemble."""
 
+import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -10,18 +11,97 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from attnlab.batch import Batch, Rows, power_of_2
+from attnlab.batch import Batch, Rows
+from attnlab.errors import UserError
+from attnlab.inference import interventions
 from attnlab.models.graph import GraphDefinition, Params
 from attnlab.models.interfaces import DecoderState, Weights
 from attnlab.models.layers import keep_where
 from attnlab.models.seq2seq import Seq2Seq
-from attnlab.runtime.devices import BY_ROWS, WHOLE, cpu_options, within_memory
+from attnlab.runtime.devices import (
+    BY_ROWS,
+    WHOLE,
+    cpu_options,
+    make_mesh,
+    memory_errors,
+    place,
+    within_memory,
+)
 from attnlab.search import loop
 from attnlab.search.loop import Requests, Searches, SearchResult
 from attnlab.search.options import SearchOptions
 
 Models = Sequence[Seq2Seq]
-_LOGITS_AT_ONCE = 2**24
+ROWS_PER_DEVICE = 64
+TO_SAVE_MEMORY = (
+    "Lower --batch_size or --beam_size (in training, search.beam_size), or split very long lines."
+)
+
+
+class Compiled:
+    """Calls the functions of this file with its parameters, on all local devices.
+
+    `precision` is that of float32 products: by default the highest, but in search JAX's own.
+    """
+
+    def __init__(
+        self,
+        graphs: Sequence[GraphDefinition],
+        params: Sequence[Params],
+        batch_size: int | None = None,
+        dtype: str = "float32",
+        precision: str | None = None,
+    ) -> None:
+        self.graphs, self.dtype, self.precision = tuple(graphs), dtype, precision
+        self.mesh, self.given_batch_size = make_mesh(), batch_size
+        self.batch_size = batch_size or ROWS_PER_DEVICE * self.mesh.size
+        # Arrays beside the parameters: one set for all texts, or one for each.
+        self.interventions = [interventions.arrays(self.graphs[0], (), {})]
+        self._functions: dict[Any, Callable[..., Any]] = {}
+        self.use(params)
+
+    def use(self, params: Sequence[Params]) -> None:
+        """Takes other parameters, and keeps what is compiled."""
+        self.params = []
+        transposes = jax.default_backend() == "cpu" and self.dtype == "float32"
+        for graph, own in zip(self.graphs, params, strict=False):
+            laid_out = (graph.transposed(*pair) if transposes else pair for pair in own.items())
+            self.params.append({name: place(array, self.mesh) for name, array in laid_out})
+
+    def under(self, arrays: list[Params]) -> "Compiled":
+        """A copy with other interventions, which shares the weights and what is compiled."""
+        changed = copy.copy(self)
+        changed.interventions = arrays
+        return changed
+
+    def groups(self, count: int) -> Iterator[tuple["Compiled", range]]:
+        """Those of so many texts that have the same interventions."""
+        if len(self.interventions) == 1:
+            yield self, range(count)
+            return
+        if len(self.interventions) != count:
+            raise UserError(
+                f"The patch has a part for each of {len(self.interventions)} texts, and this call "
+                f"has {count}. Give as many texts, or a patch for one."
+            )
+        yield from ((self.under([x]), range(at, at + 1)) for at, x in enumerate(self.interventions))
+
+    def __call__(self, function: Callable[..., Any], *inputs: Any, **static: Any) -> Any:
+        searches = function in (start_rows, search_rows, prefill_copies, step_from)
+        precision = self.precision or ("default" if searches else "highest")
+        if jax.default_backend() == "cpu":  # where all are the same, one compilation serves
+            precision = "default"
+        if (key := (function, precision, *static.items())) not in self._functions:
+            self._functions[key] = compile_function(
+                function, self.graphs, self.mesh, self.dtype, precision, **static
+            )
+        first, *others = self.params
+        return self._functions[key]([first | self.interventions[0], *others], *inputs)
+
+    def fetch(self, function: Callable[..., Any], *inputs: Any, **static: Any) -> Any:
+        """The result as NumPy arrays."""
+        with memory_errors(TO_SAVE_MEMORY):
+            return jax.device_get(self(function, *inputs, **static))
 
 
 class DecodeState(NamedTuple):
@@ -38,18 +118,17 @@ def compile_function(
     mesh: Mesh,
     dtype: str,
     precision: str,
+    packed: bool = False,
     **static: Any,
 ) -> Callable[..., Any]:
     """`function(models, *inputs)` as a function of `(params, *inputs)`, with rows over devices.
 
-    A pool, as the first input, is consumed.
+    A decode state, as the first input, is consumed.
     """
 
     def on_device(params: Sequence[Params], inputs: tuple[Any, ...]) -> Any:
         with jax.default_matmul_precision(precision):
-            models = [
-                b.bind(p, dtype, packed=False) for b, p in zip(graphs, params, strict=True)
-            ]
+            models = [b.bind(p, dtype, packed=packed) for b, p in zip(graphs, params, strict=True)]
             return function(models, *inputs, **static)
 
     rows = WHOLE if function in (prefill_copies, step_from) else BY_ROWS  # their rows interact
@@ -114,14 +193,14 @@ def start_rows(
 
 def search_rows(
     models: Models,
-    pool: DecodeState,
+    decoding: DecodeState,
     until: Int[Array, "1 2"],
     *,
     options: SearchOptions,
     window: int | None = None,
 ) -> tuple[DecodeState, tuple[Bool[Array, "batch"], SearchResult]]:
     """`until` has the last two arguments of `advance`. Also returns which rows run, and results."""
-    fixed, searches = pool
+    fixed, searches = decoding
     if window and window < searches.beam.tokens.shape[-1]:
         paused = searches.running() & ~searches.active()
         slide = partial(_slide_windows, models, paused, window)
@@ -155,7 +234,7 @@ def _context(tokens: Int[Array, "batch capacity"], end: Array, count: Array, wid
     return Rows(own * real, real, slots * real)
 
 
-def empty_pool(models: Models, new: DecodeState, *, batch_size: int) -> DecodeState:
+def empty_state(models: Models, new: DecodeState, *, batch_size: int) -> DecodeState:
     """`batch_size` rows on each device, shaped as those of `new`. None of them is running."""
 
     def rows(x: Array, axis: int = 0) -> Array:
@@ -166,9 +245,11 @@ def empty_pool(models: Models, new: DecodeState, *, batch_size: int) -> DecodeSt
     return DecodeState(fixed, Searches._make([*own, state]))
 
 
-def admit_rows(models: Models, pool: DecodeState, new: DecodeState, rows: Int[Array, "new"]) -> DecodeState:
-    fixed = jax.tree.map(lambda a, b: a.at[rows].set(b, mode="drop"), pool.fixed, new.fixed)
-    return DecodeState(fixed, pool.searches.put(rows, new.searches))
+def admit_rows(
+    models: Models, decoding: DecodeState, new: DecodeState, rows: Int[Array, "new"]
+) -> DecodeState:
+    fixed = jax.tree.map(lambda a, b: a.at[rows].set(b, mode="drop"), decoding.fixed, new.fixed)
+    return DecodeState(fixed, decoding.searches.put(rows, new.searches))
 
 
 def prefill_copies(models: Models, text: Rows, *, capacity: int, copies: int) -> Any:
@@ -187,21 +268,30 @@ def step_from(
     return log_probs, (fixed, moving)
 
 
-def score_rows(
-    models: Models, batch: Batch
-) -> tuple[Float[Array, "batch target"], Bool[Array, "batch target"]]:
-    """Under teacher forcing: each token's log-probability, and whether it is the likeliest."""
+def state_rows(models: Models, batch: Batch) -> list[Float[Array, "batch target features"]]:
+    """Under teacher forcing, what each model's output layer reads."""
+    return [model.states(batch)[0] for model in models]
 
-    def score(position: tuple[list[Array], Array]) -> tuple[Array, Array]:
-        states, token = position
-        each = [jax.nn.log_softmax(m.project(s)) for m, s in zip(models, states, strict=True)]
-        return (log_probs := mix(each))[token], log_probs[token] >= log_probs.max()
 
-    shape = batch.target.tokens.shape
-    both = [model.states(batch)[0] for model in models], batch.target.tokens
-    positions = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), both)
-    chunk = power_of_2(_LOGITS_AT_ONCE // len(models[0].output_layer()[1]))
-    return jax.tree.map(lambda x: x.reshape(shape), jax.lax.map(score, positions, batch_size=chunk))
+def score_states(
+    models: Models, states: list[Float[Array, "count features"]], tokens: Int[Array, "count"]
+) -> tuple[Float[Array, "count"], Bool[Array, "count"]]:
+    """Each token's log-probability, and whether it is the likeliest."""
+    log_probs = mix([jax.nn.log_softmax(m.project(s)) for m, s in zip(models, states, strict=True)])
+    own = jnp.take_along_axis(log_probs, tokens[:, None], axis=1)[:, 0]
+    return own, log_probs.argmax(axis=1) == tokens
+
+
+def project_states(
+    models: Models, states: list[Float[Array, "count features"]], *, from_stream: bool
+) -> Float[Array, "count vocab"]:
+    """The logits, or an ensemble's log-probabilities. The residual stream gets the last norm."""
+    if from_stream:
+        (model,), (x,) = models, states
+        norm = model.decoder.stack.final_norm or (lambda same: same)  # type: ignore[attr-defined]
+        states = [model.output_states(norm(x.astype(model.dtype)))]
+    logits = [model.project(own) for model, own in zip(models, states, strict=True)]
+    return logits[0] if len(models) == 1 else mix(list(map(jax.nn.log_softmax, logits)))
 
 
 def attend_rows(models: Models, batch: Batch) -> dict[str, Weights]:
@@ -214,6 +304,6 @@ def attend_rows(models: Models, batch: Batch) -> dict[str, Weights]:
     }
 
 
-def embed_rows(models: Models, source: Rows) -> Float[Array, "batch features"]:
+def embed_rows(models: Models, batch: Batch) -> Float[Array, "batch features"]:
     (model,) = models
-    return model.encode(source).summary.astype(jnp.float32)
+    return model.encode(batch.source).summary.astype(jnp.float32)

@@ -4,75 +4,46 @@ The result is that of searching each input alone, which a test checks.
 """
 
 import collections
+import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent import futures
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from ml_collections import ConfigDict
 
-from attnlab.batch import Rows, fill_rows, round_up
+from attnlab.batch import power_of_2, round_up
+from attnlab.config.settings import MAX_TOKENS
 from attnlab.inference import compiled
+from attnlab.inference.compiled import TO_SAVE_MEMORY, Compiled
+from attnlab.inference.requests import Bucket, Request, bucket_by_length, require_positions
+from attnlab.runtime.devices import memory_errors
 from attnlab.search.loop import Requests, SearchResult
 from attnlab.search.options import SearchOptions
 
-Item = TypeVar("Item")
 Ids = Sequence[Sequence[int]]
+
 _INTAKE = 8  # inputs are admitted when one row in so many is free
 _ROUNDS_FOR_NARROW = 3  # in a shorter queue, a narrower encoder would not repay its compilation
-_NARROWEST = 16
-_FULL_BATCH_WIDTH = 64  # wider batches have fewer rows, to keep memory in bounds
+_FIRST_RATIO = 1.5  # of the first KV cache's capacity to the source's length
+_LARGE_MODEL = 2e7  # parameters
+_SMALLEST_TEXT = 128  # tokens that a language model's search has room for
 
 
-class Bucket(NamedTuple):
-    """A length bucket: the inputs that are run in batches of one shape."""
-
-    indices: list[int]  # -1 for an empty row
-    batch_size: int
-    width: int
-
-    def rows(self, sequences: Sequence[Sequence[int]], width: int | None = None) -> Rows:
-        rows = [[sequences[index]] if index >= 0 else [] for index in self.indices]
-        return fill_rows(rows, self.batch_size, width or self.width)
-
-    def column(self, values: Sequence[int]) -> np.ndarray:
-        column = np.zeros(self.batch_size, np.int32)
-        column[: len(self.indices)] = [values[index] if index >= 0 else 0 for index in self.indices]
-        return column
-
-    def batches(self) -> Iterator["Bucket"]:
-        for start in range(0, len(self.indices), self.batch_size):
-            yield self._replace(indices=self.indices[start : start + self.batch_size])
-
-
-def bucket_by_length(lengths: dict[int, int], batch_size: int, devices: int) -> Iterator[Bucket]:
-    """The indices in `lengths`, by the shape of their batches.
-
-    Widths are powers of 2. Up to `_FULL_BATCH_WIDTH`, one that fewer need than the next joins that.
-    """
-    by_width: dict[int, list[int]] = {}
-    for index in sorted(lengths, key=lengths.__getitem__):
-        width = max(_NARROWEST, 1 << (lengths[index] - 1).bit_length())
-        by_width.setdefault(width, []).append(index)
-    for width in list(by_width):
-        indices = by_width[width]
-        if width < _FULL_BATCH_WIDTH and len(indices) < len(by_width.get(2 * width, ())):
-            by_width[2 * width] = indices + by_width[2 * width]
-            continue
-        most = max(batch_size * _FULL_BATCH_WIDTH // max(width, _FULL_BATCH_WIDTH), 1)
-        yield Bucket(indices, round_up(min(most, _batch_size(len(indices))), devices), width)
-
-
-def _batch_size(count: int) -> int:
-    """1, 4 or 16 rows for so few. Else rounded down, since rows are used again."""
-    return next((rows for rows in (1, 4, 16) if count <= rows), 1 << (count.bit_length() - 1))
+class TokenHypothesis(NamedTuple):
+    ids: list[int]
+    token_log_probs: list[float]
+    log_prob: float
+    score: float
+    finished: bool
 
 
 class Queue(NamedTuple):
     """What is known of each input, by its index."""
 
-    sources: Ids | None  # None for running text, whose prefixes are its prompts
+    sources: Ids | None  # None for a language model, whose prefixes are its prompts
     prefixes: Ids
     limits: Sequence[int]
     numbers: Sequence[int]
@@ -81,33 +52,110 @@ class Queue(NamedTuple):
         return len((self.sources or self.prefixes)[index])
 
 
-def split_for_threads(bucket: Bucket, threads: int) -> list[Bucket]:
-    """Parts with like lengths, as many as can each keep their rows busy."""
-    parts = max(min(threads, len(bucket.indices) // (2 * bucket.batch_size)), 1)
-    return [bucket._replace(indices=bucket.indices[part::parts]) for part in range(parts)]
+def search(
+    run: Compiled,
+    requests: Sequence[Request],
+    options: SearchOptions,
+    settings: ConfigDict,
+    *,
+    numbers: Sequence[int] | None = None,
+    expected: Sequence[int] | None = None,
+    window: int | None = None,
+    on_progress: Callable[[int], Any] | None = None,
+    on_step: Callable[[TokenHypothesis], Any] | None = None,
+) -> list[list[TokenHypothesis]]:
+    """The n best for each request. Without a source, up to `options.max_length` tokens follow.
+
+    Args:
+        settings: the config's section `search`.
+        numbers: with its number, the seed fixes a request's samples.
+        expected: lengths of output that the usual limit is raised to cover.
+        window: the model never sees more tokens than that.
+        on_step: is given each row's best hypothesis so far, after every step.
+    """
+
+    def limit(source: int, forced: int, expected: int = 0) -> int:
+        usual = max(math.ceil(settings.length_ratio * source), expected) + settings.length_margin
+        asked = options.max_length or min(max(forced, options.min_length) + usual, MAX_TOKENS)
+        bounds = [graph.longest_output(source) for graph in run.graphs]
+        bounds += [
+            one.max_positions and one.max_positions - source * (not one.has_encoder)
+            for one in run.graphs
+        ]
+        return min([asked, *(max(bound, forced, 1) for bound in bounds if bound is not None)])
+
+    def capacity(bucket: Bucket, ratio: float) -> int:
+        longest = max(queue.limits[index] for index in bucket.indices)
+        if queue.sources is None:
+            return power_of_2(max(_SMALLEST_TEXT, longest))
+        forced = max(len(queue.prefixes[index]) for index in bucket.indices)
+        forced = forced and power_of_2(forced)
+        full = max(limit(bucket.width, forced), forced, longest)
+        small = max(forced, options.min_length) + int(ratio * bucket.width) + 8
+        return full if full <= 1.25 * small else small
+
+    numbers = numbers or range(len(requests))
+    if sources := [one.source for one in requests if one.source]:
+        require_positions(run.graphs, requests)
+        forced = [one.continuation for one in requests]
+        lengths = map(len, sources), map(len, forced), expected or itertools.repeat(0)
+        queue = Queue(sources, forced, list(map(limit, *lengths)), numbers)
+    else:
+        limits = [len(one.prompt) + options.max_length for one in requests]
+        queue = Queue(None, [one.prompt for one in requests], limits, numbers)
+        options = dataclasses.replace(options, max_length=0)  # so that it needs no compilation
+    rows, devices = run.given_batch_size or _usual_rows(run, options.width), run.mesh.size
+    found: list[list[TokenHypothesis]] = [[] for _ in requests]
+    for own, indices in run.groups(len(requests)):
+        # A step costs in proportion to the KV cache's capacity, and few outputs come near their
+        # limit. So rows are searched in a small cache, and those that outgrow it in a larger one.
+        waiting, ratio = {index: queue.length(index) for index in indices}, _FIRST_RATIO
+        while waiting:
+            jobs = [
+                search_bucket(
+                    own, queue, x, capacity(x, ratio), devices, options, window, bool(on_step)
+                )
+                for x in bucket_by_length(waiting, rows, devices)
+            ]
+            with memory_errors(TO_SAVE_MEMORY):
+                for index, result, row in itertools.chain(*jobs):
+                    start = 0 if sources else waiting[index]
+                    if on_step:
+                        on_step(_hypotheses(result, row, start)[0])
+                    if result.complete[row]:
+                        found[index] = _hypotheses(result, row, start)
+                        del waiting[index]
+                        if on_progress:
+                            on_progress(1)
+            ratio *= 4
+    return found
 
 
-def in_threads(jobs: Sequence[Iterator[Item]], threads: int) -> Iterator[Item]:
-    """The items of all jobs, of which `threads` run at a time, each in a thread."""
-    if min(threads, len(jobs)) == 1:
-        yield from itertools.chain(*jobs)
-        return
-    waiting = collections.deque(jobs)
-    with futures.ThreadPoolExecutor(threads) as executor:
-        running: dict[futures.Future[Item | None], Iterator[Item]] = {}
-        while waiting or running:
-            while waiting and len(running) < threads:
-                job = waiting.popleft()
-                running[executor.submit(next, job, None)] = job
-            for future in futures.wait(running, return_when=futures.FIRST_COMPLETED).done:
-                job = running.pop(future)
-                if (item := future.result()) is not None:
-                    waiting.appendleft(job)
-                    yield item
+def _usual_rows(run: Compiled, width: int) -> int:
+    """A large model keeps a CPU busy with few hypotheses, and more would only cost memory."""
+    is_large = sum(one.parameter_count for one in run.graphs) > _LARGE_MODEL
+    if is_large and jax.default_backend() == "cpu":
+        return max(run.batch_size // width, 1)
+    return run.batch_size * (2 if width == 1 else 1)
+
+
+def _hypotheses(result: SearchResult, row: int, start: int) -> list[TokenHypothesis]:
+    best = result.best
+    return [
+        TokenHypothesis(
+            best.tokens[row, rank, start : start + length].tolist(),
+            best.token_log_probs[row, rank, start : start + length].tolist(),
+            float(best.log_probs[row, rank]),
+            float(result.scores[row, rank]),
+            bool(best.finished[row, rank]),
+        )
+        for rank, length in enumerate(best.lengths[row].tolist())
+        if best.log_probs[row, rank] != -np.inf
+    ]
 
 
 def search_bucket(
-    run: Callable[..., Any],
+    run: Compiled,
     queue: Queue,
     bucket: Bucket,
     capacity: int,
@@ -116,21 +164,21 @@ def search_bucket(
     window: int | None,
     every_step: bool,
 ) -> Iterator[tuple[int, SearchResult, int]]:
-    """For each index as it ends, or after `every_step`: the results, and its row in them.
-
-    `run(function, *inputs, **static)` calls one of `compiled` on all devices.
-    """
+    """For each index as it ends, or after `every_step`: the results, and its row in them."""
     batch_size = bucket.batch_size // devices
     intake = batch_size if len(bucket.indices) <= bucket.batch_size else -(-batch_size // _INTAKE)
     narrows = len(bucket.indices) >= _ROUNDS_FOR_NARROW * bucket.batch_size
     # The longest go first, so that the last rows to run are soon done.
     waiting = collections.deque(sorted(bucket.indices, key=lambda i: -queue.length(i)))
     occupants = np.full((devices, batch_size), -1)  # the sentence in each row
-    pool, static = None, {"options": options, "window": window}
+    decoding, static = None, {"options": options, "window": window}
 
     def admit() -> Any:
         free = [np.flatnonzero(own < 0)[:intake] for own in occupants]
-        rows, indices = np.full((devices, intake), batch_size, np.int32), np.full((devices, intake), -1)
+        rows, indices = (
+            np.full((devices, intake), batch_size, np.int32),
+            np.full((devices, intake), -1),
+        )
         for slot, device in np.ndindex(intake, devices):
             if waiting and slot < len(free[device]):
                 rows[device, slot], indices[device, slot] = free[device][slot], waiting.popleft()
@@ -143,16 +191,20 @@ def search_bucket(
         own: Any = new.column(queue.limits), prefixes.tokens, new.column(queue.numbers), prompted
         inputs = queue.sources and new.rows(queue.sources), Requests(*own)
         started = run(compiled.start_rows, *inputs, width=bucket.width, **static)
-        if pool is None and intake == batch_size:
+        if decoding is None and intake == batch_size:
             return started
-        into = run(compiled.empty_pool, started, batch_size=batch_size) if pool is None else pool
+        into = (
+            run(compiled.empty_state, started, batch_size=batch_size)
+            if decoding is None
+            else decoding
+        )
         return run(compiled.admit_rows, into, started, rows.ravel())
 
     while waiting or (occupants >= 0).any():
         while waiting and (occupants < 0).sum(axis=1).max() >= intake:
-            pool = admit()
+            decoding = admit()
         until = np.full((devices, 2), [batch_size - intake if waiting else 0, every_step], np.int32)
-        pool, report = run(compiled.search_rows, pool, until, **static)
+        decoding, report = run(compiled.search_rows, decoding, until, **static)
         running, results = jax.device_get(report)
         for row in np.flatnonzero((occupants.ravel() >= 0) & (~running | every_step)).tolist():
             yield int(occupants.flat[row]), results, row

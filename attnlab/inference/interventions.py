@@ -1,109 +1,138 @@
-"""Removing, reading and patching heads' outputs.
+"""Reading, removing and patching what heads and layers write.
 
 An intervention is a few more arrays beside the parameters, so another one needs no new compilation.
 """
 
+import fnmatch
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from attnlab.batch import Batch, fill_rows, power_of_2
+from attnlab.batch import Batch, power_of_2
 from attnlab.errors import UserError
 from attnlab.models.graph import GraphDefinition, Params
+from attnlab.runtime.devices import cpu_options
 
-Outputs = dict[str, np.ndarray]  # by the head's name: (positions, features)
+Outputs = dict[str, np.ndarray]  # by a site's name: (positions, features)
+
+
+class Activations(np.ndarray):
+    """A site's outputs on a text, which remember whether position 0 was a start token."""
+
+    after_start: bool | None = None
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.after_start = getattr(source, "after_start", None)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else super().__array_wrap__(array, context)
 
 
 def head_names(graph: GraphDefinition) -> list[str]:
-    sites = graph.head_sites.values()
-    return [f"{site.layer}.{head}" for site in sites for head in range(site.heads)]
+    return [name for site in graph.sites.values() if site.label == "heads" for name in site.names]
 
 
-def _locate(graph: GraphDefinition, name: str) -> tuple[str, int]:
-    """The name of the head's site, and its number there."""
-    found = re.fullmatch(r"(encoder|decoder|cross):(\d{1,9})\.(\d{1,9})", str(name).strip())
-    if not found:
-        raise UserError(
-            f"{name!r} names no head. Write encoder, decoder or cross, and then the layer and the "
-            f"head, counted from 0, as in decoder:5.1."
-        )
-    layer, head = f"{found[1]}:{int(found[2])}", int(found[3])
-    for key, site in graph.head_sites.items():
-        if site.layer == layer and head < site.heads:
-            return key, head
+def _places(graph: GraphDefinition) -> dict[str, tuple[str, int]]:
+    """For each site's name, its module and its number there."""
+    sites = graph.sites.items()
+    return {name: (key, at) for key, site in sites for at, name in enumerate(site.names)}
+
+
+def site_names(graph: GraphDefinition, patterns: Iterable[str]) -> list[str]:
+    """Those that the patterns match. After the dot, a * stands for heads only."""
+    known, heads, found = list(_places(graph)), head_names(graph), []
+    for pattern in patterns:
+        plain = re.sub(r"(?<!\d)0+(?=\d)", "", str(pattern).strip())
+        if not (own := fnmatch.filter(known if plain[-1:].isalpha() else heads, plain)):
+            raise _no_such_site(graph, pattern)
+        found += own
+    return list(dict.fromkeys(found))
+
+
+def _no_such_site(graph: GraphDefinition, pattern: str) -> UserError:
     kinds: dict[str, list[str]] = {}
-    for own in head_names(graph):
-        kinds.setdefault(own.partition(":")[0], []).append(own)
-    offer = ", ".join(f"{names[0]} to {names[-1]}" for names in kinds.values()) or "none"
-    raise UserError(
-        f"This model has no head {name}. It has {offer}. A plugin's heads count if they pass "
-        f"through attnlab.attention.HeadOutputs."
+    for name in head_names(graph):
+        kinds.setdefault(name.partition(":")[0], []).append(name)
+    offer = ", ".join(f"{names[0]} to {names[-1]}" for names in kinds.values()) or "no heads"
+    if any(site.label != "heads" for site in graph.sites.values()):
+        offer += ", and each Transformer layer has .mixer, .mlp and .residual"
+    return UserError(
+        f"This model has no site {pattern!r}. Write encoder, decoder or cross, and then the layer "
+        f"and the head, counted from 0, as in decoder:5.1 or decoder:5.*. It has {offer}. A "
+        f"plugin's heads count if they pass through attnlab.attention.HeadOutputs."
     )
 
 
-def removing(graph: GraphDefinition, heads: Iterable[str]) -> Params:
-    keep = {key: np.ones(site.heads, np.float32) for key, site in graph.head_sites.items()}
-    for key, head in (_locate(graph, name) for name in heads):
-        keep[key][head] = 0
-    arrays: dict[str, Any] = {f"{key}.keep": own for key, own in keep.items()}
-    return arrays
+def arrays(
+    graph: GraphDefinition, without: Iterable[str], patches: Mapping[str, Any], least: int = 16
+) -> Params:
+    """All sites of a kind get one, whichever are changed. In a patch, NaN stands for none.
 
-
-def patching(graph: GraphDefinition, patches: Mapping[str, Any]) -> Params:
-    """Every site gets an array, whichever heads are patched. NaN stands for no patch."""
-    sizes: dict[str, int] = {}
-
-    def run(params: Params) -> None:
-        model = graph.bind(params, observe=lambda key, x, _: sizes.update({key: x.shape[-1]}))
-        model.run(Batch.of(*[fill_rows([], 1, 2)] * 2))
-
-    jax.eval_shape(run, graph.shapes)
-    length = power_of_2(max(16, *(len(np.atleast_2d(x)) for x in patches.values())))
-    arrays: dict[str, Any] = {
-        f"{key}.patch": np.full((graph.head_sites[key].heads, length, size), np.nan, np.float32)
-        for key, size in sizes.items()
-    }
+    Patches have room for `least` positions, or for more if one is longer.
+    """
+    places, found = _places(graph), dict[str, Any]()
+    removed = [places[name] for name in without]
+    labels = {"heads", *(graph.sites[key].label for key, _ in removed)}
+    for key, site in graph.sites.items():
+        if site.label in labels:
+            found[f"{key}.keep"] = np.ones(site.heads, np.float32)
+    for key, head in removed:
+        found[f"{key}.keep"][head] = 0
+    labels = {graph.sites[places[name][0]].label for name in patches}
+    length = power_of_2(max([least, *(len(np.atleast_2d(x)) for x in patches.values())]))
+    for key, site in graph.sites.items():
+        if site.label in labels:
+            shape = site.heads, length, graph.site_features[key]
+            found[f"{key}.patch"] = np.full(shape, np.nan, np.float32)
     for name, patch in patches.items():
-        key, head = _locate(graph, name)
-        if np.shape(patch)[1:] != (sizes[key],):
+        key, head = places[name]
+        if np.shape(patch)[1:] != (size := graph.site_features[key],):
             raise UserError(
-                f"The patch for {name} needs the shape (positions, {sizes[key]}), not "
-                f"{np.shape(patch)}."
+                f"The patch for {name} needs the shape (positions, {size}), not {np.shape(patch)}."
             )
-        arrays[f"{key}.patch"][head, : len(patch)] = patch
-    return arrays
+        found[f"{key}.patch"][head, : len(patch)] = patch
+    return found
 
 
+def on_one_device(params: Params) -> Params:
+    return (
+        params if jax.local_device_count() == 1 else jax.device_put(params, jax.local_devices()[0])
+    )
+
+
+@lru_cache(8)
 def output_reader(graph: GraphDefinition, dtype: str) -> Callable[[Params, Batch], Outputs]:
-    """A function from a batch of one row to each head's outputs, padding included.
+    """A function from a batch of one row to each site's outputs, padding included.
 
     They leave through a callback, since a recurrent decoder makes them inside a loop.
     """
-    seen: dict[str, dict[int, np.ndarray]] = {}
+    keys, seen = list(graph.sites), dict[str, dict[int, np.ndarray]]()
 
-    def keep(key: str, heads: Any, positions: Any) -> None:
-        rows = np.array(heads, np.float32)[0].swapaxes(0, 1)
+    def keep(number: Any, heads: Any, positions: Any) -> None:
+        rows, own = np.array(heads, np.float32)[0].swapaxes(0, 1), seen[keys[int(number)]]
         for position, row in zip(np.ravel(positions).tolist(), rows, strict=True):
-            seen.setdefault(key, {}).setdefault(position, row)  # padding comes later, at position 0
+            own.setdefault(position, row)  # padding comes later, at position 0
 
-    def observe(key: str, heads: jax.Array, positions: jax.Array) -> None:
-        jax.debug.callback(lambda *arrays: keep(key, *arrays), heads, positions, ordered=True)
+    # With the site's number as data, layers that are alike are still compiled only once.
+    observe = partial(jax.debug.callback, keep, ordered=True)
 
-    @jax.jit
+    @partial(jax.jit, compiler_options=cpu_options())
     def run(params: Params, batch: Batch) -> None:
-        graph.bind(params, dtype, observe=observe).run(batch)
+        def observer(key: str) -> jax.tree_util.Partial:
+            return jax.tree_util.Partial(observe, np.int32(keys.index(key)))
+
+        with jax.default_matmul_precision("highest"):
+            graph.bind(params, dtype, packed=False, observe=observer).run(batch)
 
     def read(params: Params, batch: Batch) -> Outputs:
-        seen.clear()
-        run(jax.device_put(params, jax.local_devices()[0]), batch)
+        seen.update({key: {} for key in keys})
+        run(on_one_device(params), batch)
         jax.effects_barrier()
-        return {
-            f"{site.layer}.{head}": outputs
-            for key, site in graph.head_sites.items()
-            for head, outputs in enumerate(np.stack(list(seen[key].values()), axis=1))
-        }
+        each = {key: np.stack(list(seen.pop(key).values()), axis=1) for key in keys}
+        return {name: each[key][head] for name, (key, head) in _places(graph).items()}
 
     return read

@@ -9,18 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnlab.batch import PAD, UNKNOWN
+from attnlab.batch import PAD, UNKNOWN, fill_rows, power_of_2
 from attnlab.data.tokenizers import Tokenizer
-from attnlab.inference.engine import Engine
+from attnlab.inference import compiled
+from attnlab.inference.compiled import Compiled
 
-_MOST_TOKENS = 24  # in a word
+MOST_TOKENS = 24  # in a word
 _FEWEST_ROWS = 64
 _CONTEXT = 8  # of the prompt's tokens, enough to hold its last character
 _PART_OF_A_CHARACTER = "\ufffd"  # what the first bytes of one decode to
 
 
 class NextWord(NamedTuple):
-    word: str  # letters and digits, or one other character: a mark, or a paragraph's end
+    word: str  # letters and digits, or one other character: a mark, or a line break
     probability: float
 
 
@@ -36,15 +37,17 @@ def _first_word(text: str) -> tuple[str, bool]:
 
 
 def next_words(
-    engine: Engine,
+    run: Compiled,
     prompt: Sequence[int],
     tokenizer: Tokenizer,
     count: int,
+    window: int | None = None,
 ) -> list[NextWord]:
     """p(word) = the sum over its spellings of p(its tokens, and then one that is no part of it)
 
     A beam search finds the spellings, so the sums are lower bounds. What would only lengthen the
-    prompt's last word is left out.
+    prompt's last word is left out. A model with a `window` reads only as much of the prompt as
+    leaves room for a word.
     """
     size, text_after = tokenizer.size, partial(tokenizer.continuation, prompt[-_CONTEXT:])
     ends_in_word = any(map(_in_word, tokenizer.continuation([], prompt[-_CONTEXT:])[-1:]))
@@ -52,15 +55,20 @@ def next_words(
     surfaces = [tokenizer.continuation([size - 1], [token]) for token in range(size)]
     breaks = np.array([bool(text) and not _in_word(text[0]) for text in surfaces])
     rows = max(_FEWEST_ROWS, 1 << (2 * count).bit_length())
-    steps = _MOST_TOKENS if engine.recurrent else min(_MOST_TOKENS, 3 * engine.window // 4)
-    step = engine.stepper(prompt, rows, steps)
+    steps = min(MOST_TOKENS, 3 * window // 4) if window else MOST_TOKENS
+    context = prompt[-(window - steps + 1) :] if window else prompt
+    width = max(power_of_2(len(context) + steps), 128)
+    width = min(width, window or width)
+    text = fill_rows([[context[:-1]]], 1, width)
+    states = run(compiled.prefill_copies, text, capacity=width, copies=rows)
     found: dict[str, float] = collections.defaultdict(float)
     beam: list[tuple[int, list[int], str, float]] = [(0, [], "", 0.0)]  # parent, ids, word, log p
     for _ in range(steps):
         parents, tokens = np.zeros((2, rows), np.int32)
         parents[: len(beam)] = [parent for parent, *_ in beam]
         tokens[: len(beam)] = [(ids or prompt)[-1] for _, ids, *_ in beam]
-        totals = step(parents, tokens)[: len(beam)] + np.array([[one[-1]] for one in beam])
+        log_probs, states = run(compiled.step_from, states, parents, tokens)
+        totals = np.asarray(log_probs)[: len(beam)] + np.array([[one[-1]] for one in beam])
         totals[:, [PAD, UNKNOWN]] = -np.inf
         for own, (_, ids, word, _) in zip(totals, beam, strict=True):
             if word:

@@ -1,1 +1,1 @@
-"""Runs a config on a TPU VM, through gcloud. docs/tpu.md is the manual."""
+"""Runs a config on a TPU VM, through gcloud. docs/clusters.md is the manual."""

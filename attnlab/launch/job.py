@@ -14,11 +14,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from attnlab.config.layers import as_layers, flatten, layer, nest, origins, override
-from attnlab.data.corpora import corpus_files, map_corpus_files, open_corpus, read_text
+from attnlab.config.layers import Origin, as_layers, flatten, layer, nest, origins, override
+from attnlab.data.corpora import corpus_files, is_plain_text, map_corpus_files, open_corpus
 from attnlab.data.readers.languages import language_code
 from attnlab.data.readers.tables import require_rereadable
-from attnlab.data.vocabulary import read_sentencepiece
+from attnlab.data.vocabulary import pretrained_file, read_sentencepiece
 from attnlab.errors import UserError
 from attnlab.launch.workers import BUNDLE, JOB, SCRIPT
 from attnlab.models.build import all_settings
@@ -62,6 +62,9 @@ def make_job(config: ConfigDict, workdir: str, overridden: list[str], offline: b
     resumed = bucket if bucket and bucket.steps() else None
     names = config.plugins if isinstance(config.plugins, list | tuple) else [config.plugins]
     config = override(config, {"plugins": tuple(map(str, names))} if names else {})
+    if offline and "gs://" in str(config.data.train) and config.data.running_text is None:
+        is_text = config.model.encoder.kind == "none" and is_plain_text(config.data.train)
+        config = override(config, {"data.running_text": is_text}, Origin.DEFAULT)
     if offline and any(map(is_remote, (config.train.init_from, *config.plugins))):
         built_in = {key: value for key, value in flatten(config).items() if key in all_settings()}
         resolved = resolve(nest(built_in, origins(config)))
@@ -144,6 +147,10 @@ class _Inputs:
                 if sent and locate(config[key]).absolute().name == Path(stored[key]).name:
                     self.moved[key] = stored[key]
         elif not config.train.init_from:
+            name = config.data.pretrained_tokenizer
+            if name and not is_remote(name) and locate(name).exists():  # else the VM fetches it
+                file = str(pretrained_file(name))
+                self.moved["data.pretrained_tokenizer"] = self._add("tokenizer", file)
             for key in (key for key in _MODELS if config[key]):
                 if not (self._offline and is_remote(config[key])):
                     read_sentencepiece(locate(config[key]))
@@ -180,10 +187,7 @@ class _Inputs:
             for path in paths:
                 require_rereadable(path)
             log.info("Checking %s.", corpus)
-            if self._config.data.running_text:
-                read_text(corpus, self._config.data.encoding)
-            else:
-                open_corpus(corpus, self._config.data).check()
+            open_corpus(corpus, self._config.data).check()
         numbers = itertools.count()
         moved = map_corpus_files(corpus, lambda name: self._add(f"{key}{next(numbers)}", name))
         if moved != corpus:

@@ -7,6 +7,7 @@ from typing import Any
 from flax import nnx
 from ml_collections import ConfigDict
 
+from attnlab.attention.eviction import EVICTIONS
 from attnlab.attention.mixers import MIXERS
 from attnlab.attention.normalisers import NORMALISERS
 from attnlab.attention.scores import SCORES
@@ -18,6 +19,7 @@ from attnlab.errors import UserError, place_in_plugin
 from attnlab.models.graph import GraphDefinition
 from attnlab.models.interfaces import DECODERS, ENCODERS, AttentionSpec
 from attnlab.models.seq2seq import NO_MEMORY, Seq2Seq
+from attnlab.runtime.compilation_cache import reused
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +32,9 @@ CHOICES: Choices = {
     "model.attention.self_score": SCORES,
     "model.attention.normaliser": NORMALISERS,
     "model.attention.self_normaliser": NORMALISERS,
+    "model.attention.eviction": EVICTIONS,
 }
-_OF_THE_WHOLE = "tie_output", "scale_embeddings", "scale_output", "hide_special_tokens"
+_OF_THE_WHOLE = "tie_output", "scale_embeddings", "scale_output", "hide_special_tokens", "labels"
 
 
 @functools.cache
@@ -57,7 +60,11 @@ def build_graph(
 
     Given `parts` learn which settings the model reads.
     """
-    parts = parts or Parts(config, CHOICES, all_settings())
+    if parts is None:
+        key = str(config.model), source_vocab_size, target_vocab_size
+        return reused(
+            key, lambda: build_graph(config, *key[1:], Parts(config, CHOICES, all_settings()))
+        )
 
     def chosen(key: str) -> Any:
         return next(iter(parts.constructors(f"model.{key}", config)), None)
@@ -68,7 +75,10 @@ def build_graph(
         "model.attention",
         config,
         score=make_encoder and chosen("attention.score"),
-        **{n: chosen(f"attention.{n}") for n in ("normaliser", "self_score", "self_normaliser")},
+        **{
+            n: chosen(f"attention.{n}")
+            for n in ("normaliser", "self_score", "self_normaliser", "eviction")
+        },
     )
 
     def make(rngs: nnx.Rngs) -> Seq2Seq:

@@ -1,4 +1,4 @@
-"""ByteNet (Kalchbrenner et al., 2016). See docs/convolutional.md."""
+"""ByteNet (Kalchbrenner et al., 2016). See docs/models.md."""
 
 import dataclasses
 import itertools

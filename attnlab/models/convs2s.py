@@ -1,4 +1,4 @@
-"""ConvS2S (Gehring et al., 2017). See docs/convolutional.md."""
+"""ConvS2S (Gehring et al., 2017). See docs/models.md."""
 
 import dataclasses
 from typing import Annotated, Any, NamedTuple

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -14,35 +14,45 @@ from jax.typing import DTypeLike
 
 from attnlab.attention import Attention, AttentionLayer, Float32Param, HeadOutputs
 from attnlab.attention.kernels.matmul import Linear
-from attnlab.batch import fill_rows
+from attnlab.batch import Batch, fill_rows
+from attnlab.config.settings import MAX_TOKENS
 from attnlab.models.mixer_checks import check_mixers
 from attnlab.models.positions import AbsolutePositions
 from attnlab.models.seq2seq import Seq2Seq
-from attnlab.models.transformer import Stack
+from attnlab.models.transformer import Stack, StreamSite
 
 # Flat, with names such as "encoder.stack.layers.0.self_attention.query.kernel". Checkpoints store
 # them under these names, so renaming a module's attribute changes the workdir format.
 Params = dict[str, jax.Array]
 
 
-class HeadSite(NamedTuple):
+class Site(NamedTuple):
     """A `HeadOutputs` module of the model."""
 
-    layer: str  # as in decoder:3, to which a head's name adds its number
+    layer: str  # as in decoder:3
+    label: str  # "heads", or which part of the residual stream it is
     heads: int
 
+    @property
+    def names(self) -> list[str]:
+        """As in decoder:3.0 and decoder:3.1, or decoder:3.mlp."""
+        ends = range(self.heads) if self.label == "heads" else [self.label]
+        return [f"{self.layer}.{end}" for end in ends]
 
-def _head_sites(model: Seq2Seq) -> dict[str, HeadSite]:
-    """By the module's name. Where a layer has several, the first stands for it."""
+
+def _sites(model: Seq2Seq) -> dict[str, Site]:
+    """By the module's name. Where a layer has several sets of heads, the first stands for it."""
     modules = dict(nnx.iter_modules(model))
-    sites: dict[str, tuple[Any, int]] = {}
+    sites: dict[tuple[str, str], tuple[Any, int]] = {}
     for path, module in modules.items():
         if isinstance(module, HeadOutputs):
             is_single = isinstance(modules.get(path[:-1]), Attention) and path[0] == "decoder"
             is_cross = "cross_attention" in path or (is_single and "self_attention" not in path)
             number = next((part for part in path if isinstance(part, int)), 0)
-            sites.setdefault(f"{'cross' if is_cross else path[0]}:{number}", (path, module.count))
-    return {_name(path): HeadSite(layer, count) for layer, (path, count) in sites.items()}
+            label = module.label if isinstance(module, StreamSite) else "heads"
+            layer = f"{'cross' if is_cross else path[0]}:{number}"
+            sites.setdefault((layer, label), (path, module.count))
+    return {_name(path): Site(*place, count) for place, (path, count) in sites.items()}
 
 
 def _max_positions(model: Seq2Seq) -> int | None:
@@ -77,12 +87,19 @@ class GraphDefinition:
         self.takes_packed_rows: bool = abstract.takes_packed_rows
         self.longest_output = abstract.longest_output
         self.max_positions = _max_positions(abstract)
+        self._has_position_table = self.max_positions is not None
         self.carries_state: bool = abstract.decoder.carries_state
         self.has_encoder = abstract.encoder is not None
-        self.head_sites = _head_sites(abstract)
+        self.labels = abstract.labels
+        self.reads_source_first = not (self.has_encoder or self.labels)  # and then the target
+        self.sites = _sites(abstract)
         homes = {type(module).__module__.split(".")[0] for _, module in nnx.iter_modules(abstract)}
-        self._is_built_in = homes <= {"attnlab", "flax"}
-        self._graph, state = nnx.split(abstract)
+        self.is_built_in = homes <= {"attnlab", "flax"}
+        budgets = any(
+            isinstance(m, Stack) and m.cache_budget for _, m in nnx.iter_modules(abstract)
+        )
+        self.packs_text = self.is_built_in and self.takes_packed_rows and not budgets
+        self._definition, state = nnx.split(abstract)
         variables = dict(nnx.to_flat_state(state))
         for path, variable in variables.items():
             if not isinstance(variable, nnx.Param):
@@ -118,9 +135,11 @@ class GraphDefinition:
 
     def __eq__(self, other: object) -> bool:
         """Equal ones share what is compiled. A user's part may have been edited in the meantime."""
-        if not (isinstance(other, GraphDefinition) and self._is_built_in and other._is_built_in):
+        if not (isinstance(other, GraphDefinition) and self.is_built_in and other.is_built_in):
             return self is other
-        return self is other or (self.shapes == other.shapes and self._graph == other._graph)
+        return self is other or (
+            self.shapes == other.shapes and self._definition == other._definition
+        )
 
     def __hash__(self) -> int:
         return hash(tuple(self.shapes))
@@ -149,15 +168,33 @@ class GraphDefinition:
         return [np.zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(state.moving)]
 
     def state_bytes(self, source_length: int, target_length: int) -> int:
-        """What decoding holds for one hypothesis, in float32. Running text has no source."""
+        """What decoding holds for one hypothesis, in float32. A language model has no source."""
 
         def start(params: Params) -> Any:
-            if source_length:
+            if source_length and not self.labels:
                 return self.bind(params).start(fill_rows([], 1, source_length), target_length)
             return self.bind(params).prefill(fill_rows([], 1, 1), target_length)
 
         arrays = jax.tree.leaves(jax.eval_shape(start, self.shapes))
         return sum(array.size * array.dtype.itemsize for array in arrays)
+
+    @cached_property
+    def reads_any_length(self) -> bool:
+        """Whether its decode state stops growing, and it has no table of positions to outgrow."""
+        if self._has_position_table or self.longest_output(0) is not None:
+            return False
+        return self.state_bytes(0, MAX_TOKENS) == self.state_bytes(0, 2 * MAX_TOKENS)
+
+    @cached_property
+    def site_features(self) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+
+        def note(name: str) -> jax.tree_util.Partial:
+            return jax.tree_util.Partial(lambda x, _: sizes.update({name: x.shape[-1]}))
+
+        batch = Batch.of(*[fill_rows([], 1, 2)] * 2)
+        jax.eval_shape(lambda params: self.bind(params, observe=note)(batch), self.shapes)
+        return sizes
 
     def bind(
         self,
@@ -165,14 +202,14 @@ class GraphDefinition:
         dtype: DTypeLike = jnp.float32,
         *,
         packed: bool = True,
-        observe: Callable[[str, jax.Array, jax.Array], None] | None = None,
+        observe: Callable[[str], jax.tree_util.Partial] | None = None,
     ) -> Seq2Seq:
         """The model with these parameters, computing in `dtype`.
 
         Args:
-            params: for the name of a head site, they may hold `NAME.keep` and `NAME.patch` too.
+            params: for the name of a site, they may hold `NAME.keep`, `.patch` and `.nudge` too.
             packed: whether a row may hold several sequences.
-            observe: is given each head site's name, outputs and positions.
+            observe: for a site's name, the function to call with its outputs and positions.
         """
 
         def fill(path: tuple[object, ...], variable: nnx.Variable) -> nnx.Variable:
@@ -185,14 +222,15 @@ class GraphDefinition:
             return variable.replace(value if stays else value.astype(dtype))
 
         filled = {path: fill(path, variable) for path, variable in self._variables.items()}
-        model = nnx.merge(self._graph, nnx.from_flat_state(filled))
+        model = nnx.merge(self._definition, nnx.from_flat_state(filled))
         model.dtype = dtype
         for path, module in nnx.iter_modules(model):
             if isinstance(module, Stack):
                 module.packed = packed
             elif isinstance(module, Linear) and (name := _name((*path, "kernel.T"))) in params:
                 module.hold_transposed(params[name])
-            elif isinstance(module, HeadOutputs) and (name := _name(path)) in self.head_sites:
-                module.keep, module.patch = (params.get(f"{name}.{n}") for n in ("keep", "patch"))
-                module.observe = observe and partial(observe, name)
+            elif isinstance(module, HeadOutputs) and (name := _name(path)) in self.sites:
+                for change in ("keep", "patch", "nudge"):
+                    setattr(module, change, nnx.data(params.get(f"{name}.{change}")))
+                module.observe = nnx.data(observe and observe(name))
         return model

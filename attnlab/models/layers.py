@@ -1,6 +1,7 @@
 """Small layers, and loops over positions, that several families use."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from attnlab.attention.kernels.matmul import Linear
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "gelu": jax.nn.gelu,  # the tanh approximation
+    "exact_gelu": partial(jax.nn.gelu, approximate=False),
     "silu": jax.nn.silu,
 }
 

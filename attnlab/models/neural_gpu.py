@@ -1,4 +1,4 @@
-"""The Extended Neural GPU (Kaiser and Bengio, 2016). See docs/convolutional.md."""
+"""The Extended Neural GPU (Kaiser and Bengio, 2016). See docs/models.md."""
 
 import dataclasses
 from typing import Annotated, Any, NamedTuple

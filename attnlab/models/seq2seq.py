@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from attnlab.attention.dropout import DropoutKey, split_key
 from attnlab.attention.kernels.matmul import transposed_product
-from attnlab.batch import PAD, START, UNKNOWN, Batch, Rows
+from attnlab.batch import PAD, UNKNOWN, Batch, Rows
 from attnlab.models.interfaces import (
     Decoded,
     Decoder,
@@ -32,6 +32,7 @@ class Seq2Seq(nnx.Module):
     """p(y_t | y_<t, x) = softmax(W decoder(y_<t, encoder(x))_t + b)
 
     Without an encoder, the decoder reads the source as its prompt, and then START and the target.
+    With `labels` it reads only the source, and y_t is the label of x_t: p(y_t | x_<=t).
     Without a `source_vocab_size` both sides share one embedding. With `tie_output`, W is the
     target embedding.
     """
@@ -48,6 +49,7 @@ class Seq2Seq(nnx.Module):
         scale_embeddings: bool = True,
         scale_output: bool = False,
         hide_special_tokens: bool = False,
+        labels: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         def table(size: int) -> nnx.Param:
@@ -64,6 +66,7 @@ class Seq2Seq(nnx.Module):
         self.input_scale = features**0.5 if scale_embeddings else 1.0
         self.output_scale = features**-0.5 if scale_output else 1.0
         self.hidden_tokens = (PAD, UNKNOWN) if hide_special_tokens else ()
+        self.labels = labels
         self.dtype: Any = jnp.float32  # of the activations
 
     @property
@@ -91,7 +94,7 @@ class Seq2Seq(nnx.Module):
         """What the output layer reads, and with a `carry` that for the next batch."""
         _, decoded = self.run(batch, dropout_key, carry)
         carry = carry and _with_types(jax.tree.leaves(decoded.carry), carry)
-        return self.resize(decoded.states) * self.output_scale, carry
+        return self.output_states(decoded.states), carry
 
     def run(
         self, batch: Batch, dropout_key: DropoutKey = None, carry: Carry | None = None
@@ -104,9 +107,14 @@ class Seq2Seq(nnx.Module):
             kept = keep_where(batch.continues, _with_types(carry, first), first)
             state = jax.tree.unflatten(structure, kept)
 
+        if self.labels and batch.source:
+            source = Rows(*(_pad(x[:, : tokens.shape[1]], tokens) for x in batch.source))
+            return memory, self.decoder(self._embed_source(source), memory, decoder_key, state)
+
         # Each position reads the token before it.
-        previous = jnp.where(positions > 0, jnp.roll(tokens, 1, axis=1), START)
-        inputs = Inputs(self._embed(previous.at[:, 0].set(batch.before)), segments, positions)
+        before = jnp.reshape(batch.before, (len(tokens), -1))
+        previous = jnp.where(positions > 0, jnp.roll(tokens, 1, axis=1), before)
+        inputs = Inputs(self._embed(previous), segments, positions)
         if self.encoder or batch.source is None:
             return memory, self.decoder(inputs, memory, decoder_key, state)
         inputs, places = _interleave(self._embed_source(batch.source), inputs)
@@ -117,7 +125,7 @@ class Seq2Seq(nnx.Module):
     def pop_loss_terms(self, source_tokens: Array, target_tokens: Array) -> dict[str, Array]:
         """By name, what the parts added to the loss in training, per token that they read."""
         read = {"encoder": source_tokens, "decoder": target_tokens}
-        read["decoder"] += 0 if self.encoder else source_tokens
+        read["decoder"] += 0 if self.encoder or self.labels else source_tokens
         terms: dict[str, Any] = {}
         for (half, *_, key), sums in nnx.to_flat_state(nnx.pop(self, LossTerm)):
             name = str(key).removeprefix("loss_")
@@ -149,7 +157,7 @@ class Seq2Seq(nnx.Module):
         return self.decoder.start(memory, capacity)
 
     def prefill(self, text: Rows, capacity: int) -> DecoderState:
-        """The state after running text. The text counts towards `capacity`."""
+        """The state after a prompt. The text counts towards `capacity`."""
         state = self.decoder.start(self.encode(None, len(text.tokens)), capacity)
         return self.decoder.read(state, Inputs(self._embed(text.tokens), *text[1:]))
 
@@ -158,9 +166,13 @@ class Seq2Seq(nnx.Module):
     ) -> tuple[Float[Array, "batch vocab"], DecoderState]:
         """The logits of the next token."""
         output, state = self.decoder.step(state, self._embed(previous))
-        return self.project(self.resize(output) * self.output_scale), state
+        return self.project(self.output_states(output)), state
 
     # Embeddings and the output layer
+
+    def output_states(self, decoded: Array) -> Float[Array, "*shape features"]:
+        """From the decoder's output to what the output layer reads."""
+        return self.resize(decoded) * self.output_scale
 
     def output_layer(self) -> tuple[Float[Array, "vocab features"], Float[Array, "vocab"]]:
         """W and b"""
@@ -198,7 +210,7 @@ def _with_types(arrays: Carry, like: Carry) -> Carry:
     return [array.astype(other.dtype) for array, other in zip(arrays, like, strict=True)]
 
 
-def _pad(array: Array, like: jax.ShapeDtypeStruct) -> Array:
+def _pad(array: Array, like: jax.ShapeDtypeStruct | Array) -> Array:
     return jnp.pad(
         array, [(0, new - old) for old, new in zip(array.shape, like.shape, strict=True)]
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -11,13 +12,24 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from attnlab.attention import KeyValueCache, Mixer, MixerContext, MixerSpec
+from attnlab.attention import (
+    HeadOutputs,
+    KeyValueCache,
+    Mixer,
+    MixerContext,
+    MixerSpec,
+    SelfAttention,
+    in_float32,
+)
+from attnlab.attention.cache import BoundedCache
 from attnlab.attention.core import PositionBias
 from attnlab.attention.dropout import DropoutKey, dropout, split_key
+from attnlab.attention.gated_linear import short_convolution
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.attention.masks import Visibility
-from attnlab.attention.mixers import initial_states
+from attnlab.attention.mixers import bound_cache, initial_states
 from attnlab.attention.registry import setting
+from attnlab.attention.rotary import Base, ScaledBase
 from attnlab.models.interfaces import (
     AttentionSpec,
     Decoded,
@@ -31,7 +43,7 @@ from attnlab.models.interfaces import (
     register_decoder,
     register_encoder,
 )
-from attnlab.models.layers import FeedForward, Resize, mean_of_real
+from attnlab.models.layers import FeedForward, Resize, keep_where, mean_of_real
 from attnlab.models.positions import AbsolutePositions, Alibi, MaxPositions, RelativeBias
 
 States = Float[Array, "batch length features"]
@@ -43,8 +55,16 @@ class TransformerSettings:
     feed_forward: Annotated[
         int | None, setting("The feed-forward hidden size. None: 4 times the width.", at_least=1)
     ] = None
-    activation: Annotated[Literal["relu", "gelu", "silu"], "In the feed-forward net."] = "relu"
+    activation: Annotated[
+        Literal["relu", "gelu", "exact_gelu", "silu"], "In the feed-forward net. gelu is by tanh."
+    ] = "relu"
     gated: Annotated[bool, "A gated feed-forward net, as in GLU and SwiGLU."] = False
+    convolution: Annotated[
+        int,
+        setting(
+            "The kernel of a short convolution on a decoder's embeddings. 0: none.", at_least=0
+        ),
+    ] = 0
     norm: Annotated[Literal["pre", "post"], "Pre-norm or post-norm."] = "pre"
     norm_kind: Annotated[Literal["layer", "rms"], "LayerNorm or RMSNorm."] = "layer"
     norm_epsilon: Annotated[float, setting("Added to the variance.", at_least=1e-30)] = 1e-6
@@ -58,10 +78,41 @@ class TransformerSettings:
     rotary_base: Annotated[float, setting("The base of the rotary wavelengths.", at_least=1)] = (
         10000.0
     )
+    rotary_scaling: Annotated[
+        Literal["none", "linear", "llama3", "yarn"],
+        "How rotary positions stretch to a longer context.",
+    ] = "none"
+    rotary_factor: Annotated[float, setting("By how much they stretch.", at_least=1)] = 1.0
+    rotary_length: Annotated[
+        int, setting("llama3 and yarn: the context length before the stretch.", at_least=1)
+    ] = 2048
+    rotary_slow_turns: Annotated[
+        float, setting("A pair that turns less often in that length is stretched.", at_least=1e-6)
+    ] = 1.0
+    rotary_fast_turns: Annotated[
+        float | None,
+        setting("One that turns more often is not. None: 4, or 32 in yarn.", at_least=1e-6),
+    ] = None
+    rotary_gain: Annotated[
+        float | None,
+        setting("yarn: multiplies queries and keys. None: 1 + 0.1 ln(factor).", at_least=0),
+    ] = None
     relative_buckets: Annotated[int, setting("Buckets of relative positions.", at_least=4)] = 32
     relative_max_distance: Annotated[
         int, setting("The distance at which the last bucket begins.", at_least=1)
     ] = 128
+
+    def rotary(self) -> Base:
+        base, kind = self.rotary_base, self.rotary_scaling
+        if kind == "none":
+            return base
+        if kind == "linear":
+            return ScaledBase(base, kind, self.rotary_factor)
+        turns = self.rotary_slow_turns, self.rotary_fast_turns or (32.0 if kind == "yarn" else 4.0)
+        if turns[0] >= turns[1]:
+            raise ValueError("rotary_fast_turns must be more than rotary_slow_turns.")
+        gain = self.rotary_gain or 1 + 0.1 * math.log(self.rotary_factor) if kind == "yarn" else 1.0
+        return ScaledBase(base, kind, self.rotary_factor, self.rotary_length, turns, gain)
 
     def make_norm(self, features: int, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm:
         if self.norm_kind == "rms":
@@ -90,6 +141,17 @@ class LayerOutput(NamedTuple):
     cross_weights: Array | None
     losses: dict[str, Array]
     shared: dict[str, Any]  # what the mixers so far pass up the stack
+
+
+class StreamSite(HeadOutputs):
+    """A place where what a layer writes to the residual stream can be read or replaced."""
+
+    def __init__(self, label: str) -> None:
+        super().__init__(1)
+        self.label = label
+
+    def of(self, x: States, positions: Int[Array, "batch length"]) -> States:
+        return self(x[:, None], positions)[:, 0]
 
 
 class Residual(nnx.Module):
@@ -135,6 +197,7 @@ class Layer(nnx.Module):
             features, hidden, settings.activation, settings.gated, settings.bias, rngs
         )
         self.feed_forward_residual = Residual(features, rate, settings, rngs)
+        self.to_mixer, self.to_mlp, self.to_stream = map(StreamSite, ("mixer", "mlp", "residual"))
 
     def __call__(
         self,
@@ -153,7 +216,8 @@ class Layer(nnx.Module):
         mixed = self.self_attention.mix(
             self.self_residual.before(x), segments, positions, state, context
         )
-        x = self.self_residual.add(x, mixed.output.astype(x.dtype), keys[1])
+        update = self.to_mixer.of(mixed.output.astype(x.dtype), positions)
+        x = self.self_residual.add(x, update, keys[1])
 
         if source and self.cross_attention and self.cross_residual:
             update, cross_weights = self.cross_attention.attend_visible(
@@ -167,7 +231,8 @@ class Layer(nnx.Module):
             x = self.cross_residual.add(x, update, keys[3])
 
         update = self.feed_forward(self.feed_forward_residual.before(x))
-        x = self.feed_forward_residual.add(x, update, keys[4])
+        x = self.feed_forward_residual.add(x, self.to_mlp.of(update, positions), keys[4])
+        x = self.to_stream.of(x, positions)
         return LayerOutput(x, mixed.state, mixed.weights, cross_weights, dict(mixed.losses), shared)
 
 
@@ -200,13 +265,22 @@ class Stack(nnx.Module):
         rows, scaled = (settings.max_positions, settings.scale_positions) if learned else (0, False)
         self.positions = AbsolutePositions(kind, features, rows, rngs, scaled)
         self.relative_bias = _position_bias(settings, attention, causal, rngs)
-        base = settings.rotary_base if kind == "rotary" else None
+        base = settings.rotary() if kind == "rotary" else None
         specs = [MixerSpec(causal, n, attention, settings.bias, base) for n in range(layers)]
         self.layers = nnx.List(
             Layer(features, make_mixer, spec, memory, rate, settings, rngs)
             for spec, make_mixer in zip(specs, itertools.cycle(mixers))
         )
         self.final_norm = settings.make_norm(features, rngs) if settings.norm == "pre" else None
+        shape = settings.convolution * causal, features
+        self.taps = (
+            nnx.Param(jax.random.normal(rngs.params(), shape) * shape[0] ** -0.5)
+            if shape[0]
+            else None
+        )
+        self.cache_budget = attention.cache_budget if causal else 0
+        for layer in self.layers if self.cache_budget else ():
+            bound_cache(layer.self_attention, self.cache_budget, attention.eviction())
 
     def __call__(
         self,
@@ -220,26 +294,106 @@ class Stack(nnx.Module):
         x = self.positions(self.resize(inputs.vectors), inputs.positions)
         if source and source.summary is not None:
             x += source.summary[:, None]
-        x = dropout(x, self.rate, input_key)
+        recent: tuple[Array, ...] = ()
+        if self.taps is not None:
+            (before,) = states[-1:] if states else self._no_inputs(len(x), x.dtype)
+            mixed, after = short_convolution(x, self.taps[...], inputs.segments, before)
+            x, recent, states = x + mixed, (after,), states and states[:-1]
+        inputs = inputs._replace(vectors=dropout(x, self.rate, input_key))
+        evicts = _bounded_caches(states) if states else 0 < self.cache_budget < x.shape[1]
+        run = self._token_by_token if evicts and x.shape[1] > 1 else self._layers
+        decoded, losses = run(inputs, source, states, layer_keys)
+        if states:
+            decoded = decoded._replace(carry=(*decoded.carry, *recent))
+        for name, term in losses if dropout_key is not None else ():
+            self.sow(LossTerm, f"loss_{name}", term)
+        return (
+            decoded._replace(states=self.final_norm(decoded.states)) if self.final_norm else decoded
+        )
 
+    def initial_states(self, batch: int, capacity: int, dtype: Any) -> tuple[Any, ...]:
+        """Each mixer's, and then the convolution's last inputs if there is one."""
+        mixers = (layer.self_attention for layer in self.layers)
+        return *initial_states(mixers, batch, capacity, dtype), *self._no_inputs(batch, dtype)
+
+    def _no_inputs(self, batch: int, dtype: Any) -> list[Array]:
+        return (
+            []
+            if self.taps is None
+            else [jnp.zeros((batch, len(self.taps) - 1, self.features), dtype)]
+        )
+
+    def _layers(
+        self, inputs: Inputs, source: TransformerMemory | None, states: Any, keys: list[DropoutKey]
+    ) -> tuple[Decoded, list[tuple[str, Array]]]:
+        """Also returns the terms that the mixers add to the loss."""
         run: Any = functools.partial(Layer.__call__, packed=self.packed)
-        run, outputs = jax.checkpoint(run) if self.remat else run, []
+        run, x, outputs = jax.checkpoint(run) if self.remat else run, inputs.vectors, []
         if isinstance(x, jax.core.Tracer):  # layers that are alike are then compiled only once
             run = jax.jit(run)
         shared: dict[str, Any] = {}
-        for index, (layer, key) in enumerate(zip(self.layers, layer_keys, strict=True)):
+        terms = []
+        for index, (layer, key) in enumerate(zip(self.layers, keys, strict=True)):
             state = states[index] if states else None
             own = source._replace(projected=source.projected[index]) if source else None
             x, *more, losses, shared = run(
                 layer, inputs._replace(vectors=x), state, own, self.relative_bias, key, shared
             )
             outputs.append(more)
-            for name, term in losses.items() if dropout_key is not None else ():
-                self.sow(LossTerm, f"loss_{name}", _sum_over_real(term, inputs.segments))
-
-        x = self.final_norm(x) if self.final_norm else x
+            for name, term in losses.items() if key is not None else ():
+                terms.append((name, _sum_over_real(term, inputs.segments)))
         new_states, self_weights, cross_weights = zip(*outputs, strict=True)
-        return Decoded(x, new_states if states else None, self_weights, cross_weights)
+        return Decoded(x, new_states if states else None, self_weights, cross_weights), terms
+
+    def _token_by_token(
+        self, inputs: Inputs, source: TransformerMemory | None, states: Any, keys: list[DropoutKey]
+    ) -> tuple[Decoded, list[tuple[str, Array]]]:
+        """As `_layers`, by the steps of decoding: what a full cache evicts depends on each one."""
+        (batch, length, _), dtype = inputs.vectors.shape, inputs.vectors.dtype
+        mixers, names = [layer.self_attention for layer in self.layers], list[str]()
+        first = states or initial_states(mixers, batch, length, dtype)
+
+        def step(before: Any, token: Any) -> Any:
+            index, (x, segment, position) = token
+            if self.packed and not states:
+                before = keep_where(position == 0, first, before)
+            own = source and source._replace(
+                segments=jnp.int32(source.segments == segment[:, None])
+            )
+            own_keys = [key if key is None else jax.random.fold_in(key, index) for key in keys]
+            one = Inputs(x[:, None], jnp.int32(segment != 0)[:, None], position[:, None])
+            decoded, terms = self._layers(one, own, before, own_keys)
+            names[:] = [name for name, _ in terms]
+            # From the cache's slots to the places in the row. A layer may read the cache below it.
+            weights, places = [], None
+            for mixer, state, by_slot in zip(
+                mixers, decoded.carry, decoded.self_weights, strict=True
+            ):
+                for cache in _bounded_caches(state):
+                    places = jax.nn.one_hot(cache.positions + (index - position)[:, None], length)
+                attends = (
+                    isinstance(mixer, SelfAttention) and by_slot is not None and places is not None
+                )
+                weights.append(_spread(by_slot, places) if attends else None)
+            after = keep_where(segment != 0, decoded.carry, before) if states else decoded.carry
+            by_token = decoded.states[:, None], tuple(weights), decoded.cross_weights
+            return after, (jax.tree.map(lambda y: y[:, :, 0], by_token), [x for _, x in terms])
+
+        tokens = jnp.arange(length), jax.tree.map(lambda y: y.swapaxes(0, 1), inputs)
+        last, (by_token, terms) = jax.lax.scan(step, first, tokens)
+        x, *weights = jax.tree.map(lambda y: jnp.moveaxis(y, 0, 2), by_token)
+        decoded = Decoded(x[:, 0], last if states else None, *weights)
+        return decoded, list(zip(names, map(jnp.sum, terms), strict=True))
+
+
+@in_float32()
+def _spread(weights: Any, places: Any) -> Float[Array, "batch heads 1 length"]:
+    return weights @ places[:, None]
+
+
+def _bounded_caches(state: Any) -> list[BoundedCache]:
+    parts = jax.tree.leaves(state, lambda part: isinstance(part, BoundedCache))
+    return [part for part in parts if isinstance(part, BoundedCache)]
 
 
 def _position_bias(
@@ -338,8 +492,7 @@ class TransformerDecoder(Decoder):
 
     def start(self, memory: Memory, capacity: int) -> DecoderState:
         batch, dtype = len(memory.states), memory.states.dtype
-        mixers = (layer.self_attention for layer in self.stack.layers)
-        states = initial_states(mixers, batch, capacity, dtype)
+        states = self.stack.initial_states(batch, capacity, dtype)
         position = jnp.zeros(batch, jnp.int32)
         return DecoderState(self._source(memory), TransformerState(states, position))
 

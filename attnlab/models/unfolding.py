@@ -25,7 +25,7 @@ class Unfolding:
     margin: Annotated[
         int | None,
         setting(
-            "None: 2, or data.window for running text.",
+            "None: 2, or data.window for a language model.",
             at_least=0,
             at_most=MAX_TOKENS,
             follows=lambda config: config.data.window if config.data.running_text else 2,

@@ -19,13 +19,12 @@ from attnlab.pretrained.language_models import (
 )
 from attnlab.pretrained.model_files import Conversion, ModelFiles, Tensors
 from attnlab.pretrained.t5 import convert_t5, t5_settings
-from attnlab.runs import checkpoints
-from attnlab.runs.checkpoints import History
+from attnlab.runs.checkpoints import save_model
 from attnlab.runs.config import base_config, resolve
 from attnlab.runs.workdir import Workdir
 
 # By model_type. The settings come first, so that a refusal needs no download of weights.
-_FAMILIES = {
+FAMILIES = {
     **dict.fromkeys(["t5", "mt5"], (t5_settings, convert_t5)),
     "gpt2": (gpt2_settings, convert_gpt2),
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], (llama_settings, convert_llama)),
@@ -35,17 +34,14 @@ _FAMILIES = {
 def import_model(model: str, path: str | os.PathLike[str]) -> int:
     """`model` is a name on the hub or a folder. Returns the number of parameters."""
     workdir = Workdir(path)
-    workdir.require_ours_or_free()
-    with workdir.locked():
-        if workdir.steps():
-            raise UserError(f"{workdir} already holds a model. Choose another --workdir.")
+    with workdir.locked_for_a_model():
         files = ModelFiles(model)
         theirs = files.read_config()
-        if str(theirs.get("model_type")) not in _FAMILIES:
-            raise theirs.refusal("model_type", f"Only {', '.join(_FAMILIES)} are.")
+        if str(theirs.get("model_type")) not in FAMILIES:
+            raise theirs.refusal("model_type", f"Only {', '.join(FAMILIES)} are.")
         theirs.require("quantization_config", {})
         theirs.require("auto_map", {})  # code of the model's own
-        read_settings, convert = _FAMILIES[theirs["model_type"]]
+        read_settings, convert = FAMILIES[theirs["model_type"]]
         settings = read_settings(theirs)
         with files.open_tensors() as tensors:
             conversion = convert(theirs, settings, files, tensors)
@@ -53,11 +49,7 @@ def import_model(model: str, path: str | os.PathLike[str]) -> int:
             graph = build_graph(config, None, conversion.tokenizer.size)
             params = _params(conversion, tensors, graph.shapes)
 
-        workdir.claim()
-        workdir.write_data(Vocabulary(conversion.tokenizer, conversion.tokenizer), {}, {})
-        workdir.write_plugins([])
-        workdir.write_config(config)
-        checkpoints.save(workdir, History(), {"params": params})
+        save_model(workdir, config, Vocabulary(conversion.tokenizer, conversion.tokenizer), params)
     return graph.parameter_count
 
 

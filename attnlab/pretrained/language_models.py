@@ -8,10 +8,11 @@ import numpy as np
 
 from attnlab.config.settings import MAX_TOKENS
 from attnlab.data.tokenizers import ImportedTokenizer
+from attnlab.data.vocabulary import token_ids
 from attnlab.errors import UserError, first_line
 from attnlab.pretrained.model_files import Conversion, ModelConfig, ModelFiles, Tensors
 
-_ARCHITECTURES = {
+ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel",
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
@@ -56,7 +57,7 @@ _LLAMA_NAMES = {
 
 
 def gpt2_settings(config: ModelConfig) -> dict[str, Any]:
-    config.require("architectures", [_ARCHITECTURES["gpt2"]])
+    config.require("architectures", [ARCHITECTURES["gpt2"]])
     for feature in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):
         config.require(feature, False)
     config.require("pruned_heads", {})
@@ -79,16 +80,9 @@ def gpt2_settings(config: ModelConfig) -> dict[str, Any]:
 
 def llama_settings(config: ModelConfig) -> dict[str, Any]:
     kind, epsilon = config["model_type"], config.get("rms_norm_eps", 1e-6)
-    config.require("architectures", [_ARCHITECTURES[kind]])
+    config.require("architectures", [ARCHITECTURES[kind]])
     config.require("is_causal", True)
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"  # as transformers
-    rope = config.get(key) or {}
-    if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) not in (
-        None,
-        "default",
-    ):
-        raise config.refusal(key, "Only plain rotary positions are, without rope_scaling.")
-    config.update({n: rope[n] for n in ("rope_theta", "partial_rotary_factor") if n in rope})
+    scaling = _rotary_scaling(config)
     config.require("partial_rotary_factor", 1)
     config.require("rope_interleaved", False)
     config.require("use_sliding_window", False)
@@ -116,7 +110,32 @@ def llama_settings(config: ModelConfig) -> dict[str, Any]:
         "model.transformer.norm_epsilon": epsilon,
         "model.transformer.positions": "rotary",
         "model.transformer.rotary_base": config.get("rope_theta", 10000.0),
+        **{f"model.transformer.rotary_{name}": value for name, value in scaling.items()},
     }
+
+
+def _rotary_scaling(config: ModelConfig) -> dict[str, Any]:
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"  # as transformers
+    rope = config.get(key) or {}
+    kind = isinstance(rope, dict) and (rope.get("rope_type") or rope.get("type") or "default")
+    if kind not in ("default", "linear", "llama3", "yarn"):
+        raise config.refusal(key, "Only the kinds default, linear, llama3 and yarn are.")
+    config.update({n: rope[n] for n in ("rope_theta", "partial_rotary_factor") if n in rope})
+    if kind == "default":
+        return {}
+    longest, original = config.size("max_position_embeddings"), "original_max_position_embeddings"
+    length = config.get(original) or rope.get(original) or longest
+    found = {"scaling": kind, "factor": rope.get("factor") or longest / length}
+    if kind == "llama3":
+        turns = rope.get("low_freq_factor"), rope.get("high_freq_factor")
+    elif kind == "yarn":
+        if rope.get("truncate") is False or (rope.get("mscale") and rope.get("mscale_all_dim")):
+            raise config.refusal(key, "yarn is, but without truncate=false and mscale.")
+        turns = rope.get("beta_slow") or 1.0, rope.get("beta_fast") or 32.0
+        found["gain"] = rope.get("attention_factor")
+    else:
+        return found
+    return found | {"length": length, "slow_turns": turns[0], "fast_turns": turns[1]}
 
 
 def _has_bias(config: ModelConfig, module: str) -> bool | None:
@@ -171,6 +190,29 @@ def convert_llama(
     return _conversion(config, settings, files, tensors, "model.embed_tokens.weight", in_stack)
 
 
+def their_tensors(config: dict[str, Any], params: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The reverse of the conversions, for tables whose rows are in their order already."""
+    is_gpt2, tensors = config["model_type"] == "gpt2", {}
+    table = "transformer.wte.weight" if is_gpt2 else "model.embed_tokens.weight"
+    whole = {"target_table": table, "output_table": "lm_head.weight"}
+    whole["decoder.stack.positions.table.embedding"] = "transformer.wpe.weight"
+    names = (
+        ("transformer.h", _GPT2_NAMES, "transformer.ln_f")
+        if is_gpt2
+        else ("model.layers", _LLAMA_NAMES, "model.norm")
+    )
+    for ours, array in params.items():
+        if ours in whole:
+            tensors[whole[ours]] = array
+            continue
+        module, tensor = _their_name(ours.removeprefix("decoder.stack."), *names)
+        if module.endswith("c_attn"):
+            mixer, _, leaf = ours.rsplit(".", 2)
+            array = np.hstack([params[f"{mixer}.{x}.{leaf}"] for x in ("query", "key", "value")])
+        tensors[f"{module}.{tensor}"] = array if is_gpt2 else array.T
+    return tensors
+
+
 def _their_name(ours: str, layers: str, names: dict[str, str], final: str) -> tuple[str, str]:
     """Of the module, and of the tensor in it."""
     module, _, leaf = ours.rpartition(".")
@@ -198,7 +240,11 @@ def _conversion(
     def param(ours: str) -> np.ndarray:
         if ours.endswith("_table"):
             table = tensors[embedding if ours == "target_table" else "lm_head.weight"]
-            return table[tokenizer.theirs] if len(table) == config["vocab_size"] else table[:0]
+            return (
+                table[list(tokenizer.public_ids())]
+                if len(table) == config["vocab_size"]
+                else table[:0]
+            )
         return in_stack(ours.removeprefix("decoder.stack."))
 
     own = {"data.vocab_size": tokenizer.size, "model.tie_output": tied}
@@ -216,9 +262,7 @@ def _tokenizer(config: ModelConfig, files: ModelFiles) -> ImportedTokenizer:
         config["eos_token_id"] = for_generation
         ends += _token_ids(config, "eos_token_id")
     try:
-        vocab = described["model"]["vocab"]
-        ids = vocab.values() if isinstance(vocab, dict) else range(len(vocab))
-        if (last := max([*ids, *(one["id"] for one in described["added_tokens"])])) < rows:
+        if (last := max(token_ids(described).values())) < rows:
             plain = json.dumps(described | {"padding": None, "truncation": None})
             return ImportedTokenizer(plain, start, ends[0], rows, sorted({*ends} - {ends[0]}))
     except Exception as error:  # the library raises no narrower type
@@ -235,4 +279,4 @@ def _token_ids(config: ModelConfig, key: str) -> list[int]:
     ids = value if isinstance(value := config.get(key), list) else [value]
     if not (ids and all(type(one) is int and 0 <= one < config["vocab_size"] for one in ids)):
         raise config.refusal(key, f"It must be below vocab_size, {config['vocab_size']}.")
-    return list(ids)
+    return [*ids]

@@ -14,11 +14,12 @@ from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import UserError, first_line
 from attnlab.runtime.storage import is_remote, local_copy, locate
 
-# "gelu_new" is the tanh approximation, as our gelu is. The exact one is not offered.
+# "gelu_new" is the tanh approximation, as our gelu is.
 ACTIVATIONS = {
     "relu": "relu",
     "gelu_new": "gelu",
     "gelu_pytorch_tanh": "gelu",
+    "gelu": "exact_gelu",
     "silu": "silu",
     "swish": "silu",
 }

@@ -26,7 +26,7 @@ def t5_settings(t5: ModelConfig) -> dict[str, Any]:
     kind = str(t5.get("feed_forward_proj", usual))
     implied = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
     if implied not in ACTIVATIONS:
-        raise t5.refusal("feed_forward_proj", "Only relu, silu and gated-gelu, -relu, -silu are.")
+        raise t5.refusal("feed_forward_proj", "Only relu, gelu and silu are, gated or not.")
     tied = t5["model_type"] == "t5" and t5.get("tie_word_embeddings", True)
     return {
         "data.vocab_size": t5.size("vocab_size"),
@@ -81,6 +81,18 @@ def _tables(t5: ModelConfig, tensors: Tensors) -> dict[str, np.ndarray]:
     output = tensors["lm_head.weight"] if is_own else copies[0]
     own = {} if np.array_equal(output, copies[0]) else {"output_table": output}
     return {"target_table": copies[0], **own}
+
+
+def their_tensors(config: dict[str, Any], params: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The reverse of `convert_t5`."""
+    tables = {"shared.weight": params["target_table"]}
+    if "output_table" in params or not config["tie_word_embeddings"]:
+        tables["lm_head.weight"] = params.get("output_table", params["target_table"]).copy()
+    gated = config["feed_forward_proj"].startswith("gated-")
+    own = {name: x for name, x in params.items() if ".stack." in name}
+    return tables | {
+        _their_name(n, gated): x.T if n.endswith(".kernel") else x for n, x in own.items()
+    }
 
 
 def _their_name(ours: str, gated: bool) -> str:

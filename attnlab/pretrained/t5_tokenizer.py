@@ -47,6 +47,62 @@ def t5_tokenizer(files: ModelFiles, vocab_size: int) -> SentencePieceTokenizer:
     return tokenizer
 
 
+def t5_tokenizer_files(tokenizer: SentencePieceTokenizer) -> dict[str, Any]:
+    """The reverse of `t5_tokenizer`: transformers adds the sentinels itself."""
+    model, sentinels = _Model.FromString(tokenizer.to_bytes()), 0
+    described = _as_json(model)
+    while (last := model.pieces[-1]).type == _TYPES.CONTROL and last.piece.startswith(
+        ("<extra_id_", "<unused_")
+    ):
+        sentinels += last.piece.startswith("<extra_id_")
+        del model.pieces[-1]
+    for piece in model.pieces:
+        if piece.piece.startswith("\u2581<extra_id_"):
+            piece.type = _TYPES.NORMAL
+    settings = {"tokenizer_class": "T5Tokenizer", "extra_ids": sentinels}
+    return {
+        "spiece.model": model.SerializeToString(),
+        "tokenizer.json": described,
+        "tokenizer_config.json": settings,
+    }
+
+
+def _as_json(model: Any) -> dict[str, Any]:
+    """Without it, transformers needs sentencepiece and protobuf."""
+    pieces = [piece for piece in model.pieces if not piece.piece.startswith("<unused_")]
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    rules = base64.b64encode(model.normalizer_spec.precompiled_charsmap).decode()
+    spaces = {
+        "type": "Metaspace",
+        "replacement": "\u2581",
+        "prepend_scheme": "always",
+        "split": True,
+    }
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    end = {"SpecialToken": {"id": "</s>", "type_id": 0}}
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": at, "content": one.piece, "special": one.type != _TYPES.USER_DEFINED, **plain}
+            for at, one in enumerate(pieces)
+            if one.type in (_TYPES.CONTROL, _TYPES.UNKNOWN, _TYPES.USER_DEFINED)
+        ],
+        "normalizer": {"type": "Precompiled", "precompiled_charsmap": rules} if rules else None,
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": [{"type": "WhitespaceSplit"}, spaces],
+        },
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [first, end],
+            "pair": [first, end, second, end],
+            "special_tokens": {"</s>": {"id": "</s>", "ids": [1], "tokens": ["</s>"]}},
+        },
+        "decoder": spaces,
+        "model": {"type": "Unigram", "unk_id": 2, "vocab": [[x.piece, x.score] for x in pieces]},
+    }
+
+
 def _read_model(files: ModelFiles, described: dict[str, Any] | None) -> Any:
     if path := files.find("spiece.model"):
         model = _Model.FromString(path.read_bytes())

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from attnlab.data.builtin import task_of
@@ -11,7 +12,7 @@ from attnlab.evaluation.metrics import Item, Metric
 
 _MOST_BINS = 8
 _FEWEST_IN_A_BIN = 20
-_MARKERS = "osD^vPX*"
+_MARKERS = "osD^vPX*<>hp"  # more than there are colours
 
 Band = tuple[Sequence[float], np.ndarray]  # x, and a row of y for each run
 
@@ -23,6 +24,26 @@ def score_by_length(metric: Metric, lengths: np.ndarray, runs: Sequence[np.ndarr
     members = [bins == index for index in np.unique(bins)]
     scores = [[metric.score(run[inside].sum(axis=0)) for inside in members] for run in runs]
     return [lengths[inside].mean() for inside in members], np.array(scores)
+
+
+def loss_by_position(runs: Sequence[Sequence[float]]) -> Band:
+    """The first positions one by one, and the later ones in bins that widen, to calm the noise."""
+    length = min(map(len, runs))
+    edges = np.unique(np.geomspace(1, length + 1, 20).round().astype(int)) - 1
+    means = [np.add.reduceat(run[:length], edges[:-1]) / np.diff(edges) for run in runs]
+    return ((edges[:-1] + edges[1:] + 1) / 2).tolist(), np.array(means)
+
+
+def draw_positions(axes: Axes, bands: Sequence[Band]) -> None:
+    draw_bands(axes, bands, "position in the window", "loss, nats a token")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+
+
+def position_figure(losses: Sequence[float]) -> Figure:
+    figure = Figure(figsize=(5, 3), layout="constrained")
+    draw_positions(figure.subplots(), [loss_by_position([losses])])
+    return figure
 
 
 def lengths_of(items: Sequence[Item], corpus: str) -> tuple[np.ndarray, str]:

@@ -5,6 +5,7 @@ import logging
 import re
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 import matplotlib
 import numpy as np
@@ -13,6 +14,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from attnlab.analysis.maps import SentenceAttention
+from attnlab.errors import UserError
+from attnlab.runtime.storage import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -131,6 +134,16 @@ def fonts_for(text: str) -> list[str]:
             fonts.append(entry.name)
             missing -= found
     return fonts
+
+
+def figure_format(path: Path) -> str:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"Cannot write {path}. Its name must end in .png, .svg or .pdf.")
+    return path.suffix.lower()[1:]
+
+
+def write_figure(path: Path, figure: Figure) -> None:
+    write_atomically(path, render(figure, figure_format(path)))
 
 
 def render(figure: Figure, file_format: str) -> bytes:

@@ -1,16 +1,48 @@
 """The heads' scores as heat maps of layers by heads."""
 
+import os
+import re
+
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from attnlab.analysis.heads import HeadScores
 from attnlab.analysis.maps import PATTERNS
-from attnlab.reports.figures import render
+from attnlab.reports.figures import render, write_figure
 from attnlab.reports.pages import data_uri
 from attnlab.reports.viewer import viewer_page
+from attnlab.runtime.storage import locate
 
 _UNITS = {"entropy": "entropy, bits", "loss_increase": "loss increase, nats"}
+_UNITS["effect"] = "effect on the logit difference"
+
+
+class Attribution(dict[str, float]):
+    """Each head's effect, by its name. A notebook shows the heat map of layers by heads."""
+
+    def __init__(self, effects: dict[str, float], clean: float, corrupt: float) -> None:
+        """`clean` and `corrupt` are the logit differences on those texts, without a patch."""
+        super().__init__(effects)
+        self.clean, self.corrupt = clean, corrupt
+
+    def figure(self) -> Figure:
+        """The heat map, as a Matplotlib figure."""
+        places = {name: re.split("[:.]", name) for name in self}
+        grids = {}
+        for kind in dict.fromkeys(kind for kind, *_ in places.values()):
+            own = {n: tuple(map(int, at)) for n, (other, *at) in places.items() if other == kind}
+            grids[kind] = np.full(np.max(list(own.values()), axis=0) + 1, np.nan)
+            for name, at in own.items():
+                grids[kind][at] = self[name]
+        return head_maps({kind: {"effect": grid} for kind, grid in grids.items()})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """The heat map, as .png, .svg or .pdf."""
+        write_figure(locate(path), self.figure())
+
+    def _repr_png_(self) -> bytes:
+        return render(self.figure(), "png")
 
 
 def heads_file(found: HeadScores, file_format: str) -> str | bytes:

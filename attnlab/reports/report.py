@@ -1,6 +1,6 @@
 """A run's report, as one page: scores, curves, attention maps, samples and the worst items."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,8 +10,8 @@ from attnlab.analysis.maps import attention_maps
 from attnlab.config.layers import flatten
 from attnlab.evaluation.evaluate import Evaluation
 from attnlab.evaluation.metrics import METRICS, format_score, format_size, label_of, shown_metrics
-from attnlab.inference.model import TrainedModel
-from attnlab.reports.curves import draw_bands, lengths_of, score_by_length
+from attnlab.inference.teacher_forcing import attention_kinds
+from attnlab.reports.curves import draw_bands, lengths_of, position_figure, score_by_length
 from attnlab.reports.figures import heat_map
 from attnlab.reports.pages import data_uri, fill_page
 from attnlab.runs.metrics_log import read_metrics
@@ -19,6 +19,9 @@ from attnlab.runs.workdir import Workdir
 from attnlab.runtime.progress import duration
 from attnlab.runtime.storage import write_atomically
 from attnlab.search.options import SearchOptions, search_options
+
+if TYPE_CHECKING:
+    from attnlab.model import Model
 
 _SAMPLES = 12
 _WORST = 20
@@ -33,7 +36,7 @@ _STYLES: dict[str, dict[str, Any]] = {
 
 def write_report(
     workdir: Workdir,
-    model: TrainedModel,
+    model: "Model",
     options: SearchOptions,
     results: dict[str, Any],
     evaluation: Evaluation,
@@ -42,7 +45,7 @@ def write_report(
     records = evaluation.records(metric)
     # Drawn blindly, so that the samples flatter nothing.
     samples = [records[at] for at in np.random.default_rng(0).permutation(len(records))[:_SAMPLES]]
-    if model.running_text:
+    if model.requests.is_text:
         samples = _continued(model, [one["reference"] for one in samples[:_PROMPTS]])
     sign = 1 if METRICS[records[0]["metric"]].higher_is_better else -1
     teacher_forced = records[0]["metric"] == "accuracy"
@@ -56,8 +59,8 @@ def write_report(
         )
     ]
 
-    kind = "cross" if model.engine.graphs[0].has_encoder else "decoder"
-    attends = kind in model.engine.attention_kinds()
+    kind = "cross" if model.compiled.graphs[0].has_encoder else "decoder"
+    attends = kind in attention_kinds(model.compiled.graphs[0])
     shown = [
         (one["source"], one["output"] or one["reference"])
         for one in samples
@@ -66,7 +69,7 @@ def write_report(
         and len(one["source"] + (one["output"] or one["reference"])) < _LONGEST_MAP
     ][:_MAPS]
     sources, targets = [source for source, _ in shown], [target for _, target in shown]
-    maps = attention_maps(model, sources, None if model.running_text else targets, options)
+    maps = attention_maps(model, sources, None if model.requests.is_text else targets, options)
     page = fill_page(
         "report.html",
         name=workdir.path.name,
@@ -79,7 +82,7 @@ def write_report(
             for name in shown_metrics(results, metric, config.data.lexicon)
         },
         size=format_size(results),
-        is_text=model.running_text,
+        is_text=model.requests.is_text,
         attends=attends,
         search=options.describe() if records[0]["log_prob"] is not None else "teacher forcing",
         time=duration(results["training_seconds"]),
@@ -93,24 +96,28 @@ def write_report(
     write_atomically(workdir.report, page)
 
 
-def _continued(model: TrainedModel, paragraphs: list[str]) -> list[dict[str, Any]]:
-    """Each paragraph's first words, the model's next ones, and its own."""
-    prompts = [" ".join(paragraph.split(" ")[:8])[:80].rstrip() for paragraph in paragraphs]
+def _continued(model: "Model", sections: list[str]) -> list[dict[str, Any]]:
+    """Each section's first words, the model's next ones, and its own."""
+    prompts = [" ".join(text.split(" ")[:8])[:80].rstrip() for text in sections]
     for at in range(len(prompts)):
-        while len(model.encode_text([prompts[at]])) > model.engine.window and len(prompts[at]) > 1:
+        while (
+            len(model.tokenize(prompts[at]).ids) >= model.requests.window and len(prompts[at]) > 1
+        ):
             prompts[at] = prompts[at][:-1].rstrip()
-    found = model.generate(prompts, search_options(temperature=0.8, max_length=60))
+    found = model.generations(prompts, search_options(temperature=0.8, max_length=60))
     return [
         {
             "source": prompt,
             "output": best.text[len(prompt) :],
             "reference": own[len(prompt) : len(best.text)],
         }
-        for prompt, own, (best,) in zip(prompts, paragraphs, found, strict=True)
+        for prompt, own, (best,) in zip(prompts, sections, found, strict=True)
     ]
 
 
 def _by_length(evaluation: Evaluation, name: str, corpus: str) -> Figure:
+    if losses := evaluation.metrics.get("loss_by_position"):
+        return position_figure(losses)
     figure, metric = Figure(figsize=(5, 3), layout="constrained"), METRICS[name](evaluation.units)
     lengths, axis = lengths_of(evaluation.items, corpus)
     band = score_by_length(metric, lengths, [metric.counts(evaluation.items)])

@@ -86,7 +86,9 @@ def _data(sentence: SentenceAttention, kept: int, given: Scores) -> dict[str, An
                 "keys": keys,
                 "layer": sentence.default_layer(kind),
                 "heads": weights.shape[1],
-                "scores": {name: np.nan_to_num(x).round(3).tolist() for name, x in scores.items()},
+                "scores": {
+                    name: np.ma.masked_invalid(x.round(3)).tolist() for name, x in scores.items()
+                },
                 "kept": places.shape[-1],
                 "share": float(np.abs(largest).sum() / max(np.abs(weights).sum(), 1e-30)),
                 "top": top,

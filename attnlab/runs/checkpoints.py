@@ -12,7 +12,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from ml_collections import ConfigDict
 
+from attnlab.data.pairs import Pair
+from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
 from attnlab.runs.pytrees import read_pytree, write_pytrees
 from attnlab.runs.workdir import COMMITTED, Workdir
@@ -176,9 +179,10 @@ def load_params(
     if damaged := [str(error) for step, error in skipped.items() if step in workdir.steps()]:
         log.warning("%s Using %s instead.", " ".join(damaged), used)
     elif deleted := [step for step in ranked[:count] if step not in (*stored, *skipped)]:
-        raise UserError(
-            f"{workdir} did not keep {_in_words(deleted)}, so it lacks the {count} best "
-            f"checkpoints. Take fewer, or the last ones with --checkpoint=last."
+        log.warning(
+            "Using %s, as %s did not keep %s, which scored better. Training with "
+            "train.keep_best=%d keeps the best.",
+            *(used, workdir, _in_words(deleted), count),
         )
     elif count > 1:
         log.info("Using %s.", used)
@@ -292,3 +296,20 @@ def _remove_leftovers(workdir: Workdir) -> None:
 
 def _none_left(error: DamagedCheckpointError) -> UserError:
     return UserError(f"{error} No other can be read either. Restore the workdir from a copy.")
+
+
+def save_model(
+    workdir: Workdir,
+    config: ConfigDict,
+    vocabulary: Vocabulary,
+    params: Mapping[str, Any],
+    plugins: Sequence[Path] = (),
+    splits: dict[str, list[Pair]] | None = None,
+) -> None:
+    """A whole workdir for weights that were not trained in it. The caller holds its lock."""
+    workdir.claim()
+    workdir.write_data(vocabulary, splits or {}, {})
+    workdir.write_plugins(plugins)
+    workdir.write_config(config)
+    workdir.update_manifest(weights_only=True)
+    save(workdir, History(), {"params": {name: np.asarray(x) for name, x in params.items()}})

@@ -20,10 +20,12 @@ from attnlab.config.layers import (
 from attnlab.config.parts import Choices, Parts
 from attnlab.config.presets import read_config_file
 from attnlab.config.resolve import completed, parse_value
-from attnlab.data.builtin import has_weights, is_task, longest_example
-from attnlab.data.corpora import is_text_file
+from attnlab.config.settings import corpus_kind
+from attnlab.data.builtin import has_weights, is_task, longest_example, task_of
+from attnlab.data.corpora import holds_documents
 from attnlab.errors import UserError, place_in_plugin
 from attnlab.models.build import CHOICES, all_settings, build_graph
+from attnlab.runtime.compilation_cache import reused
 
 _TOKENIZERS = [f"data.{side}tokenizer" for side in ("", "source_", "target_")]
 _FOR_WEIGHTED_TASKS = dict.fromkeys(_TOKENIZERS, "whitespace") | {"train.metric": "accuracy"}
@@ -81,13 +83,34 @@ def resolve_stored(config: ConfigDict, choices: Choices = CHOICES) -> Config:
 
 def _fitted_to_corpus(config: Config) -> Config:
     corpus, implied = str(config.data.train), dict[str, Any]()
+    needs: dict[str, Any] = {"model.labels": task_of(corpus).labels} if corpus else {}
     if has_weights(corpus):  # its symbols are the tokens, and only some can be predicted
-        for key, value in layer(config).items():
-            if value not in (None, needed := _FOR_WEIGHTED_TASKS.get(key, value)):
-                raise UserError(f"{key}={value!r} cannot take effect: {corpus} needs {needed}.")
-        config = override(config, _FOR_WEIGHTED_TASKS, Origin.PRESET)
+        needs |= _FOR_WEIGHTED_TASKS | (
+            {"model.encoder.kind": "none"} if needs["model.labels"] else {}
+        )
+    for key, value in layer(config).items():
+        if value not in (None, needed := needs.get(key, value)):
+            raise UserError(f"{key}={value!r} cannot take effect: {corpus} needs {needed}.")
+    config = override(config, needs, Origin.PRESET)
+    if config.model.labels != task_of(corpus).labels or (
+        config.model.labels and config.model.encoder.kind != "none"
+    ):
+        raise UserError(
+            f"Only a model that was trained on a task with labels goes on with one. Train a new "
+            f"model on {corpus}."
+        )
     if config.data.running_text is None:
-        implied["data.running_text"] = config.model.encoder.kind == "none" and is_text_file(corpus)
+        is_text = config.model.encoder.kind == "none" and holds_documents(corpus, config.data)
+        if is_text is None:
+            raise UserError(
+                f"{corpus} could hold pairs or documents, and a decoder-only model reads both. Say "
+                f"which: --config.data.running_text=False for pairs, or =True for documents."
+            )
+        implied["data.running_text"] = is_text
+    if config.data.pretrained_tokenizer and implied.get(
+        "data.running_text", config.data.running_text
+    ):
+        config = override(config, {"model.hide_special_tokens": True}, Origin.DEFAULT)
     if is_task(corpus) and (
         config.data.max_length is None or origins(config)["data.max_length"] < Origin.STORED
     ):
@@ -102,6 +125,11 @@ def _fitted_to_corpus(config: Config) -> Config:
 
 def unread_settings(config: ConfigDict, choices: Choices = CHOICES) -> list[str]:
     """Those of a resolved config that have no effect. It builds the model and the optimizer."""
+    values = flatten(config) | {"seed": 0, "train.learning_rate": 0}
+    return reused(("unread", str(values), *choices), lambda: _unread_settings(config, choices))
+
+
+def _unread_settings(config: ConfigDict, choices: Choices) -> list[str]:
     parts = parts_of(config, choices)
     graph = build_graph(config, None, config.data.vocab_size, parts)
     try:
@@ -109,11 +137,11 @@ def unread_settings(config: ConfigDict, choices: Choices = CHOICES) -> list[str]
             parts.constructors(choice, config)[0]()
     except ValueError as error:
         raise UserError(f"{place_in_plugin(error)}{error}") from error
-    known, other_corpus = parts.known(), "pairs" if config.data.running_text else "text"
+    known, corpus = parts.known(), corpus_kind(config)
 
     def is_read(key: str) -> bool:
         setting, followers = known[key], [k for k, one in known.items() if one.leader == key]
-        if setting.corpus == other_corpus or (setting.needs and not setting.needs[0](config)):
+        if setting.corpus not in (None, corpus) or (setting.needs and not setting.needs[0](config)):
             return False
         if key == "train.buckets":
             return not graph.takes_packed_rows
@@ -136,13 +164,14 @@ def no_effect(config: ConfigDict, key: str, choices: Choices = CHOICES) -> UserE
     parts = parts_of(config, choices)
     known, last = parts.known(), key.rpartition(".")[2]
     followers = [other for other, setting in known.items() if setting.leader == key]
-    own = [other for other, (_, keyword) in parts.owners.items() if keyword == last]
-    corpus = known[key].corpus
-    if corpus and (corpus == "text") != config.data.running_text:
+    own = [
+        other for other, (_, keyword) in parts.owners.items() if keyword == last and other != key
+    ]
+    if (corpus := known[key].corpus) and corpus != corpus_kind(config):
         remedy = f"It needs {_CORPUS_NEEDS[corpus]}."
-    elif needs := known[key].needs:
+    elif (needs := known[key].needs) and not needs[0](config):
         remedy = f"It needs {needs[1]}."
-    elif others := followers or [other for other in own if other != key]:
+    elif others := followers or own * (key in all_settings()):
         remedy = f"Set {' or '.join(others)} instead."
     elif change := next((c for c in _changes(key, choices) if _reads(config, c, key, choices)), {}):
         needed = (f"{k}={value}" for k, value in change.items() if config[k] != value)

@@ -1,4 +1,4 @@
-"""Reads what earlier formats stored in today's terms. docs/workdirs.md lists the steps."""
+"""Reads what earlier formats stored in today's terms. docs/internals.md lists the steps."""
 
 import contextlib
 import functools
@@ -64,7 +64,25 @@ def _from_format_2(config: ConfigDict) -> dict[str, Any]:
     if "transformer" in halves and model.transformer.positions == "learned":
         tables.append(model.transformer.max_positions)
     outgrown = any(rows < training_length(config) for rows in tables)
-    return {"data.keep_overlap": True, "model.share_last_position": outgrown}
+    changes: dict[str, Any] = {"data.keep_overlap": True, "model.share_last_position": outgrown}
+    if is_import(config):
+        return changes | {"data.hold_out_share": None}
+    return changes | {"data.paragraphs": config.data.running_text}
+
+
+def read_stamp(workdir: Workdir) -> dict[str, Any]:
+    """Formats 1 and 2 sum up a text in other terms than pairs."""
+    stamp = workdir.read_stamp()
+    if "sequences" in (old := stamp.get("summary", {})):
+        stamp["summary"] = {
+            **{key: old[key] for key in ("held_out", "characters", "edges")},
+            "max_length": 0,
+            "pairs": dict.fromkeys(old["characters"], old["sequences"]),
+            "lengths": [{"total": 0}, {"total": old["tokens"]}],
+            "unknown": [0, old["unknown"]],
+            "vocabulary": [old["vocabulary"]],
+        }
+    return stamp
 
 
 def _origins_in(commands: list[dict[str, Any]]) -> dict[str, Any]:

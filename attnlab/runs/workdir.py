@@ -1,4 +1,4 @@
-"""The files of a run. docs/workdirs.md describes the format."""
+"""The files of a run. docs/internals.md describes the format."""
 
 import contextlib
 import importlib.metadata
@@ -101,6 +101,14 @@ class Workdir:
                         (self.path / ".lock").unlink()
                         for folder in made:
                             folder.rmdir()
+
+    @contextlib.contextmanager
+    def locked_for_a_model(self) -> Iterator[None]:
+        self.require_ours_or_free()
+        with self.locked():
+            if self.steps():
+                raise UserError(f"{self} already holds a model. Choose another workdir.")
+            yield
 
     def require_lock(self) -> None:
         if self._lease:

@@ -1,13 +1,45 @@
-"""Turns on JAX's persistent cache, so that a repeated command compiles nothing."""
+"""Keeps what is compiled: on disk for a repeated command, and in memory for a study's runs."""
 
 import contextlib
+import contextvars
+import functools
 import os
 import platform
 import re
 import zlib
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
+from typing import Any, TypeVar
+
+Made = TypeVar("Made")
 
 _MOST_BYTES = 2**30
+_kept: contextvars.ContextVar[dict[Hashable, Any]] = contextvars.ContextVar("kept")
+
+
+@functools.lru_cache(16)
+def _store(shape: str) -> dict[Hashable, Any]:
+    return {}
+
+
+@contextlib.contextmanager
+def reusing(shape: str) -> Iterator[None]:
+    """The caller promises that the code and the settings are the same whenever `shape` is.
+
+    Only the seed and the learning rate may differ. A blank one promises nothing.
+    """
+    token = _kept.set(_store(shape) if shape else {})
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+
+
+def reused(key: Hashable, make: Callable[[], Made]) -> Made:
+    """`make()`, or under `reusing` what it gave before."""
+    if key not in (kept := _kept.get({})):
+        kept[key] = make()
+    return kept[key]
 
 
 def use_compilation_cache() -> None:

@@ -7,14 +7,13 @@ from jaxtyping import Array, Bool, Float, Int
 from attnlab.batch import END, PAD
 from attnlab.search.options import SearchOptions
 
-_BLOCK = 128
-
 
 def candidates(
     log_probs: Float[Array, "batch beam vocab"],
     tokens: Int[Array, "batch beam capacity"],
     time: Int[Array, "batch"],
     forced: Int[Array, "batch"],
+    prompted: Int[Array, "batch"],
     options: SearchOptions,
 ) -> tuple[Float[Array, "batch beam candidates"], Int[Array, "batch beam candidates"]]:
     """The log-probabilities and ids of at least those tokens that search could choose next.
@@ -23,32 +22,21 @@ def candidates(
     `forced` is the token that each row must take, or PAD if it is free. It overrules all else.
     """
     time, forced, vocab = time[:, None, None], forced[:, None, None], log_probs.shape[-1]
+    min_time = prompted[:, None, None] + options.min_length * bool(options.ends)
     blocks_repeats = 0 < options.no_repeat_ngram <= tokens.shape[-1]
     ids = jnp.broadcast_to(jnp.arange(vocab), log_probs.shape)
-    if not (options.sample or blocks_repeats) and vocab > (count := options.width + 2):
-        ids = _likeliest(log_probs, count)  # two more, as PAD and END may be banned
+    if not (options.sample or blocks_repeats) and vocab > (
+        count := options.width + 1 + max(len(options.ends), 1)
+    ):
+        # More than the beam, as PAD and the ends may be banned. XLA's fast top-k needs two axes.
+        ids = jax.lax.top_k(log_probs.reshape(-1, vocab), count)[1].reshape(*ids.shape[:2], count)
         ids = jnp.where(forced == PAD, ids, jnp.where(jnp.arange(count) == 0, forced, PAD))
         log_probs = jnp.take_along_axis(log_probs, ids, axis=-1)
-    banned = (ids == PAD) | ((ids == END) & (time < options.min_length))
+    banned = (ids == PAD) | (jnp.isin(ids, jnp.array([END, *options.ends])) & (time < min_time))
     if blocks_repeats:
         banned |= _repeats(tokens, time, options.no_repeat_ngram, vocab) | (log_probs == -jnp.inf)
         banned &= ~(banned.all(axis=-1, keepdims=True) & (ids == END))  # leave a way out
     return jnp.where(jnp.where(forced == PAD, banned, ids != forced), -jnp.inf, log_probs), ids
-
-
-def _likeliest(log_probs: Float[Array, "*shape vocab"], count: int) -> Int[Array, "*shape count"]:
-    """Top-k in two stages: the k best tokens lie in the k blocks with the highest maxima."""
-    *shape, vocab = log_probs.shape
-    rows = log_probs.reshape(-1, vocab)  # XLA's fast top-k on a CPU needs two axes
-    if vocab <= count * _BLOCK:
-        return jax.lax.top_k(rows, count)[1].reshape(*shape, count)
-    padded = jnp.pad(rows, [(0, 0), (0, -vocab % _BLOCK)], constant_values=-jnp.inf)
-    blocks = padded.reshape(len(rows), -1, _BLOCK)
-    best = jax.lax.top_k(blocks.max(axis=-1), count)[1]
-    inside = jnp.take_along_axis(blocks, best[..., None], axis=1).reshape(len(rows), -1)
-    block, offset = jnp.divmod(jax.lax.top_k(inside, count)[1], _BLOCK)
-    ids = jnp.take_along_axis(best, block, axis=1) * _BLOCK + offset
-    return jnp.where(ids < vocab, ids, PAD).reshape(*shape, count)
 
 
 def _repeats(

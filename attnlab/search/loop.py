@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attnlab.batch import END, PAD, START, UNKNOWN
+from attnlab.batch import PAD, START, UNKNOWN
 from attnlab.search.choices import extend_beam, reorder_state, sample
 from attnlab.search.constraints import candidates
 from attnlab.search.options import SearchOptions
@@ -104,9 +104,9 @@ def advance(
         previous = jnp.where(time[:, None] > 0, beam.tokens[rows[:, 0], :, time - 1], START)
         log_probs, state = jax.vmap(step, out_axes=(1, 0))(state, previous.T)
         forced = requests.prefixes[rows[:, 0], time]
-        if options.running_text:
+        if not options.writes_unknown:
             log_probs = log_probs.at[..., UNKNOWN].set(-jnp.inf)
-        allowed, ids = candidates(log_probs, beam.tokens, time, forced, options)
+        allowed, ids = candidates(log_probs, beam.tokens, time, forced, requests.prompted, options)
         parents = jnp.broadcast_to(jnp.arange(width), (batch, width))
         if options.sample:
             picks = sample(allowed, _sampling_keys(options.seed, requests.numbers, time), options)
@@ -151,7 +151,7 @@ def _append(
 ) -> Beam:
     tokens = jnp.where(beam.growing, tokens, PAD)
     log_probs = jnp.where(beam.growing, log_probs, 0)
-    ends = jnp.isin(tokens, jnp.array([END, *options.other_ends])) & (not options.running_text)
+    ends = jnp.isin(tokens, jnp.array(options.ends, jnp.int32))
     now = jnp.arange(beam.tokens.shape[-1]) == time[:, None, None]
     return Beam(
         tokens=jnp.where(now, tokens[..., None], beam.tokens),

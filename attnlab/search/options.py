@@ -5,6 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from attnlab.batch import END
 from attnlab.config.resolve import checked
 from attnlab.config.settings import MAX_BEAM, MAX_TOKENS, SETTINGS, Setting
 from attnlab.errors import UserError, did_you_mean
@@ -49,9 +50,8 @@ class SearchOptions:
     top_k: int
     top_p: float
     seed: int
-    # In running text the end token only ends a paragraph, and the unknown one is never written.
-    running_text: bool = False
-    other_ends: tuple[int, ...] = ()  # tokens that end an output, as the end token does
+    ends: tuple[int, ...] = (END,)  # the tokens that end an output
+    writes_unknown: bool = True
 
     @property
     def width(self) -> int:

@@ -10,12 +10,13 @@ from ml_collections import ConfigDict
 from attnlab.attention.multi_head import depends_on_distance_alone
 from attnlab.config import inherit
 from attnlab.config.layers import Origin, layer, origins, override, with_origin
+from attnlab.config.settings import corpus_kind
 from attnlab.data.pairs import Pair
 from attnlab.errors import UserError
 from attnlab.evaluation.evaluate import TOO_SHORT_FOR_BLEU, units_of
 from attnlab.evaluation.metrics import Bleu, metrics_for
-from attnlab.models.graph import Params
 from attnlab.models.build import all_settings, build_graph
+from attnlab.models.graph import Params
 from attnlab.runs.checkpoints import load_history
 from attnlab.runs.config import parts_of, require_effect, resolve, resolve_stored, with_defaults
 from attnlab.runs.migrations import read_config, read_params
@@ -48,7 +49,7 @@ def configure(
     if needs_effect:
         require_effect(config, CHOICES)
     _warn_of_absolute_positions(config)
-    if config.train.metric not in (offered := metrics_for(config.data.running_text)):
+    if config.train.metric not in (offered := metrics_for(corpus_kind(config))):
         raise UserError(
             f"For this kind of corpus, train.metric must be one of {', '.join(offered)}, not "
             f"{config.train.metric}."
@@ -143,10 +144,10 @@ def _resumed(config: ConfigDict, workdir: Workdir, plugins: Sequence[Path]) -> C
     new, old = ([p.read_bytes() for p in paths] for paths in (plugins, workdir.plugin_copies()))
     require_same_content(["plugins"] * (new != old), workdir)
     stored = read_config(workdir)
-    if inherit.is_import(stored):
+    if inherit.is_import(stored) or workdir.manifest().get("weights_only"):
         raise UserError(
-            f"{workdir} holds an imported model. To fine-tune it, choose another --workdir and "
-            f"add --config.train.init_from={workdir}."
+            f"{workdir} holds an imported or saved model. To fine-tune it, choose another "
+            f"--workdir and add --config.train.init_from={workdir}."
         )
     stored = with_origin(resolve_stored(stored, CHOICES), layer(stored), Origin.USER)
     known = parts_of(stored, CHOICES).known()

@@ -20,7 +20,8 @@ from attnlab.data.builtin import token_weights
 from attnlab.errors import Interrupted, UserError
 from attnlab.evaluation.evaluate import evaluate, examples_of
 from attnlab.evaluation.metrics import METRICS, format_score
-from attnlab.inference.loading import make_model
+from attnlab.inference.compiled import Compiled
+from attnlab.model import Model
 from attnlab.runs import checkpoints
 from attnlab.runs.metrics_log import MetricsLog, NoLog
 from attnlab.runtime import hosts
@@ -114,7 +115,7 @@ class Trainer:
         self._step = configured_step(
             self._train, run.config.seed, run.graph, run.optimizer, self.mesh
         )
-        self.model = make_model(run.config, run.data.vocabulary, [run.graph], [])
+        self.model = Model(run.config, run.data.vocabulary, Compiled([run.graph], []))
 
     def finished(self) -> str | None:
         """The setting that ends the run for good, if one does."""
@@ -240,11 +241,12 @@ class Trainer:
     def _evaluate(self, metrics: MetricsLog, on_schedule: bool) -> None:
         """An evaluation that is not on schedule neither uses up patience nor restores it."""
         history, metric = self.history, self._train.metric
-        self.model.engine.use([fetch(self._state.params)])
-        dev, lexicon = self._run.data.splits["dev"], self._run.config.data.lexicon
-        examples = examples_of(dev, lexicon, self._train.dev_items)
+        self.model.compiled.use([fetch(self._state.params)])
+        examples = examples_of(
+            self._run.data.splits["dev"], self._run.config.data, self._train.dev_items
+        )
         scores = evaluate(self.model, examples, search_options()).metrics
-        self.model.engine.use([])  # frees the devices of that copy
+        self.model.compiled.use([])  # frees the devices of that copy
         self._require_finite(scores["loss"])
         names = ["loss", *(name for name in METRICS.names() if name in scores)]
         metrics.write("dev", history.step, {name: scores[name] for name in names})

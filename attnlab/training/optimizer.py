@@ -4,6 +4,7 @@ import fnmatch
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
@@ -45,6 +46,55 @@ class AdamW(Optimizer):
         return optax.adamw(learning_rate, *self._adam, weight_decay=self._decay, mask=matrices)
 
 
+@register_optimizer("muon")
+class Muon(Optimizer):
+    """Muon (Jordan et al., 2024) for the kernels of the layers, and AdamW for all else.
+
+    update = 0.2 sqrt(longer side) x the orthogonal matrix nearest to the Nesterov momentum
+
+    That is about as large as AdamW's update, so both share the rate and the weight decay.
+    """
+
+    def __init__(
+        self, *, adam_b1: float, adam_b2: float, adam_epsilon: float, weight_decay: float
+    ) -> None:
+        self._adam, self._decay = (adam_b1, adam_b2, adam_epsilon), weight_decay
+
+    def __call__(
+        self, learning_rate: optax.Schedule, matrices: Mapping[str, bool]
+    ) -> optax.GradientTransformation:
+        muon = optax.chain(optax.trace(0.95, nesterov=True), optax.stateless(_orthogonalised))
+        rules = {"muon": muon, "adam": optax.scale_by_adam(*self._adam)}
+        labels = {n: "muon" if matrices[n] and n.endswith("kernel") else "adam" for n in matrices}
+        return optax.chain(
+            optax.partition(rules, labels),
+            optax.add_decayed_weights(self._decay, matrices),
+            optax.scale_by_learning_rate(learning_rate),
+        )
+
+
+def _orthogonalised(updates: Any, params: Any) -> Any:
+    """Five Newton-Schulz steps. Matrices of one shape take them together, which compiles sooner."""
+    leaves, structure = jax.tree.flatten(updates)
+    flat = [leaf.reshape(-1, leaf.shape[-1]) for leaf in leaves]
+    wide = [x.T if len(x) > x.shape[1] else x for x in flat]
+    for shape in dict.fromkeys(x.shape for x in wide):
+        members = [at for at, x in enumerate(wide) if x.shape == shape]
+        x = jnp.stack([wide[at] for at in members])
+        x /= jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-7
+        for _ in range(5):
+            square = _product(x, x.mT)
+            x = 3.4445 * x + _product(-4.775 * square + 2.0315 * _product(square, square), x)
+        for at, one in zip(members, 0.2 * shape[1] ** 0.5 * x, strict=True):
+            leaves[at] = (one if shape == flat[at].shape else one.T).reshape(leaves[at].shape)
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """Without the barrier, XLA on a CPU fuses these products into slow loops."""
+    return jax.lax.optimization_barrier(left @ right)
+
+
 def make_schedule(train: ConfigDict, peak: Any = None) -> optax.Schedule:
     """The rate of the update after `step` earlier ones. Neither the first nor the last is 0."""
     peak, warmup = train.learning_rate if peak is None else peak, train.warmup_steps
@@ -53,6 +103,7 @@ def make_schedule(train: ConfigDict, peak: Any = None) -> optax.Schedule:
         "linear": optax.linear_schedule(peak, 0, remaining),
         "cosine": optax.cosine_decay_schedule(peak, remaining),
         "inverse_sqrt": lambda since: peak * jnp.sqrt(max(warmup, 1) / (warmup + since + 1)),
+        "wsd": lambda since: peak * jnp.clip((remaining - since) / max(train.steps / 5, 1), 0, 1),
         "constant": optax.constant_schedule(peak),
     }[train.schedule]
     return optax.join_schedules([lambda step: peak * (step + 1) / max(warmup, 1), decay], [warmup])
@@ -85,13 +136,8 @@ def make_optimizer(
     def trained(tree: Mapping[str, Any]) -> dict[str, Any]:
         return {name: leaf for name, leaf in tree.items() if name not in frozen}
 
-    def clipped(gradients: Any, params: Any) -> Any:
-        """By one factor, which XLA fuses into the update. Optax's division makes a copy."""
-        factor = jnp.minimum(1, train.clip_norm / optax.tree.norm(gradients))
-        return optax.tree.scale(factor, gradients)
-
     def with_peak(peak: Any) -> optax.GradientTransformation:
-        clip = optax.stateless(clipped) if train.clip_norm else optax.identity()
+        clip = optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity()
         return optax.chain(clip, construct()(make_schedule(train, peak), trained(matrices)))
 
     def update(gradients: Any, state: Any, params: Any, peak: Any = None) -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import logging
+import shutil
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,23 @@ from ml_collections import ConfigDict
 
 from attnlab.config.layers import layer
 from attnlab.config.settings import SETTINGS
-from attnlab.data.corpora import corpus_stamp
+from attnlab.data.corpora import SIDES, corpus_stamp
 from attnlab.data.pairs import Pair
 from attnlab.data.prepare import Preparation
-from attnlab.data.prepare_text import TextPreparation, TextSummary
 from attnlab.data.summary import Summary
 from attnlab.data.token_store import Selection, Sequences, map_tokens
-from attnlab.data.vocabulary import Vocabulary
+from attnlab.data.vocabulary import Vocabulary, pretrained_file
 from attnlab.errors import UserError
 from attnlab.models.graph import GraphDefinition
+from attnlab.runs.migrations import read_stamp
 from attnlab.runs.workdir import Workdir
+from attnlab.runtime.compilation_cache import reused
 from attnlab.runtime.storage import local_copy, locate, open_buffered, remove_folder, staged
 from attnlab.training.configuring import parent_hashes, require_same_content
 
 log = logging.getLogger(__name__)
 
+_SENTENCEPIECE = "data.source_sentencepiece_model", "data.target_sentencepiece_model"
 _SPLITS = ("train", "dev", "test")
 
 
@@ -34,7 +37,7 @@ class PreparedData:
     source: Sequences  # empty for a language model
     target: Sequences
     splits: dict[str, list[Pair]]  # "dev", and "test" if there is one
-    summary: Summary | TextSummary
+    summary: Summary
 
 
 def prepare_data(config: ConfigDict, workdir: Workdir) -> PreparedData:
@@ -43,13 +46,25 @@ def prepare_data(config: ConfigDict, workdir: Workdir) -> PreparedData:
     inputs = input_hashes(config, resumes)
     if resumes:
         _require_same_inputs(inputs, workdir)
-    if _is_current(workdir.read_stamp(), data, None if resumes else inputs) and (
+    if _is_current(read_stamp(workdir), data, None if resumes else inputs) and (
         found := open_prepared(workdir)
     ):
         log.info("Reusing the prepared data.")
         return found
 
-    preparation = preparation_of(data)
+    sibling = reused("prepared", lambda: workdir)  # an earlier run of a study, on the same data
+    is_alike = not (resumes or workdir.is_remote) and _is_current(read_stamp(sibling), data, inputs)
+    if is_alike and (found := open_prepared(sibling)):
+        workdir.claim()
+        workdir.write_stamp({})
+        shutil.copytree(
+            sibling.prepared, workdir.prepared, ignore=lambda *_: ["stamp.json"], dirs_exist_ok=True
+        )
+        workdir.write_data(found.vocabulary, found.splits, sibling.hashes())
+        workdir.write_stamp(sibling.read_stamp())
+        return found
+
+    preparation = Preparation(data)
     hashes = preparation.hashes | inputs
     if resumes:
         _require_same_inputs(hashes, workdir)
@@ -80,10 +95,6 @@ def prepare_data(config: ConfigDict, workdir: Workdir) -> PreparedData:
     return found
 
 
-def preparation_of(data: ConfigDict) -> Preparation | TextPreparation:
-    return TextPreparation(data) if data.running_text else Preparation(data)
-
-
 def _given(data: ConfigDict) -> list[str]:
     return [name for name in _SPLITS if data[name]]
 
@@ -111,15 +122,18 @@ def input_hashes(config: ConfigDict, resumes: bool = False) -> dict[str, str]:
         is_named = "train.init_from" in layer(config) and parent.steps()
         return parent_hashes(parent) if is_named or not resumes else {}
     hashes = {}
-    for key in ("data.source_sentencepiece_model", "data.target_sentencepiece_model"):
-        if (path := locate(config[key])).is_file():
+    paths = {key: locate(config[key]) for key in _SENTENCEPIECE}
+    if name := config.data.pretrained_tokenizer:
+        paths["data.pretrained_tokenizer"] = locate(name) if resumes else pretrained_file(name)
+    for key, path in paths.items():
+        if path.is_file():
             with open_buffered(path) as file:
                 hashes[key] = hashlib.file_digest(file, "sha256").hexdigest()
     return hashes
 
 
 def _is_current(stamp: dict[str, Any], data: ConfigDict, inputs: dict[str, str] | None) -> bool:
-    if "summary" not in stamp or ("pairs" not in stamp["summary"]) != data.running_text:
+    if "summary" not in stamp or bool(stamp["summary"].get("characters")) != data.running_text:
         return False
     for key, value in _settings(data).items():  # one that is newer than the stamp is as it was
         if stamp["settings"].get(key, value) != value:
@@ -141,18 +155,15 @@ def _is_current(stamp: dict[str, Any], data: ConfigDict, inputs: dict[str, str] 
 
 
 def open_prepared(workdir: Workdir) -> PreparedData | None:
-    facts, vocabulary = workdir.read_stamp()["summary"], workdir.read_vocabulary()
-    summary = Summary(**facts) if "pairs" in facts else TextSummary(**facts)
+    summary, vocabulary = Summary(**read_stamp(workdir)["summary"]), workdir.read_vocabulary()
     with local_copy(workdir.prepared) as folder:  # a mapping outlasts its file's name
-        if isinstance(summary, Summary):
-            names, count = summary.pairs, summary.pairs["train"]
-            source = map_tokens(folder / "source", vocabulary.source.size, count)
-        else:
-            names, count, source = summary.characters, summary.sequences, Sequences.of([])
-        target = map_tokens(folder / "target", vocabulary.target.size, count)
+        source, target = (
+            map_tokens(folder / side, getattr(vocabulary, side).size, count)
+            for side, count in zip(SIDES, summary.sequences, strict=True)
+        )
     if source is None or target is None:
         return None
-    splits = {name: workdir.read_split(name) for name in names if name != "train"}
+    splits = {name: workdir.read_split(name) for name in summary.pairs if name != "train"}
     return PreparedData(vocabulary, source, target, splits, summary)
 
 
@@ -160,7 +171,7 @@ def within_reach(data: PreparedData, window: int, graph: GraphDefinition) -> Pre
     """Without the training pairs whose target is longer than the model can write."""
     if graph.longest_output(0) is None:
         return data
-    if isinstance(data.summary, TextSummary):
+    if data.summary.characters:
         if graph.longest_output(0) < window:
             raise UserError(
                 f"This decoder writes at most {graph.longest_output(0)} tokens without a "

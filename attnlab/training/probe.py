@@ -17,9 +17,10 @@ from attnlab.batch import END, UNKNOWN, Batch, fill_rows
 from attnlab.config.layers import override
 from attnlab.config.resolve import names_in
 from attnlab.evaluation.evaluate import evaluate, examples_of
-from attnlab.inference.loading import make_model
-from attnlab.models.graph import GraphDefinition
+from attnlab.inference.compiled import Compiled
+from attnlab.model import Model
 from attnlab.models.build import build_graph
+from attnlab.models.graph import GraphDefinition
 from attnlab.runs.checkpoints import load_history, load_params
 from attnlab.runs.config import parts_of
 from attnlab.runs.workdir import Workdir
@@ -80,7 +81,7 @@ def _updates(config: ConfigDict, graph: GraphDefinition, params: dict[str, Any])
     def run(own: Any) -> jax.Array:
         def update(state: Any, step: jax.Array) -> Any:
             gradients = jax.tree.map(lambda x: jnp.sin(x + step), own)
-            return optimizer.update(gradients, state, own, peak=1.0)[::-1]  # type: ignore[call-arg]
+            return optimizer.update(gradients, state, own, peak=1.0)[::-1]
 
         updates = jax.lax.scan(update, optimizer.init(own), jnp.arange(3.0))[1]
         return jnp.hstack(
@@ -105,6 +106,6 @@ def _scores_the_same(workdir: Workdir, config: ConfigDict) -> bool:
     vocabulary = workdir.read_vocabulary()
     graph = build_graph(config, *vocabulary.sizes)
     params = load_params(workdir, graph.shapes, rows[-1]["step"])[1]
-    dev = examples_of(workdir.read_split("dev"), config.data.lexicon, config.train.dev_items)
-    now = evaluate(make_model(config, vocabulary, [graph], [params]), dev, None).metrics
+    dev = examples_of(workdir.read_split("dev"), config.data, config.train.dev_items)
+    now = evaluate(Model(config, vocabulary, Compiled([graph], [params])), dev, None).metrics
     return math.isclose(now["perplexity"], rows[-1]["perplexity"], rel_tol=_TOLERANCE / 10)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import logging
+import os
 import shlex
 import subprocess
 import sys
@@ -12,24 +13,26 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from attnlab.batch import END
 from attnlab.errors import UserError
 from attnlab.evaluation.evaluate import evaluate, examples_of
 from attnlab.reports.report import write_report
 from attnlab.runs.checkpoints import load_params
+from attnlab.runs.config import load_config
 from attnlab.runs.metrics_log import read_metrics
 from attnlab.runs.workdir import Workdir, json_line
 from attnlab.runtime import hosts
+from attnlab.runtime.compilation_cache import reused
 from attnlab.runtime.devices import describe, memory_errors, warn_of_unused_gpu
 from attnlab.runtime.storage import write_atomically
 from attnlab.search.options import search_options
 from attnlab.training.loop import Trainer
+from attnlab.training.optimizer import frozen_names
 from attnlab.training.probe import computes_the_same, probe
 from attnlab.training.setup import Run, set_up
 
 log = logging.getLogger(__name__)
 
-_SCORING = "evaluation", "inference", "search"
+_SCORING = "evaluation", "inference", "search"  # after a change there, a run is scored anew
 _LONG_RUN = 60  # seconds
 TO_SAVE_MEMORY = (
     "Raise train.microbatches, or set model.remat=True, train.dtype=bfloat16 or, on several "
@@ -39,46 +42,74 @@ TO_SAVE_MEMORY = (
 
 
 def train(
+    config: ConfigDict | str | os.PathLike[str], workdir: str | os.PathLike[str]
+) -> dict[str, Any]:
+    """Trains or resumes, and returns the content of `results.json`.
+
+    `config` is a config, a preset's name or a config file.
+    """
+    is_named = isinstance(config, str | os.PathLike)
+    return complete_run(load_config(config) if is_named else config, Workdir(workdir))
+
+
+def complete_run(
     config: ConfigDict,
     workdir: Workdir,
     profile: str | None = None,
     command: list[str] | None = None,
-    is_trial: bool = False,
+    only_trains: bool = False,
 ) -> dict[str, Any]:
-    """Returns the content of `results.json`. `command` is recorded; by default the process's.
+    """As `train`. `command` is recorded; by default the process's.
 
-    A trial, as in tuning, returns its best dev scores instead, and gets no test score or report.
+    With `only_trains`, as in a study, there is no test score and no report. The result then has the
+    best scores on dev under "dev".
     """
     with hosts.contact_errors(), memory_errors(TO_SAVE_MEMORY), set_up(config, workdir) as run:
         warn_of_unused_gpu()
         for line in run.data.summary.lines():
             log.info("%s", line)
-        log.info("Parameters: %s.", f"{run.graph.parameter_count:,}")
+        count, shapes = run.graph.parameter_count, run.graph.shapes
+        frozen = sum(shapes[name].size for name in frozen_names(run.config.train.freeze, shapes))
+        trainable = f", of which {count - frozen:,} are trainable" * bool(
+            frozen or run.config.train.init_from
+        )
+        log.info("Parameters: %s%s.", f"{count:,}", trainable)
         _require_same_code(run)
         trainer = Trainer(run)
         if hosts.is_first() and not trainer.finished():
             origin = {"command": shlex.join(command or sys.argv), "commit": code_commit()}
             workdir.note_command({"step": trainer.history.step, **origin})
         stopped_by = trainer.train(profile)
-        if is_trial:
+        facts = {
+            "step": trainer.history.step,
+            "stopped_by": stopped_by,
+            "metric": run.config.train.metric,
+            "best_step": trainer.history.ranked_steps()[0],
+            "parameters": run.graph.parameter_count,
+            "training_seconds": round(trainer.history.seconds, 1),
+            "device_count": trainer.mesh.size,
+            "devices": describe(trainer.mesh),
+            "precision": run.config.train.precision,
+        }
+        if only_trains:
             dev = {row["step"]: row for row in read_metrics(workdir) if row["split"] == "dev"}
-            return dev[trainer.history.ranked_steps()[0]] | {"stopped_by": stopped_by}
+            return facts | {"dev": dev[facts["best_step"]]}
         results = hosts.gather(workdir.read_results() if workdir.report.exists() else {})[0]
         wanted = {
             "step": trainer.history.step,
             "search": run.config.search.to_dict(),
             "test_items": run.config.train.test_items,
-            "code": code_hash(),
+            "code": code_hash(*_SCORING),
         }
         if any(results.get(k) != v for k, v in wanted.items()):
-            results = _finish(run, trainer, wanted | {"stopped_by": stopped_by})
+            results = _finish(run, trainer, facts | wanted)
     log.info("Report: %s", workdir.report)
     return results
 
 
 def _require_same_code(run: Run) -> None:
     config, workdir = run.config, run.workdir
-    now = hosts.together(lambda: probe(config))
+    now = hosts.together(lambda: reused("probe", lambda: probe(config)))
     if workdir.steps() and not computes_the_same(workdir, config, now):
         raise UserError(
             f"{workdir} was trained with code that computes something else: attnlab, or a module "
@@ -93,32 +124,21 @@ def _finish(run: Run, trainer: Trainer, facts: dict[str, Any]) -> dict[str, Any]
     config, workdir, model = run.config, run.workdir, trainer.model
     (best_step,), params = hosts.together(lambda: load_params(workdir, run.graph.shapes))
     hosts.require_same(best_step, f"Not every host can read the best step in {workdir}.")
-    model.engine.use([params])
+    model.compiled.use([params])
     split, limit = "test", config.train.test_items
     if split not in run.data.splits or limit == 0:
         split, limit = "dev", limit or config.train.dev_items
         log.info("No test set is scored, so the final scores are on dev, which chose the model.")
     options = search_options(config.search)
-    examples = examples_of(run.data.splits[split], config.data.lexicon, limit)
+    examples = examples_of(run.data.splits[split], config.data, limit)
     is_long = trainer.history.seconds > _LONG_RUN
-    if is_long and jax.config.values["jax_compilation_cache_dir"] and not model.running_text:
+    if is_long and jax.config.values["jax_compilation_cache_dir"] and not model.requests.is_text:
         # The first `translate` of a short line then finds its programs in the compilation cache.
-        model.engine.search([[END]], options)
-    model.engine.precision = "highest"  # as in `attnlab evaluate`
+        model.search_ids(["a"], options)
+    model.compiled.precision = "highest"  # as in `attnlab evaluate`
     log.info("Scoring step %d on %s items of %s.", best_step, f"{len(examples):,}", split)
     evaluation = evaluate(model, examples, options, verbose=True)
-    results = {
-        "split": split,
-        **evaluation.metrics,
-        **facts,
-        "metric": config.train.metric,
-        "best_step": best_step,
-        "parameters": run.graph.parameter_count,
-        "training_seconds": round(trainer.history.seconds, 1),
-        "device_count": trainer.mesh.size,
-        "devices": describe(trainer.mesh),
-        "precision": config.train.precision,
-    }
+    results = {"split": split, **evaluation.metrics, **facts, "best_step": best_step}
 
     def write() -> None:
         for last in workdir.commands()[-1:]:
@@ -147,10 +167,10 @@ def code_commit() -> str | None:
 
 
 @functools.cache
-def code_hash() -> str:
-    """Of the source that scores a trained model. After a change, a finished run is scored anew."""
+def code_hash(*packages: str) -> str:
+    """Of attnlab's source in these folders."""
     root, digest = Path(__file__).resolve().parents[1], hashlib.sha256()
-    for package in _SCORING:
+    for package in packages:
         for path in sorted((root / package).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:16]

@@ -17,11 +17,11 @@ from attnlab.config.layers import Origin, flatten, layer, origins, override
 from attnlab.data.builtin import is_task
 from attnlab.data.prepare import length_ratio
 from attnlab.errors import UserError, place_in_plugin
-from attnlab.models.graph import GraphDefinition
 from attnlab.models.build import build_graph
+from attnlab.models.graph import GraphDefinition
 from attnlab.runs.config import parts_of, resolve_stored
 from attnlab.runs.migrations import read_config
-from attnlab.runs.plugins import run_stored_plugins
+from attnlab.runs.plugins import run_plugin
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime import hosts
 from attnlab.runtime.devices import total_memory
@@ -113,7 +113,7 @@ def _set_up(given: ConfigDict, workdir: Workdir) -> Run:
 
 def _fitted_to_data(config: ConfigDict, data: PreparedData) -> ConfigDict:
     """A new run's, with a metric that can work and enough learned positions."""
-    if is_task(config.data.train) and getattr(data.summary, "dropped", {}).get("long"):
+    if is_task(config.data.train) and data.summary.dropped.get("long"):
         raise UserError(
             f"data.max_length={config.data.max_length} would drop the longer examples of "
             f"{config.data.train}. Drop that setting, or give the task a smaller size."
@@ -122,7 +122,7 @@ def _fitted_to_data(config: ConfigDict, data: PreparedData) -> ConfigDict:
     graph = build_graph(config, *data.vocabulary.sizes)
     if not graph.max_positions:
         return config
-    needed = _longest(config, data, graph.has_encoder)
+    needed = _longest(config, data, graph.reads_source_first)
     wider = {key: max(config[key], needed) for key in _TABLES}
     config = override(config, wider, Origin.DEFAULT)
     if (rows := build_graph(config, *data.vocabulary.sizes).max_positions or needed) < needed:
@@ -136,7 +136,7 @@ def _fitted_to_data(config: ConfigDict, data: PreparedData) -> ConfigDict:
     return config
 
 
-def _longest(config: ConfigDict, data: PreparedData, has_encoder: bool) -> int:
+def _longest(config: ConfigDict, data: PreparedData, joined: bool) -> int:
     """The most positions that the model reads at once, in any split."""
     if config.data.running_text:
         return config.data.window
@@ -144,7 +144,7 @@ def _longest(config: ConfigDict, data: PreparedData, has_encoder: bool) -> int:
     source, target = data.vocabulary.source, data.vocabulary.target
     for pairs in data.splits.values():
         lengths.append(np.array([[len(source.encode(s)), len(target.encode(t))] for s, t in pairs]))
-    return int(max((own if has_encoder else own.sum(axis=1)).max() for own in lengths))
+    return int(max((own.sum(axis=1) if joined else own).max() for own in lengths))
 
 
 def _make_run(config: ConfigDict, workdir: Workdir, data: PreparedData) -> Run:
@@ -170,7 +170,8 @@ def _require_memory(graph: GraphDefinition) -> None:
 
 
 def _follow(workdir: Workdir) -> Run:
-    run_stored_plugins(workdir, trust_code=True)  # this host's command names them too
+    for copy in workdir.plugin_copies():  # this host's command names them too
+        run_plugin(copy)
     config, data = read_config(workdir), open_prepared(workdir)
     if data is None:
         raise UserError(f"Cannot read the prepared data in {workdir}.")

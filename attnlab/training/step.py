@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 from attnlab.batch import Batch
 from attnlab.models.graph import GraphDefinition, Params
 from attnlab.models.seq2seq import Carry
+from attnlab.runtime.compilation_cache import reused
 from attnlab.runtime.devices import (
     AXIS,
     BY_ROWS,
@@ -167,7 +168,10 @@ def make_train_step(
     # As a program of its own, it is compiled once for all shapes of batch.
     jit = partial(jax.jit, compiler_options=cpu_options())
     outputs = layout, NamedSharding(mesh, WHOLE)
-    programs = within_memory(jit(spread)), jit(update, donate_argnums=0, out_shardings=outputs)
+    programs = reused(
+        "step",
+        lambda: (within_memory(jit(spread)), jit(update, donate_argnums=0, out_shardings=outputs)),
+    )
     return lambda state, batch: take_step(*programs, state, join_rows(batch, mesh), scalars)
 
 

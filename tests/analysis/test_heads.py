@@ -21,13 +21,22 @@ def test_pattern_scores_of_ideal_heads():
     np.testing.assert_array_equal(np.concatenate(list(scores.values())), np.eye(3))
 
 
+def test_patterns_go_by_ids_and_a_layer_without_weights_has_no_entropy():
+    """The bytes of several characters are tokens that may share one label."""
+    weights = np.array([[np.eye(4, k=-1)], [np.zeros((4, 4))]])
+    target = Side("", ["x", "x", "x", "</s>"], [], [5, 6, 7, 1])
+    sentence = SentenceAttention(Side("", [], []), target, {"decoder": weights})
+    assert list(sentence.pattern_scores("decoder")) == ["previous_token"]
+    np.testing.assert_array_equal(sentence.entropy(), [[0], [np.nan]])
+
+
 def test_removing_a_head_equals_zeroing_its_rows_of_the_output_projection():
-    whole, other = model(TRANSFORMER), attnlab.load(TRANSFORMER)
+    whole = model(TRANSFORMER)
     name, size = (
         "decoder.stack.layers.0.cross_attention.output.kernel",
         whole.config.model.features // 4,
     )
-    other._model.engine.use([whole.params | {name: whole.params[name].at[size : 2 * size].set(0)}])
+    other = whole.with_params({name: whole.params[name].at[size : 2 * size].set(0)})
     got = attnlab.load(TRANSFORMER, without_heads=["cross:0.1"]).score(*PAIR).log_prob
     assert got == pytest.approx(other.score(*PAIR).log_prob, abs=1e-5)
     assert abs(got - whole.score(*PAIR).log_prob) > 1e-3

@@ -56,7 +56,8 @@ class Mine(Softmax):
     def __call__(self, scores, mask, distance):
         if self.fault == "crash":
             return scores.nonesuch
-        return super().__call__(scores, mask, distance) / (len(scores) if self.fault == "rows" else 1)
+        weights = super().__call__(scores, mask, distance)
+        return weights / (len(scores) if self.fault == "rows" else 1)
 """
 
 

@@ -20,21 +20,22 @@ def test_shows_what_it_read_dropped_and_found_twice(cli, prepare, tmp_path):
     assert outcome.lines[1:7] == [
         "  'a b' -> 'b a'",
         "  '' -> 'x'",
-        "  'c' -> 'c d'",
-        "Pairs: 3 train, 3 dev.",
+        "  'e e e e e e e e e' -> 'e'",
+        "Pairs: 2 train, 3 dev.",
         "Dropped from train: 1 with a blank side (pair 2).",
         "Dropped from train: 1 over data.max_length=5 tokens (pair 4).",
     ]
-    assert "mean 2.7, median 3, 99% up to 3, longest 3" in outcome.lines[7]
-    assert "2 of 3 dev sources also occur in train, 1 with the same target" in outcome.err
+    assert "mean 3.0, median 3, 99% up to 3, longest 3" in outcome.lines[7]
+    assert "Left out of train: 1 pairs that dev or test has too." in outcome.lines
+    assert "1 of 3 dev sources also occur in train" in outcome.err
 
     workdir = Workdir(tmp_path / "run")
     tokenizer = workdir.read_vocabulary().target
     sides = [
-        map_tokens(workdir.prepared / side, tokenizer.size, 3) for side in ("source", "target")
+        map_tokens(workdir.prepared / side, tokenizer.size, 2) for side in ("source", "target")
     ]
-    pairs = [tuple(tokenizer.decode(side[index]) for side in sides) for index in range(3)]
-    assert pairs == [("a b", "b a"), ("c", "c d"), ("f g", "g f")]
+    pairs = [tuple(tokenizer.decode(side[index]) for side in sides) for index in range(2)]
+    assert pairs == [("a b", "b a"), ("f g", "g f")]
     assert "no checkpoint yet" in cli("translate", f"--workdir={workdir}").refusal
 
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from attnlab.commands import translate
-from attnlab.inference.model import TrainedModel
+from attnlab.model import Model
 from tests.support import LSTM, NO_ATTENTION, TRANSFORMER, finish, start
 
 COMMAND = ("translate", f"--workdir={LSTM}")
@@ -65,9 +65,9 @@ def test_long_lines_and_unknown_symbols_are_named(cli):
 
 def test_a_long_input_is_held_in_chunks_that_change_no_sample(cli, monkeypatch):
     flags, text = (*COMMAND, "--temperature=2", "--max_length=8"), "a b c d\n" * 10
-    whole, sizes, search = cli(*flags, stdin=text).lines, [], TrainedModel.search
+    whole, sizes, search = cli(*flags, stdin=text).lines, [], Model.hypotheses
     monkeypatch.setattr(translate, "CHUNK", 4)
-    monkeypatch.setattr(TrainedModel, "search", lambda *a: (sizes.append(len(a[1])), search(*a))[1])
+    monkeypatch.setattr(Model, "hypotheses", lambda *a: (sizes.append(len(a[1])), search(*a))[1])
     assert cli(*flags, stdin=text).lines == whole
     assert sizes == [4, 4, 2]
 

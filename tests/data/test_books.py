@@ -7,13 +7,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attnlab.data.batching import Cursor, StreamBatcher
-from attnlab.data.corpora import read_text
-from attnlab.data.readers.books import cut_off_end, paragraphs
+from attnlab.data.corpora import open_corpus
+from attnlab.data.hold_out import cut_off_end
+from attnlab.data.pairs import Pair, joined
+from attnlab.data.readers.books import paragraphs
 from attnlab.errors import UserError
-from tests.support import story
+from tests.support import config_of, story
 
 TEXT = ["CHAPTER I", *story(12)]
 WRAPPED = "\n\n".join(textwrap.fill(paragraph, 70) for paragraph in TEXT)
+
+
+def _paragraphs(corpus):
+    data = config_of(model__encoder__kind="none", data__paragraphs=True).data
+    return [row.target for row in open_corpus(corpus, data)]
 
 
 @pytest.mark.parametrize("this", ["THIS", "THE"])
@@ -23,7 +30,7 @@ def test_a_book_as_downloaded(tmp_path, this, pack):
     book = f"\ufeffTitle: X\n\n{start}\n\n\n{WRAPPED}\n\nEnd of the Project Gutenberg EBook of X\n"
     book += f"\n{end}\n\nThe licence.\n"
     (path := tmp_path / "book.txt").write_bytes(pack(2 * book.replace("\n", "\r\n").encode()))
-    assert read_text(str(path), "utf-8") == 2 * TEXT
+    assert _paragraphs(str(path)) == 2 * TEXT
 
 
 @pytest.mark.parametrize(
@@ -45,17 +52,27 @@ def test_lines_that_are_not_wrapped_stay_apart(lines):
 
 
 @pytest.mark.parametrize("name", ["a.txt,b.txt", "pairs.tsv", "cmudict:train"])
-def test_pairs_are_no_running_text(name):
-    with pytest.raises(UserError, match="running text from one file"):
-        read_text(name, "utf-8")
+def test_pairs_are_no_documents(name):
+    with pytest.raises(UserError, match="A language model reads text files"):
+        _paragraphs(name)
 
 
 @given(st.lists(st.text("ab ", min_size=1).map(str.split).filter(bool), min_size=1), st.integers(1))
 def test_cutting_loses_nothing_and_keeps_the_order(words, size):
     text = [" ".join(paragraph) for paragraph in words]
-    before, end = cut_off_end(text, size)
+    before, end = (
+        [row.target for row in x] for x in cut_off_end([Pair("", x) for x in text], size, True)
+    )
     assert "".join(before + end).replace(" ", "") == "".join(text).replace(" ", "")
     assert len("\n".join(end)) <= 1.25 * size
+
+
+@given(st.lists(st.text("ab \n", min_size=1), min_size=1), st.integers(1, 40))
+def test_cutting_documents_keeps_every_character(documents, size):
+    rows = [Pair("", text) for text in documents]
+    before, end = cut_off_end(rows, size)
+    assert list(joined(before + end)) == rows
+    assert min(size, len("".join(documents))) - 1 <= sum(len(x.target) for x in end) <= 1.25 * size
 
 
 def _batches(count, start=(0, 0), **options):

@@ -69,5 +69,7 @@ def test_recall_asks_for_each_key_once_and_only_the_answers_count():
     tokenizer = SymbolTokenizer.train("whitespace", [target for _, target in pairs], 999)
     counted = token_weights("recall/4:train", tokenizer)[tokenizer.encode("k1 v2 . k3 v4")]
     assert counted.tolist() == [0, 1, 0, 0, 1, 0]
-    config = config_of(data__train="recall/4:train", data__source_tokenizer="character")
+    config = config_of(data__train="recall/4:train")
     assert (config.train.metric, config.data.shared_vocab) == ("accuracy", True)
+    with pytest.raises(UserError, match="needs whitespace"):
+        config_of(data__train="recall/4:train", data__source_tokenizer="character")

@@ -9,7 +9,6 @@ from attnlab.data.corpora import (
     corpus_stamp,
     map_corpus_files,
     read_references,
-    read_text,
 )
 from attnlab.errors import UserError
 from attnlab.runtime.storage import locate, write_atomically
@@ -109,8 +108,9 @@ def test_several_references():
         read_references("part-2.de,part-2.en,second.en", DATA)
 
 
-def test_running_text_from_several_files():
-    assert read_text("part-*.de+second.en", "utf-8") == ["a", "b", "X", "Y"]
+def test_books_from_several_files():
+    rows = read("part-*.de+second.en", running_text=True, paragraphs=True)
+    assert [text for _, text in rows] == ["a", "b", "X", "Y"]
 
 
 def test_a_pattern_in_a_bucket(bucket):

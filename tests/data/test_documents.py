@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attnlab.config.resolve import override
+from attnlab.config.layers import override
 from attnlab.data.corpora import corpus_files, corpus_stamp, holds_documents, open_documents
 from attnlab.data.readers import documents, formats
 from attnlab.errors import UserError

@@ -12,7 +12,7 @@ import tensorflow_datasets as tfds
 from array_record.python.array_record_module import ArrayRecordReader
 from tensorflow_datasets.core.utils import gcs_utils
 
-from attnlab.config.resolve import override
+from attnlab.config.layers import override
 from attnlab.data.corpora import holds_documents, open_documents
 from attnlab.data.readers import multi30k
 from attnlab.errors import UserError

@@ -78,3 +78,24 @@ def test_a_file_that_is_no_model_is_refused(tmp_path, content):
     (path := tmp_path / "own.vocab").write_bytes(content)
     with pytest.raises(UserError, match="no SentencePiece model"):
         read_sentencepiece(path)
+
+
+CODE = ["def f(x):\n    if x:\n\t\treturn 1\n    return 2\n\n\n"] * 50
+VERBATIM = [
+    SentencePieceTokenizer.train(CODE, 8000, verbatim=True),
+    SymbolTokenizer.train("character", CODE, 8000, verbatim=True),
+    SentencePieceTokenizer.train(TEXTS, 40).verbatim(),  # as a user's own, without bytes
+]
+
+
+@pytest.mark.parametrize("tokenizer", VERBATIM)
+@given(st.text(st.characters(codec="utf-8") | st.sampled_from(" \n\t\r\u2581\u0301x")))
+def test_a_language_models_tokenizer_gives_any_text_back(tokenizer, text):
+    stored = stored_tokenizer(tokenizer.suffix, tokenizer.to_bytes())
+    assert stored.decode(ids := stored.encode_text(text)) == text
+    assert not {PAD, END, UNKNOWN} & set(ids)
+
+
+def test_among_words_a_line_break_is_a_token():
+    tokenizer = SymbolTokenizer.train("whitespace", CODE, 100, verbatim=True)
+    assert tokenizer.decode(tokenizer.encode_text("if  x:\n\n  return 1")) == "if x:\n\nreturn 1"

@@ -146,7 +146,7 @@ def meanwhile(cloud, monkeypatch):
 @pytest.fixture
 def light_job(monkeypatch):
     """For tests of the VM and not of the job: builds no model, and sends only the script."""
-    monkeypatch.setattr(job, "checked_run", lambda config, _: (job.resolve(config), []))
+    monkeypatch.setattr(job, "configure", lambda config, _: job.resolve(config))
     monkeypatch.setattr(job, "_without_caches", lambda one: one if "/" not in one.name else None)
 
 

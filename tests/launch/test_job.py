@@ -106,7 +106,8 @@ def test_a_changed_setting_is_refused_before_a_vm_is_made_to_resume(cloud, launc
         write_atomically(locate(f"{bucket}/run/{name}"), (TRANSFORMER / name).read_bytes())
     Path("same.py").write_text(
         "from attnlab.runs.workdir import Workdir\n"
-        f"get_config = Workdir({str(TRANSFORMER)!r}).read_config"
+        "from attnlab.runs.migrations import read_config\n"
+        f"get_config = lambda: read_config(Workdir({str(TRANSFORMER)!r}))"
     )
     flags = ["--config=same.py", f"--workdir={bucket}/run"]
     assert "holds a different run: seed" in launch(*flags, "--config.seed=7").refusal

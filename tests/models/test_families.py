@@ -54,7 +54,11 @@ def test_targets_longer_than_the_memory_are_dropped_and_counted(cli, tmp_path):
     rows = [f"a b\t{' '.join('c' * count)}\n" for count in (1, 5, 6, 9)]
     (corpus := tmp_path / "pairs.tsv").write_text("".join(rows))
     flags = tiny_flags(
-        corpus, tmp_path / "run", data__dev=corpus, model__decoder__kind="neural_gpu"
+        corpus,
+        tmp_path / "run",
+        data__dev=corpus,
+        data__keep_overlap=True,
+        model__decoder__kind="neural_gpu",
     )
     assert any(line.startswith("Dropped from train: 2 ") for line in cli("prepare", *flags).lines)
 

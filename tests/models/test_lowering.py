@@ -76,9 +76,13 @@ def _programs(graph, dtype="bfloat16"):
         pool = compiled.start_rows(models, source, requests, width=16, **static)
         return compiled.search_rows(models, pool, np.zeros((1, 2), np.int32), **static)
 
+    def score(models, batch):
+        states = [x.reshape(-1, x.shape[-1]) for x in compiled.state_rows(models, batch)]
+        return compiled.score_states(models, states, batch.target.tokens.ravel())
+
     requests = Requests(np.int32([5, 5]), np.zeros((2, 16), np.int32), *np.ones((2, 2), np.int32))
     for name, function, precision, inputs in [
-        ("scoring", compiled.score_rows, "highest", [batch]),
+        ("scoring", score, "highest", [batch]),
         ("generation", generate, "default", [None if is_text else fill_rows([], 2, 16), requests]),
     ]:
         run = compiled.compile_function(function, (graph,), mesh, dtype, precision)
@@ -173,7 +177,8 @@ UNFUSED = {"gated_linear", "gated_delta", "forgetting", "block_sparse"}
 def test_every_mixer(platform, mixer, positions):
     own = {"decoder__mixers": mixer, "transformer__positions": positions}
     with_kernel = _lower(_graph("none", "transformer", 2, **own), platform)
-    prefill = {"generation"} if platform == "cuda" else set()
+    # With shared keys, a prompt's whole cache comes from before the first layer's attention.
+    prefill = {"generation"} if platform == "cuda" and mixer != "shared_kv" else set()
     assert with_kernel == (set() if mixer in UNFUSED else {"training", "scoring"} | prefill)
 
 

@@ -27,10 +27,10 @@ def test_log_probabilities_and_greedy_output_equal_those_of_transformers(tmp_pat
     model, expected = attnlab.load(tmp_path), np.load(TINY / name / "expected.npz")
     prompts = expected["prompts"].tolist()
     np.testing.assert_allclose(
-        model.score(prompts[-1]).token_log_probs, expected["log_probs"], atol=2e-4
+        model.score(prompts[-1] + "\n").token_log_probs, expected["log_probs"], atol=2e-4
     )
-    tokenizer = model._model.vocabulary.target
-    found = model._model.generate(prompts, search_options(max_length=12))
+    tokenizer = model.vocabulary.target
+    found = model.generations(prompts, search_options(max_length=12))
     for index, (best,) in enumerate(found):
         ids = [tokenizer._ours[token] for token in expected[f"greedy_{index}"].tolist()]
         assert best.tokens == tokenizer.pieces(ids)
@@ -41,7 +41,7 @@ def test_log_probabilities_and_greedy_output_equal_those_of_transformers(tmp_pat
     ("name", "change", "named"),
     [
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
-        ("gpt2", {"activation_function": "gelu"}, "activation_function='gelu'"),
+        ("gpt2", {"activation_function": "mish"}, "activation_function='mish'"),
         ("gpt2", {"architectures": ["GPT2ForSequenceClassification"]}, "SequenceClassification"),
         ("gpt2", {"n_layer": 1}, "h.1."),
         ("gpt2", {"vocab_size": 40}, "vocab_size"),
@@ -50,8 +50,8 @@ def test_log_probabilities_and_greedy_output_equal_those_of_transformers(tmp_pat
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
         ("llama", {"eos_token_id": [5, 48]}, "eos_token_id"),
-        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "rope_scaling"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 8}}, "rope_scaling"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "truncate": False}}, "truncate"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"model_type": "gemma"}, "gemma"),
@@ -88,7 +88,7 @@ def test_generation_stops_at_every_end_token(tmp_path, file):
     written = np.load(TINY / "llama/expected.npz")["greedy_0"].tolist()
     folder = _changed("llama", tmp_path / "model", file, eos_token_id=[5, written[2]])
     import_model(str(folder), tmp_path / "run")
-    ((best,),) = attnlab.load(tmp_path / "run")._model.generate(["a"], search_options())
+    ((best,),) = attnlab.load(tmp_path / "run").generations(["a"], search_options())
     assert len(best.tokens) == written.index(written[2]) + 1
 
 
@@ -130,7 +130,7 @@ def test_overrides_run_the_weights_under_other_settings(llama):
     assert same.tolist() == [True] * 4 + [False] * (len(whole) - 4)
     with pytest.raises(attnlab.UserError, match=r"layers\.\*\.self_attention\.sink"):
         attnlab.load(llama, overrides={"model.attention.sink": True})
-    with pytest.raises(attnlab.UserError, match="not for data"):
+    with pytest.raises(attnlab.UserError, match="cannot change for a trained"):
         attnlab.load(llama, overrides={"data.vocab_size": 50})
 
 
@@ -148,7 +148,7 @@ def test_a_new_part_is_trained_beside_frozen_weights(llama, tmp_path):
     old, new = stored_params(llama), stored_params(tmp_path / "run", 2)
     changed = {name for name in new if not np.array_equal(new[name], old.get(name, np.zeros(4)))}
     own = "0.self_attention.sink", "1.self_attention.sink"
-    own += "1.self_attention.query.kernel", "1.self_attention.query.bias"
+    own += ("1.self_attention.query.kernel",)
     assert changed == {f"decoder.stack.layers.{name}" for name in own}
     config.train.freeze = "encoder.*"
     with pytest.raises(attnlab.UserError, match="no parameter's name matches"):
@@ -174,6 +174,6 @@ def test_prompts_from_a_file_and_streaming_on_a_terminal(cli, llama, tmp_path, m
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     assert cli("generate", *flags).out == piped
     seen = []
-    attnlab.load(llama)._model.generate(["fed"], search_options(max_length=6), 1, seen.append)
+    attnlab.load(llama).generations(["fed"], search_options(max_length=6), 1, False, seen.append)
     assert len(seen) == len(records[1]["tokens"])
     assert seen[-1] == records[1]["text"]

@@ -53,7 +53,7 @@ def test_a_run_in_a_bucket_equals_one_on_a_disk(cli, bucket, tmp_path, monkeypat
     }
     flags = tiny_flags(f"{bucket}/pairs.tsv", remote, **options)
     assert cli(*flags, "--config.train.max_minutes=1e-9").status == 0
-    resumed = cli(*flags)
+    resumed = cli(*flags, "--config.train.max_minutes=0")
     assert resumed.status == 0, resumed.err
     assert "Reusing the prepared data" in resumed.err
     assert "Resuming from step 1" in resumed.err

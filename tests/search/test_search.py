@@ -181,7 +181,7 @@ def test_a_large_vocabulary_is_cut_to_its_best_tokens(vocab):
     log_probs[1, :, -4:] += 9  # the best all lie in the last block
     options, zeros = search_options(beam_size=3, min_length=1), np.zeros(4, np.int32)
     forced, tokens = np.int32([PAD, PAD, PAD, 700]), np.zeros((4, 3, 5), np.int32)
-    allowed, ids = candidates(log_probs, tokens, zeros, forced, options)
+    allowed, ids = candidates(log_probs, tokens, zeros, forced, zeros, options)
     best = np.take_along_axis(np.asarray(ids), np.argsort(-allowed)[..., :3], axis=-1)
     np.testing.assert_array_equal(best[:3], 2 + np.argsort(-log_probs[:3, :, 2:])[..., :3])
     assert ids[3][np.isfinite(allowed[3])].tolist() == [700] * 3

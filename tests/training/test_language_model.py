@@ -21,7 +21,9 @@ def book(tmp_path_factory):
 def _config(book, **values):
     own = settings(data__train=str(book), data__window=8, train__batch_tokens=24)  # 3 streams
     own |= settings(model__embedding_features=16, **values)
-    return attnlab.load_config("language_model", TINY | own)
+    return attnlab.load_config(
+        "language_model", {k: v for k, v in TINY.items() if "encoder" not in k} | own
+    )
 
 
 def _train(config, workdir):
@@ -34,12 +36,10 @@ def _train(config, workdir):
 def test_dev_and_test_are_the_end_of_the_text(book, tmp_path):
     results = attnlab.train(_config(book), tmp_path)
     dev, test = (
-        " ".join(p.target for p in Workdir(tmp_path).read_split(n)) for n in ("dev", "test")
+        "".join(p.target for p in Workdir(tmp_path).read_split(n)) for n in ("dev", "test")
     )
-    assert " ".join(story(40)).endswith(f"{dev} {test}")
-    assert (
-        results["characters"] == len(test) + 1 == pytest.approx(book.stat().st_size / 20, rel=0.3)
-    )
+    assert book.read_text().endswith(dev + test)
+    assert results["characters"] == len(test) == pytest.approx(book.stat().st_size / 20, rel=0.3)
     assert json.loads((tmp_path / "config.json").read_text())["train"]["metric"] in results
     assert "bits per character" in (tmp_path / "report.html").read_text()
 
@@ -68,7 +68,7 @@ def test_windows_add_up_to_one_long_pass_on_any_layout(book, tmp_path, layout):
     ("values", "advice"),
     [
         ({"data__train": ""}, "BOOK.txt"),
-        ({"train__metric": "bleu"}, "must be one of bits_per_character, perplexity"),
+        ({"train__metric": "bleu"}, "must be one of bits_per_character, bits_per_byte"),
         ({"data__source_tokenizer": "character"}, "one vocabulary"),
         ({"data__hold_out_share": 0}, "too short to hold out"),
         ({"model__decoder__kind": "neural_gpu", "model__unfolding__margin": 4}, "at most 4 tokens"),

@@ -78,7 +78,9 @@ def test_convs2s_takes_a_stateful_score(plugin):
 
 def test_a_workdir_with_plugins_loads_only_on_trust(cli, corpus, tmp_path, plugin, own_registries):
     workdir = tmp_path / "run"
-    flags = tiny_flags(corpus, workdir, plugins=plugin, **CHOICES)
+    flags = [
+        x for x in tiny_flags(corpus, workdir, plugins=plugin, **CHOICES) if ".layers" not in x
+    ]
     assert cli(*flags).status == 0
     plugin.write_text(PLUGIN.replace("scores / 2", "scores / 3"))
     assert "plugins has changed" in cli(*flags).refusal

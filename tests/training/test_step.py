@@ -101,12 +101,18 @@ def test_the_loss_and_its_gradient_equal_optax(chunk, monkeypatch):
 
 @pytest.mark.parametrize(
     ("schedule", "at_400"),
-    [("linear", 601 / 900), ("cosine", 0.7515), ("inverse_sqrt", 0.5), ("constant", 1)],
+    [("linear", 601 / 900), ("cosine", 0.7515), ("inverse_sqrt", 0.5), ("constant", 1), ("wsd", 1)],
 )
 def test_schedules(schedule, at_400):
     train = config_of(train__schedule=schedule, train__steps=1000, train__learning_rate=1).train
     rates = [float(make_schedule(train)(update - 1)) for update in (1, 50, 100, 400)]
     assert rates == pytest.approx([0.01, 0.5, 1, at_400], abs=1e-3)
+
+
+def test_wsd_falls_over_the_last_fifth():
+    train = config_of(train__schedule="wsd", train__steps=1000, train__learning_rate=1).train
+    rates = [float(make_schedule(train)(step)) for step in (800, 900, 999)]
+    assert rates == pytest.approx([1, 0.5, 0.005])
 
 
 class Regularised(SelfAttention):

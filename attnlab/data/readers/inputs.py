@@ -42,11 +42,11 @@ def input_chunks(
     elif path is not None and (as_table or format_suffix(path) in TABLE_SUFFIXES):
         chunks = in_chunks((row[0] for row in open_table(path, data, ["source"]).rows()), size)
     else:
-        chunks = _line_chunks(path, name, data.encoding, size)
+        chunks = _line_chunks(path, name, data, size)
     for index, chunk in enumerate(chunks):
         if index == 0:
             warn_of_lost_letters(name, chunk)
-            split = ["\t" in line or "|||" in line for line in chunk if line]
+            split = ["\t" in line.strip() or "|||" in line for line in chunk if line]
             if len(chunk) > 1 and split and all(split):
                 log.warning(
                     "Every line of %s has a tab or |||, and is read whole. If it is a table, give "
@@ -56,12 +56,13 @@ def input_chunks(
         yield chunk
 
 
-def _line_chunks(path: Path | None, name: str, encoding: str, size: int) -> Iterator[list[str]]:
+def _line_chunks(path: Path | None, name: str, data: ConfigDict, size: int) -> Iterator[list[str]]:
+    """A language model gets each line as it is, and the others get it stripped."""
     stream = sys.stdin.buffer if path is None else open_binary(path)
     waiting: list[str] = []
     try:
-        for lines in stream_blocks(stream, name, encoding):
-            waiting += [line.strip() for line in lines]
+        for lines in stream_blocks(stream, name, data.encoding, verbatim=data.running_text):
+            waiting += lines if data.running_text else map(str.strip, lines)
             while len(waiting) >= size or (waiting and _pauses(stream)):
                 yield waiting[:size]
                 waiting = waiting[size:]

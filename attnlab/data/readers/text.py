@@ -36,9 +36,9 @@ _REFUSED = {
 }
 
 
-def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
+def read_lines(path: Path, encoding: str = "utf-8", verbatim: bool = False) -> Iterator[str]:
     with open_binary(path) as stream:
-        for lines in stream_blocks(stream, str(path), encoding):
+        for lines in stream_blocks(stream, str(path), encoding, verbatim):
             yield from lines
 
 
@@ -48,11 +48,14 @@ def read_chunks(path: Path, encoding: str) -> Iterator[str]:
         yield from filter(None, _decode(stream, str(path), encoding))
 
 
-def stream_blocks(stream: Any, name: str, encoding: str = "utf-8") -> Iterator[list[str]]:
+def stream_blocks(
+    stream: Any, name: str, encoding: str = "utf-8", verbatim: bool = False
+) -> Iterator[list[str]]:
     """For each read of a buffered binary stream, the lines that it completed.
 
     Only a line feed ends a line, so that a stray carriage return or U+2028 cannot shift one side
     of a corpus against the other. A file without any line feed is split at carriage returns.
+    The lines are cleaned, unless they are wanted `verbatim`.
     """
     pending, line_end, count = "", "", 0
     for text in itertools.chain(_decode(stream, name, encoding), [None]):
@@ -64,7 +67,8 @@ def stream_blocks(stream: Any, name: str, encoding: str = "utf-8") -> Iterator[l
         *lines, pending = pending.split(line_end or "\n")
         if (text is None and pending.lstrip("\ufeff")) or len(pending) > MAX_LINE_CHARACTERS:
             lines.append(pending)
-        yield [clean(line, name, number) for number, line in enumerate(lines, start=count + 1)]
+        cleaned = [clean(line, name, number) for number, line in enumerate(lines, start=count + 1)]
+        yield [line.removesuffix("\r") for line in lines] if verbatim else cleaned
         count += len(lines)
 
 
@@ -77,10 +81,14 @@ def clean(text: str, name: str, line: int) -> str:
             f"{name}, line {line}: more than {MAX_LINE_CHARACTERS:,} characters. Put one sentence "
             f"on a line."
         )
-    if _SURROGATE.search(text):  # as Python reads an argument that is not UTF-8
-        raise UserError(f"{name}, line {line}: not utf-8 text. Give it in that encoding.")
+    require_unicode(text, f"{name}, line {line}")
     text = text.lstrip("\ufeff").rstrip("\r").replace("\r\n", " ")
     return unicodedata.normalize("NFC", text.replace("\r", " ").replace("\n", " "))
+
+
+def require_unicode(text: str, place: str) -> None:
+    if _SURROGATE.search(text):  # as Python reads an argument that is not UTF-8
+        raise UserError(f"{place}: not utf-8 text. Give it in that encoding.")
 
 
 def _decode(stream: Any, name: str, encoding: str) -> Iterator[str]:

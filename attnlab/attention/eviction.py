@@ -1,0 +1,89 @@
+"""Eviction policies: which key leaves a full KV cache, to make room for the next token's."""
+
+from typing import Annotated, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from attnlab.attention.registry import Registry, setting
+
+PerKey = Float[Array, "batch budget"]
+
+
+class CachedKeys(NamedTuple):
+    """What a layer's cache holds, in no particular order. Weights are means over its heads."""
+
+    keys: Float[Array, "batch heads budget features"]  # after QK-norm and rotation
+    values: Float[Array, "batch heads budget features"]
+    positions: Int[Array, "batch budget"]  # in the text
+    ages: Int[Array, "batch budget"]  # 1 for the last token's key
+    last_weights: PerKey  # that the last query gave each key
+    summed_weights: PerKey  # that all queries so far gave it
+
+    @property
+    def budget(self) -> int:
+        return self.positions.shape[1]
+
+
+class Eviction(nnx.Module):
+    """Ranks the cached keys. A subclass's keyword-only arguments are its settings."""
+
+    least_budget: int = 1  # the keys that it always keeps, the new token's included
+
+    def __init__(self) -> None: ...
+
+    def score(self, cache: CachedKeys) -> PerKey:
+        """The key with the lowest score leaves all heads of the layer; among equals, the oldest."""
+        raise NotImplementedError
+
+
+EVICTIONS = Registry(Eviction)
+register_eviction = EVICTIONS.register
+
+
+@register_eviction("recent")
+class Recent(Eviction):
+    """Keeps the last keys."""
+
+    def score(self, cache: CachedKeys) -> PerKey:
+        return cache.positions
+
+
+@register_eviction("streaming")
+class Streaming(Eviction):
+    """StreamingLLM (Xiao et al., 2023) keeps the first keys, which are attention sinks, too."""
+
+    def __init__(
+        self, *, sinks: Annotated[int, setting("The first keys, which stay.", at_least=1)] = 4
+    ) -> None:
+        self.sinks, self.least_budget = sinks, sinks + 1
+
+    def score(self, cache: CachedKeys) -> PerKey:
+        return jnp.where(cache.positions < self.sinks, jnp.inf, cache.positions)
+
+
+@register_eviction("h2o")
+class HeavyHitters(Eviction):
+    """H2O (Zhang et al., 2023) keeps the most recent half, and the half with the most weight."""
+
+    least_budget = 2
+
+    def score(self, cache: CachedKeys) -> PerKey:
+        return jnp.where(cache.ages < cache.budget // 2, jnp.inf, cache.summed_weights)
+
+
+@register_eviction("tova")
+class Tova(Eviction):
+    """TOVA (Oren et al., 2024) drops the key to which the last query gave the least weight."""
+
+    def score(self, cache: CachedKeys) -> PerKey:
+        return cache.last_weights
+
+
+@register_eviction("key_norm")
+class KeyNorm(Eviction):
+    """Keeps the keys of least norm (Devoto et al., 2024)."""
+
+    def score(self, cache: CachedKeys) -> PerKey:
+        return -jnp.linalg.norm(cache.keys.astype(jnp.float32), axis=-1).mean(axis=1)

@@ -1,0 +1,87 @@
+"""Which part of a training corpus becomes a dev or a test set. It takes bounded memory."""
+
+import collections
+import math
+from collections.abc import Iterable, Iterator
+
+from ml_collections import ConfigDict
+
+from attnlab.data.pairs import Continued, Pair, joined, stable_fraction
+from attnlab.errors import UserError
+
+_USUAL_SHARE, _MOST_CHARACTERS = 0.05, 1_000_000  # of a split, unless data.hold_out_share is set
+
+
+class LowestSources:
+    """Of pairs, each split gets the sources with the next lowest hashes, in any order of rows.
+
+    That is `data.hold_out` of them, or a tenth of all if that is less.
+    """
+
+    def __init__(self, data: ConfigDict) -> None:
+        self._count, self._limit = 10 * data.hold_out, 1.0
+        self._found: set[tuple[float, str]] = set()
+
+    def offer(self, source: str) -> None:
+        if (fraction := stable_fraction(source)) <= self._limit:
+            self._found.add((fraction, source))
+        if len(self._found) > 2 * self._count:
+            kept = sorted(self._found)[: self._count]
+            self._found, self._limit = set(kept), kept[-1][0]
+
+    def splits(self, names: list[str]) -> dict[str, str]:
+        """The name of each held-out source's split."""
+        sources = [source for _, source in sorted(self._found)[: self._count]]
+        each = max(len(sources) // 10, 1)
+        return {s: name for i, name in enumerate(names) for s in sources[i * each : (i + 1) * each]}
+
+
+def without_the_end(
+    rows: Iterable[Pair], data: ConfigDict, splits: dict[str, list[Pair]]
+) -> Iterator[Pair]:
+    """Of text, the last of `splits` gets the end, and the one before it what comes before."""
+    share, most = data.hold_out_share, math.inf
+    if share is None:
+        share, most = _USUAL_SHARE, _MOST_CHARACTERS
+    gap = int(data.paragraphs)  # a paragraph's end counts as a character
+    tail, held, total, size = collections.deque[Pair](), 0, 0, 0
+    for row in rows:
+        tail.append(row)
+        held, total = held + len(row.target) + gap, total + len(row.target) + gap
+        size = int(min(share * total, most))
+        while held - len(tail[0].target) - gap > 1.3 * len(splits) * (size + 2):
+            held -= len(tail[0].target) + gap
+            yield tail.popleft()
+    rest = list(tail)
+    for name in reversed(splits):
+        rest, end = cut_off_end(rest, size, data.paragraphs)
+        splits[name] = list(joined(end))
+    if not all(splits.values()):
+        raise UserError(
+            f"{data.train} is too short to hold out a share of {share}. Give more text, or change "
+            f"data.hold_out_share."
+        )
+    yield from rest
+
+
+def cut_off_end(
+    rows: list[Pair], characters: int, paragraphs: bool = False
+) -> tuple[list[Pair], list[Pair]]:
+    """The rows before about the last `characters`, and those.
+
+    The cut is between two rows if it can be, else at a line's end, else at a space.
+    """
+    total = sum(len(row.target) + paragraphs for row in rows) - paragraphs
+    wanted, leeway, at = max(total - characters, 0), characters // 4, 0
+    while at < len(rows) and wanted >= len(rows[at].target) + paragraphs:
+        wanted, at = wanted - len(rows[at].target) - paragraphs, at + 1
+    if at == len(rows):
+        return rows, []
+    text = rows[at].target
+    found = (text.rfind(gap, max(wanted - leeway, 0), wanted + 1) for gap in "\n ")
+    cut = next((place + (text[place] == "\n") for place in found if place >= 0), wanted)
+    if wanted == len(text) or (at and wanted + paragraphs <= leeway):
+        cut = wanted * (wanted == len(text))
+    before, end = (part.strip() if paragraphs else part for part in (text[:cut], text[cut:]))
+    ends = [(Continued if cut and not paragraphs else type(rows[at]))("", end)] if end else []
+    return rows[:at] + [type(rows[at])("", before)] * bool(before), ends + rows[at + 1 :]
