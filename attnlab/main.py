@@ -21,8 +21,12 @@ COMMANDS = {
     "inspect": "inspect",
     "heads": "heads",
     "align": "align",
+    "report": "report",
+    "harness": "harness",
     "study": "study",
+    "scorecard": "scorecard",
     "import": "import_model",
+    "export": "export",
     "check": "check",
     "tpu": "tpu",
 }
@@ -89,7 +93,7 @@ def _parse(command: str, values: flags.FlagValues, arguments: list[str]) -> None
     except flags.UnrecognizedFlagError as error:
         name = error.flagname
         hint = did_you_mean(f"--{name}", [f"--{known}" for known in values])
-        if command in ("train", "prepare", "study", "tpu") and "." in name:
+        if "." in name and hasattr(_module(command), "settings_help"):
             hint = f" Did you mean {_OVERRIDE}{name}?"
         raise UserError(f"{command} has no flag --{name}.{hint} {see_help}") from None
     except flags.Error as error:

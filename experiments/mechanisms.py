@@ -34,7 +34,7 @@ def get_study():
             "local window": {
                 "plugins": [PLUGINS / "local_window.py"],
                 "model.attention.normaliser": "local",
-                "model.attention.radius": 3,
+                "model.local.radius": 3,
             },
         },
         large={"model.features": 256, "model.dropout": 0.2, "train.steps": 20_000},

@@ -1,9 +1,11 @@
 """Trains variants with several seeds, and tells which of their differences are real."""
 
+import contextlib
+import dataclasses
 import logging
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
@@ -16,6 +18,7 @@ from attnlab.runtime.storage import locate, write_atomically
 
 if TYPE_CHECKING:
     from attnlab.studies.comparison import Findings
+    from attnlab.studies.design import Study
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +29,6 @@ _OWN = ("runs", "logs", "report.html", "results.md", "results.csv", "results.tex
 def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("config", None, "A Python file with get_study().", values)
     flags.DEFINE_string("workdir", None, "The study's folder. By default runs/FILE_NAME.", values)
-    flags.DEFINE_bool("dry_run", False, "Check and list the runs, and train none.", values)
-    flags.DEFINE_string("shard", None, "I/N: train only part I of N, counted from 0.", values)
-    flags.DEFINE_list("seeds", None, "In place of the study's, as in 0,1,2.", flag_values=values)
-    flags.DEFINE_bool("large", False, "Use the study's settings for accelerators.", values)
     flags.DEFINE_string("metric", None, "The score to compare, in place of the study's.", values)
     flags.DEFINE_string("baseline", None, "The variant to compare with. Else the first.", values)
     trained = (
@@ -37,9 +36,17 @@ def define_flags(values: flags.FlagValues) -> None:
     )
     flags.DEFINE_multi_string("compare", None, trained, values)
     flags.DEFINE_string("corpus", None, "With --compare: the test set. Else the runs' own.", values)
+    define_training_flags(values)
+
+
+def define_training_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_bool("dry_run", False, "Check and list the runs, and train none.", values)
+    flags.DEFINE_string("shard", None, "I/N: train only part I of N, counted from 0.", values)
+    flags.DEFINE_list("seeds", None, "In place of the study's, as in 0,1,2.", flag_values=values)
+    flags.DEFINE_bool("large", False, "Use the study's settings for accelerators.", values)
     at_once = "Runs side by side. By default one for each GPU, or without any for each core."
     flags.DEFINE_integer("jobs", None, at_once, lower_bound=1, flag_values=values)
-    flags.DEFINE_bool("trust_code", False, "Run the plugins that those workdirs hold.", values)
+    flags.DEFINE_bool("trust_code", False, "Run the plugins that stored runs hold.", values)
 
 
 def settings_help() -> str:
@@ -53,9 +60,7 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
             "--compare=old=runs/a --compare=new=runs/b."
         )
     name = Path(values.config).stem if values.config else "comparison"
-    folder = locate(values.workdir or f"runs/{name}")
-    if not (folder / _MARKER).exists() and any((folder / own).exists() for own in _OWN):
-        raise UserError(f"{folder} holds files that are no study's. Choose another --workdir.")
+    folder = study_folder(values.workdir or f"runs/{name}")
     if values.config and values.corpus:
         raise UserError("--corpus is for --compare. A study's file names test sets under `tests`.")
     if values.config:
@@ -66,38 +71,91 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
         _compare_trained(values, folder)
 
 
+def study_folder(path: str) -> Path:
+    folder = locate(path)
+    if not (folder / _MARKER).exists() and any((folder / own).exists() for own in _OWN):
+        raise UserError(f"{folder} holds files that are no study's. Choose another --workdir.")
+    return folder
+
+
 def _train(values: flags.FlagValues, overrides: dict[str, str], folder: Path) -> None:
     from attnlab.runs.config import parse_overrides
-    from attnlab.studies.design import load_study, variant_configs
+    from attnlab.studies.design import load_study
 
-    study, shard = load_study(values.config), _shard(values.shard)
-    given = [parse_value(text, None) for text in values.seeds] if values.seeds else study.seeds
-    seeds = list(dict.fromkeys(checked("A seed", seed, SETTINGS["seed"]) for seed in given))
-    configs = variant_configs(study, values.large, parse_overrides(overrides))
-    names = _baseline_first(list(configs), values.baseline)
+    study = load_study(values.config)
+    if study.model and values.seeds:
+        raise UserError("A study of one model trains nothing. Drop --seeds.")
+    study = dataclasses.replace(study, metric=values.metric or study.metric)
+    findings, failures = train_studies(
+        {folder: study}, values, parse_overrides(overrides), folder, values.baseline
+    )
+    if findings:
+        _report(findings[folder], folder)
+    if failures:
+        raise failures
+
+
+def train_studies(
+    studies: dict[Path, "Study"],
+    values: flags.FlagValues,
+    overrides: dict[str, Any],
+    root: Path,
+    baseline: str | None = None,
+) -> tuple[dict[Path, "Findings"], UserError | None]:
+    """Checks all, and then trains them. Returns what there is to report, and the failed runs."""
+    from attnlab.studies.design import variant_settings
+
+    shard, plans = _shard(values.shard), {}
+    for folder, study in studies.items():
+        given = [parse_value(text, None) for text in values.seeds] if values.seeds else study.seeds
+        seeds = list(dict.fromkeys(checked("A seed", seed, SETTINGS["seed"]) for seed in given))
+        variants = variant_settings(study, values.large, overrides)
+        plans[study_folder(str(folder))] = (
+            study,
+            variants,
+            seeds,
+            _baseline_first(list(variants), baseline),
+        )
 
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # leaves the accelerators to the runs
 
+    from attnlab.studies.running import Workers
     from attnlab.studies.study import StudyRunner
 
-    runner = StudyRunner(
-        study, configs, seeds, values.metric or study.metric, folder, values.trust_code
-    )
+    runners = {
+        folder: StudyRunner(study, variants, seeds, folder, values.trust_code)
+        for folder, (study, variants, seeds, _) in plans.items()
+    }
     if values.dry_run:
-        for one in runner.listed(shard):
-            state = ("begun" if one.folder.exists() else "new") if one.missing() else "finished"
+        for one in (run for runner in runners.values() for run in runner.listed(shard)):
+            state = "finished" if one.is_finished() else "begun" if one.folder.exists() else "new"
             print(f"{state}\t{one}{' (tuning)' * one.is_trial}\t{one.folder}")
-        return
-    write_atomically(folder / _MARKER, "")
-    if runner.train(shard, values.jobs) and (findings := runner.findings(names)):
-        _report(findings, folder)
-    if failures := runner.failures:
-        raise UserError(
-            f"{len(failures)} of {max(len(runner.runs()[shard]), len(failures))} runs failed: "
-            f"{'; '.join(failures)}. The same command tries them again."
-        )
+        return {}, None
+    for folder in (root, *runners):
+        write_atomically(folder / _MARKER, "")
+    with contextlib.closing(Workers(values.jobs)) as workers:
+        complete = []
+        for folder, runner in runners.items():
+            if folder != root:
+                log.info("Study: %s", folder.name)
+            complete.append(runner.train(shard, workers))
+    findings = {
+        folder: own
+        for folder, runner in runners.items()
+        if all(complete) and (own := runner.findings(plans[folder][-1]))
+    }
+    failures = [
+        f"{folder.name}, " * (folder != root) + name
+        for folder, runner in runners.items()
+        for name in runner.failures
+    ]
+    count = max(sum(len(runner.runs()[shard]) for runner in runners.values()), len(failures))
+    message = f"{len(failures)} of {count} runs failed: {'; '.join(failures)}."
+    return findings, UserError(
+        f"{message} The same command tries them again."
+    ) if failures else None
 
 
 def _baseline_first(names: list[str], baseline: str | None) -> list[str]:
@@ -138,9 +196,9 @@ def _compare_trained(values: flags.FlagValues, folder: Path) -> None:
 
 def _report(findings: "Findings", folder: Path) -> None:
     from attnlab.studies.report import write_report
-    from attnlab.studies.tables import as_text
+    from attnlab.studies.tables import as_text, tables_of
 
-    print(as_text(findings), flush=True)
+    print(as_text(tables_of(findings)), flush=True)
     write_atomically(folder / _MARKER, "")
     write_report(findings, folder)
     log.info("Report: %s", folder / "report.html")

@@ -3,14 +3,19 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
-from scipy import optimize, stats
+from scipy import optimize, special
 
 ALPHA = 0.05
 _RESAMPLES = 1000
 _LEAST_P = 1e-12
 _FEW_ITEMS = 100
+_OUTLYING = 400  # times the pooled variance: that is 20 times the standard deviation
+MOST_SEEDS = 100
+
+Variance = tuple[float, float]  # an estimate, and its degrees of freedom
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +36,9 @@ class Difference:
     high: float
     p_value: float
     covers_seeds: bool  # False if neither side has more than one
+    # About how many a side would settle it if the difference is as measured. None if no number
+    # would, as the test set is too small.
+    seeds_needed: int | None = None
 
     @property
     def is_real(self) -> bool:
@@ -53,52 +61,107 @@ def make_systems(
     ]
 
 
-def difference(
-    baseline: System, other: System, comparisons: int = 1, span: float = math.inf
-) -> Difference:
+def differences(
+    systems: Sequence[System], planned: int = 0, span: float = math.inf, margin: float = 0.0
+) -> list[Difference]:
+    """Of each system from the first, with Holm's correction for at least `planned` comparisons.
+
+    Each interval has the level at which Holm's procedure tests it, so it agrees with its p-value.
+    No difference exceeds the metric's `span`, and one within the `margin` is of no interest.
+    """
+    baseline, *others = systems
+    pool = _alike([one.scores for one in systems])
+    tests = [_Test(baseline, other, pool) for other in others]
+    found, remaining, p_value, level = {}, max(planned, len(tests)), 0.0, ALPHA
+    for test in sorted(tests, key=lambda test: test.p_value):
+        level = ALPHA / remaining if p_value < ALPHA else level  # it stops at the first failure
+        p_value, remaining = min(max(p_value, remaining * test.p_value), 1.0), remaining - 1
+        mean, half = test.mean, test.half_width(level)
+        ends = max(mean - half, -span), min(mean + half, span)
+        needed = test.seeds_needed(level, max(abs(mean), margin - abs(mean)))
+        found[test] = Difference(mean, *ends, p_value, test.from_seeds is not None, needed)
+    return [found[test] for test in tests]
+
+
+class _Test:
     """half-width^2 = t_items^2 x variance from the items + t_seeds^2 x variance from the seeds
 
-    The first variance is a paired bootstrap's, and the second Welch's. Each keeps its own t:
-    pooling their degrees of freedom would trust three seeds as if they were hundreds. A run's noise
-    on single items is in both terms, which errs towards "cannot tell". Bonferroni's correction
-    keeps the interval and the p-value in agreement. No difference exceeds the metric's `span`.
+    The first variance is a paired bootstrap's. Each keeps its own t: pooling their degrees of
+    freedom would trust three seeds as if they were hundreds. A run's noise on single items is in
+    both terms, which errs towards "cannot tell".
     """
-    mean = float(other.scores.mean() - baseline.scores.mean())
-    # A bootstrap's variance is too small by a factor of (n - 1) / n, and is itself an estimate.
-    variance = float(np.var(other.resampled - baseline.resampled, ddof=1))
-    items, differing = len(other.counts), (other.counts != baseline.counts).any(axis=1).sum()
-    # If only a few differ, the difference moves in steps of one item's usual effect.
-    step = math.sqrt(variance / differing) if 0 < differing < _FEW_ITEMS else 0.0
-    from_items = variance * items / max(items - 1, 1), min(items, len(other.resampled)) - 1
-    from_seeds = _seed_variance(baseline.scores, other.scores)
-    parts = [part for part in (from_items, from_seeds) if part and part[0] > 0]
 
-    def half_width(alpha: float) -> float:
-        squares = (stats.t.isf(alpha / 2, free) ** 2 * part for part, free in parts)
-        return math.sqrt(sum(squares)) + step
+    def __init__(self, baseline: System, other: System, pool: list[np.ndarray]) -> None:
+        self.mean = float(other.scores.mean() - baseline.scores.mean())
+        # A bootstrap's variance is too small by a factor of (n - 1) / n, and is itself an estimate.
+        variance = float(np.var(other.resampled - baseline.resampled, ddof=1))
+        items, differing = len(other.counts), (other.counts != baseline.counts).any(axis=1).sum()
+        # If only a few differ, the difference moves in steps of one item's usual effect.
+        self._step = math.sqrt(variance / differing) if 0 < differing < _FEW_ITEMS else 0.0
+        self._step += 0 if items > 1 else math.inf
+        free = min(items, len(other.resampled)) - 1
+        self._from_items = variance * items / max(items - 1, 1), free
+        self.from_seeds = _seed_variance(baseline.scores, other.scores, pool)
+        self._seeds = 2 / (1 / len(baseline.scores) + 1 / len(other.scores))
+        if abs(self.mean) <= self._step:
+            self.p_value = 1.0
+        elif self.half_width(_LEAST_P) <= abs(self.mean):
+            self.p_value = _LEAST_P
+        else:
+            self.p_value = optimize.brentq(
+                lambda p: self.half_width(p) - abs(self.mean), _LEAST_P, 1
+            )
 
-    if abs(mean) <= step or items < 2:
-        p_value = 1.0
-    elif half_width(_LEAST_P) <= abs(mean):
-        p_value = _LEAST_P
-    else:
-        p_value = optimize.brentq(lambda alpha: half_width(alpha) - abs(mean), _LEAST_P, 1)
-    half = half_width(ALPHA / comparisons) if items > 1 else math.inf
-    p_value = min(p_value * comparisons, 1.0)
-    low, high = max(mean - half, -span), min(mean + half, span)
-    return Difference(mean, low, high, p_value, from_seeds is not None)
+    def half_width(self, alpha: float, seeds: Any = None) -> Any:
+        """With the present seeds, or with each of an array of numbers of them."""
+        parts: list[Any] = [self._from_items]
+        if self.from_seeds:
+            (variance, free), count = self.from_seeds, self._seeds if seeds is None else seeds
+            parts.append((variance * self._seeds / count, free * (count - 1) / (self._seeds - 1)))
+        squares = (special.stdtrit(free, alpha / 2) ** 2 * x for x, free in parts if np.any(x))
+        return sum(squares) ** 0.5 + self._step
+
+    def seeds_needed(self, alpha: float, half_width: float) -> int | None:
+        if not self.from_seeds or self.half_width(alpha, 1e9) >= half_width:
+            return None
+        counts = np.arange(int(self._seeds) + 1, MOST_SEEDS + 1)
+        enough = counts[np.broadcast_to(self.half_width(alpha, counts) < half_width, counts.shape)]
+        return int(enough.min(initial=MOST_SEEDS + 1))
 
 
-def _seed_variance(*sides: np.ndarray) -> tuple[float, float] | None:
-    """That of the difference of two means, and its degrees of freedom.
+def _pooled(variants: Sequence[np.ndarray]) -> Variance:
+    free = sum(len(scores) - 1 for scores in variants)
+    return sum((len(x) - 1) * float(x.var(ddof=1)) for x in variants) / free, free
 
-    A side with one seed is taken to vary as the other does.
+
+def _alike(variants: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Those whose seeds vary about as much as each other's.
+
+    One whose seeds either solve a task or stay at chance would blur the verdicts on the rest.
     """
-    known = [scores for scores in sides if len(scores) > 1]
-    if not known:
+    ranked = sorted((x for x in variants if len(x) > 1), key=lambda scores: scores.var(ddof=1))
+    for count in range(2, len(ranked)):
+        if ranked[count].var(ddof=1) > _OUTLYING * _pooled(ranked[:count])[0]:
+            return ranked[:count]
+    return ranked
+
+
+def _seed_variance(
+    first: np.ndarray, second: np.ndarray, pool: list[np.ndarray]
+) -> Variance | None:
+    """That of the difference of two means: the greater of the pair's own and the pool's.
+
+    The pool lends its degrees of freedom, which three seeds lack. A pair that is not in it gets
+    Welch's test. A side with one seed is taken to vary as the other does.
+    """
+    if not (known := [scores for scores in (first, second) if len(scores) > 1]):
         return None
-    if len(known) == 1:
-        return float(known[0].var(ddof=1)) * (1 + 1 / len(known[0])), len(known[0]) - 1
-    parts = [(float(scores.var(ddof=1)) / len(scores), len(scores) - 1) for scores in sides]
-    total = sum(part for part, _ in parts)
-    return total, total**2 / sum(part**2 / free for part, free in parts) if total else 1
+    weight = 1 / len(first) + 1 / len(second)
+    parts = [(float(scores.var(ddof=1)) / len(scores), len(scores) - 1) for scores in known]
+    total = sum(part for part, _ in parts) if len(known) == 2 else _pooled(known)[0] * weight
+    if all(any(scores is member for member in pool) for scores in known):
+        variance, free = _pooled(pool)
+        return max(total, variance * weight), free
+    if len(known) == 1 or not total:
+        return total, parts[0][1]
+    return total, total**2 / sum(part**2 / free for part, free in parts)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from attnlab.errors import UserError
 from attnlab.evaluation.metrics import METRICS, Metric, label_of, metrics_for
-from attnlab.evaluation.significance import ALPHA, Difference, difference, make_systems
+from attnlab.evaluation.significance import ALPHA, MOST_SEEDS, Difference, differences, make_systems
 from attnlab.studies.outcomes import Outcome
 from attnlab.studies.tuning import Tuning
 
@@ -21,6 +22,7 @@ class Variant:
     scores: np.ndarray  # of each run
     difference: Difference | None  # from the baseline
     verdict: str
+    solved: int | None = None  # its seeds that solve the task, if the others are far from it
 
     @property
     def spread(self) -> float | None:
@@ -57,26 +59,29 @@ class Findings:
     comparisons: list[Comparison]  # for each test set
     notes: list[str]  # that hold for all of them
     tuning: Tuning | None = None
-
-    def tables(self) -> Iterator[tuple[Comparison, list[str]]]:
-        """Each comparison with the notes to print below it, none of them twice."""
-        seen: set[str] = set()
-        for comparison in self.comparisons:
-            notes = [note for note in comparison.notes + self.notes if note not in seen]
-            seen.update(notes)
-            yield comparison, notes
+    one_model: bool = False  # nothing was trained
+    costs: Mapping[str, list[dict[str, Any]]] = dataclasses.field(
+        default_factory=dict
+    )  # by variant, at each length
 
 
-def chosen_metric(asked: str | None, of_training: str, is_text: bool) -> str:
+def chosen_metric(asked: str | None, of_training: str, corpus: str, one_model: bool = False) -> str:
     """Perplexity is per token, and so would not compare variants with different vocabularies."""
-    offered = [name for name in metrics_for(is_text) if name != "perplexity"]
+    offered = [name for name in metrics_for(corpus) if one_model or name != "perplexity"]
+    if corpus == "prompts" and asked not in ("exact_match", "accuracy"):
+        return "exact_match"
     if asked and asked not in offered:
         raise UserError(f"The metric must be one of {', '.join(offered)}, not {asked!r}.")
     return asked or (of_training if of_training in offered else offered[0])
 
 
 def compare(
-    outcomes: Mapping[str, Sequence[Outcome]], metric: str | None = None, test: str = ""
+    outcomes: Mapping[str, Sequence[Outcome]],
+    metric: str | None = None,
+    test: str = "",
+    one_model: bool = False,
+    margin: float = 0.0,
+    untuned: bool = False,
 ) -> Comparison:
     """The first variant is the baseline, and must have a run. Others without one are left out."""
     comparisons = len(outcomes) - 1  # as planned, whatever failed
@@ -88,7 +93,14 @@ def compare(
                 f"The runs of {name!r} and the first of {baseline!r} have different test sets, so "
                 f"they cannot be compared. Name one for all with --corpus."
             )
-    metric = chosen_metric(metric, sample.metric, "characters" in sample.metrics)
+    corpus = (
+        "text"
+        if "characters" in sample.metrics
+        else "prompts"
+        if "exact_match" in sample.metrics
+        else "pairs"
+    )
+    metric = chosen_metric(metric, sample.metric, corpus, one_model)
     if metric == "accuracy" and not all(
         metric in r.metrics for own in outcomes.values() for r in own
     ):
@@ -99,27 +111,49 @@ def compare(
         raise UserError(f"Runs that are judged by their accuracy have no outputs for {metric}.")
     scorer = METRICS[metric](sample.units)  # every run is counted in the baseline's units
     counts = [[scorer.counts(run.items) for run in runs] for runs in outcomes.values()]
-    first, *_ = systems = make_systems(counts, scorer.score)
-    variants = []
-    for (name, runs), own, system in zip(outcomes.items(), counts, systems, strict=True):
-        gap = None if system is first else difference(first, system, comparisons, scorer.span)
-        variants.append(Variant(name, runs, own, system.scores, gap, _verdict(gap, metric)))
-    return Comparison(test, metric, variants, _notes(variants, metric, comparisons))
+    systems, variants = make_systems(counts, scorer.score), []
+    gaps = [None, *differences(systems, comparisons, scorer.span, margin)]
+    for (name, runs), own, system, gap in zip(outcomes.items(), counts, systems, gaps, strict=True):
+        word, remarks = _verdict(gap, scorer, margin)
+        remarks += ["one seed"] * bool(gap and not (gap.covers_seeds or one_model))
+        remarks += ["untuned"] * bool(gap and untuned)
+        verdict = f"{word} ({'; '.join(remarks)})" if remarks else word
+        variants.append(
+            Variant(name, runs, own, system.scores, gap, verdict, _solved(system.scores, scorer))
+        )
+    notes = _notes(variants, metric, comparisons, one_model)
+    notes += [f'"Same" means that the interval lies within ±{margin:g}.'] * bool(margin)
+    return Comparison(test, metric, variants, notes)
 
 
 def _examples(run: Outcome) -> list[tuple[str, list[str]]]:
     return [(item.source, item.references) for item in run.items]
 
 
-def _verdict(gap: Difference | None, metric: str) -> str:
+def _verdict(gap: Difference | None, metric: Metric, margin: float) -> tuple[str, list[str]]:
+    """The word, and what it would take to tell if it cannot."""
     if gap is None:
-        return "baseline"
-    better = (gap.mean > 0) == METRICS[metric].higher_is_better
-    word = ("better" if better else "worse") if gap.is_real else "cannot tell"
-    return word if gap.covers_seeds else f"{word} (one seed)"
+        return "baseline", []
+    if -margin < gap.low and gap.high < margin:
+        return "same", []
+    if gap.is_real:
+        return "better" if (gap.mean > 0) == metric.higher_is_better else "worse", []
+    if not gap.covers_seeds or gap.low == gap.high:
+        return "cannot tell", []
+    if gap.seeds_needed is None:
+        return "cannot tell", ["needs more test items"]
+    count = f"over {MOST_SEEDS}" if gap.seeds_needed > MOST_SEEDS else f"about {gap.seeds_needed}"
+    return "cannot tell", [f"needs {count} seeds"]
 
 
-def _notes(variants: list[Variant], metric: str, comparisons: int) -> list[str]:
+def _solved(scores: np.ndarray, metric: Metric) -> int | None:
+    """A mean says little of seeds that either get over 95% right, or far less."""
+    wrong = 100 - scores if metric.higher_is_better else scores
+    solved, failed = np.sum(wrong < 5), np.sum(wrong > 25)
+    return int(solved) if metric.span == 100 and solved and failed else None
+
+
+def _notes(variants: list[Variant], metric: str, comparisons: int, one_model: bool) -> list[str]:
     sample, runs = variants[0].runs[0], [run for variant in variants for run in variant.runs]
     searches = sorted({run.search for run in runs if run.search})
     signature = sample.metrics.get(f"{metric}_signature")
@@ -132,7 +166,7 @@ def _notes(variants: list[Variant], metric: str, comparisons: int) -> list[str]:
         f"the {sample.split} set of {len(sample.items):,} items"
         + f", {' or '.join(searches)}" * bool(searches)
         + f" ({signature})" * bool(signature)
-        + ": mean ± standard deviation over seeds.",
+        + ("." if one_model else ": mean ± standard deviation over seeds."),
         f"The {1 - ALPHA:.0%} intervals and p-values cover the choice of test items{of_seeds}"
         f'{corrected}. "Cannot tell" does not mean equal: see the interval.',
     ]
@@ -150,7 +184,10 @@ def _notes(variants: list[Variant], metric: str, comparisons: int) -> list[str]:
         notes.append(
             f"Outputs that were cut at the length limit, in all seeds: {'; '.join(counts)}."
         )
-    if not all(gap.covers_seeds for gap in gaps):
+    if contexts := {run.metrics["context"] for run in runs if "context" in run.metrics}:
+        shown = " or ".join(f"{count:,}" for count in sorted(contexts))
+        notes.append(f"Each model reads {shown} tokens at a time, in windows that overlap by half.")
+    if not (one_model or all(gap.covers_seeds for gap in gaps)):
         notes.append(
             "With one seed a side, an interval covers only the test items. Its verdict is about "
             "these two models, and another seed may reverse it."

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from attnlab.config.layers import override
 from attnlab.config.presets import call_in_file
+from attnlab.config.settings import MAX_TOKENS
 from attnlab.errors import UserError
 from attnlab.runs.config import load_config, with_defaults
 from attnlab.runtime.storage import locate
@@ -30,11 +31,18 @@ class Study:
             added to each of those.
         seeds: each variant is trained once with each.
         metric: the test score to compare. By default `train.metric`.
+        margin: a difference that is too small to matter, in the metric's units. A variant whose
+            interval lies within it gets the verdict "same".
         question: the report's title.
         large: further settings for every run, which `--large` applies.
-        tune: keys with several values each. Every variant is trained at every combination with the
-            first seed, and then with all seeds at the one that was best for it on dev.
-        tests: further test corpora, by name. Every run is scored on each.
+        tune: keys with several values each. Every variant is trained at every combination with a
+            seed of its own, and then with all `seeds` at the one that was best for it on dev.
+        tests: further tests by name, on each of which every run is scored. One is a corpus, or
+            settings for the trained model, as in `{"data.window": 1024}`, perhaps with a
+            "data.test".
+        cost_at: lengths at which each variant of a language model is timed on one sequence, with
+            its memory and the size of its decode state.
+        model: a workdir. Then nothing is trained, and the variants are settings for that model.
     """
 
     base: str | os.PathLike[str] | ConfigDict = "default"
@@ -43,10 +51,13 @@ class Study:
     grid: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     seeds: Sequence[int] = (0, 1, 2)
     metric: str | None = None
+    margin: float = 0.0
     question: str = ""
     large: Settings = dataclasses.field(default_factory=dict)
     tune: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
-    tests: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    tests: Mapping[str, str | Settings] = dataclasses.field(default_factory=dict)
+    cost_at: Sequence[int] = ()
+    model: str | os.PathLike[str] = ""
 
 
 def load_study(name: str) -> Study:
@@ -68,6 +79,19 @@ def load_study(name: str) -> Study:
             raise UserError(f"{path}: {key} must be a list of different values, not {values!r}.")
     for test in study.tests:
         require_plain_name(test)
+    if not (isinstance(study.margin, int | float) and study.margin >= 0):
+        raise UserError(f"{path}: margin must be a number of 0 or more, not {study.margin!r}.")
+    if not (
+        isinstance(study.cost_at, list | tuple)
+        and all(type(n) is int and 0 < n <= MAX_TOKENS for n in study.cost_at)
+    ):
+        raise UserError(f"{path}: cost_at must list lengths from 1 to {MAX_TOKENS:,}.")
+    if study.model and (
+        study.tune or study.cost_at or study.base != "default" or study.seeds != Study.seeds
+    ):
+        raise UserError(
+            f"{path}: a study of one model trains nothing. Drop base, seeds, tune and cost_at."
+        )
     return study
 
 
@@ -80,8 +104,15 @@ def require_plain_name(name: str) -> None:
         raise UserError(f"A name must be one line of text, not {name!r}.")
 
 
-def variant_configs(study: Study, large: bool, overrides: Settings) -> dict[str, ConfigDict]:
-    """By name, with the baseline first. They are not checked yet."""
+def variant_config(study: Study, settings: Settings) -> ConfigDict:
+    """It is not checked yet."""
+    base = settings.get("base", study.base)
+    base = with_defaults(base) if isinstance(base, ConfigDict) else load_config(base)
+    return override(base, {key: value for key, value in settings.items() if key != "base"})
+
+
+def variant_settings(study: Study, large: bool, overrides: Settings) -> dict[str, Settings]:
+    """By name, with the baseline first."""
     if large and not study.large:
         raise UserError("This study has no `large` settings. Drop --large, or add them.")
     varied = {key for own in (study.grid, *study.variants.values()) for key in own}
@@ -93,16 +124,13 @@ def variant_configs(study: Study, large: bool, overrides: Settings) -> dict[str,
     if clashes := set(study.tune) & {*varied, *overrides}:
         raise UserError(f"The study tunes {min(clashes)}, so nothing else may set it.")
 
-    configs, shared = {}, {**study.settings, **(study.large if large else {})}
+    configs, shared = dict[str, Settings](), {**study.settings, **(study.large if large else {})}
     for name, own in (study.variants or {"": {}}).items():
         for point in combinations(study.grid):
-            settings = {**shared, **own, **point, **overrides}
-            base = settings.pop("base", study.base)
-            base = with_defaults(base) if isinstance(base, ConfigDict) else load_config(base)
             full_name = ", ".join([name] * bool(name) + labels(point))
             if full_name in configs:
                 raise UserError(f"Two variants are called {full_name!r}. Rename one.")
-            configs[full_name] = override(base, settings)
+            configs[full_name] = {**shared, **own, **point, **overrides}
     if len(configs) < 2:
         raise UserError("A study needs two variants or more. Give it `variants` or a `grid`.")
     for name in configs:

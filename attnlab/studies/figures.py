@@ -4,11 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from attnlab.evaluation.metrics import label_of
-from attnlab.reports.curves import Band, draw_bands, lengths_of, score_by_length, style_of
+from attnlab.reports.curves import (
+    Band,
+    draw_bands,
+    draw_positions,
+    lengths_of,
+    loss_by_position,
+    score_by_length,
+    style_of,
+)
 from attnlab.reports.figures import fonts_for
-from attnlab.studies.comparison import Comparison
+from attnlab.studies.comparison import Comparison, Findings
 from attnlab.studies.tuning import Tuning
 
 
@@ -29,6 +38,7 @@ def differences(comparison: Comparison) -> Figure:
     left.set_ylim(len(variants) - 0.5, -0.5)
     right.set(xlabel="difference from the baseline, with its interval")
     for axes in (left, right):
+        axes.xaxis.set_major_locator(MaxNLocator(4))  # more long numbers would run into each other
         axes.spines[["top", "right"]].set_visible(False)
     return figure
 
@@ -51,15 +61,21 @@ def curves(comparison: Comparison) -> Figure:
 
 
 def by_length(comparisons: Sequence[Comparison]) -> Figure:
-    """Over all test sets together."""
-    first = comparisons[0]
+    """Over all tests with the first one's metric. Of text, the loss in the longest window."""
+    first, figure = comparisons[0], Figure(figsize=(7, 3.4), layout="constrained")
+    comparisons = [one for one in comparisons if one.metric == first.metric]
+    if "loss_by_position" in first.sample.metrics:
+        longest = max(comparisons, key=lambda one: len(one.sample.metrics["loss_by_position"]))
+        losses = ([run.metrics["loss_by_position"] for run in x.runs] for x in longest.variants)
+        draw_positions(figure.subplots(), list(map(loss_by_position, losses)))
+        _add_legend(figure, first)
+        return figure
     items = [item for comparison in comparisons for item in comparison.sample.items]
     lengths, axis = lengths_of(items, first.sample.corpus)
     bands = []
     for each in zip(*(comparison.variants for comparison in comparisons), strict=True):
         runs = [np.concatenate(run) for run in zip(*(one.counts for one in each), strict=True)]
         bands.append(score_by_length(first.scorer, lengths, runs))
-    figure = Figure(figsize=(7, 3.4), layout="constrained")
     draw_bands(figure.subplots(), bands, axis, label_of(first.metric))
     _add_legend(figure, first)
     return figure
@@ -77,6 +93,26 @@ def by_state(comparison: Comparison) -> Figure:
     axes.set_xlim(0, 1.05 * axes.get_xlim()[1])
     axes.spines[["top", "right"]].set_visible(False)
     _add_legend(figure, comparison)
+    return figure
+
+
+def costs(findings: Findings) -> Figure:
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    panels = {
+        "tokens_per_second": ("training tokens a second", 1),
+        "memory_bytes": ("memory of a training pass, MB", 1e6),
+        "state_bytes": ("decode state, kB", 1e3),
+    }
+    lengths = sorted({row["length"] for rows in findings.costs.values() for row in rows})
+    for axes, (key, (title, unit)) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+        for index, rows in enumerate(findings.costs.values()):
+            values = [(row[key] or np.nan) / unit for row in rows]
+            axes.plot([row["length"] for row in rows], values, markersize=4, **style_of(index))
+        axes.set(xlabel="tokens in the sequence", ylabel=title, xscale="log", yscale="log")
+        axes.set_xticks(lengths, [f"{n:,}" for n in lengths])
+        axes.set_xticks([], minor=True)
+        axes.spines[["top", "right"]].set_visible(False)
+    _add_legend(figure, findings.comparisons[0])
     return figure
 
 

@@ -11,21 +11,25 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from attnlab.config.layers import flatten, layer
+from attnlab.data.prepare import Preparation
 from attnlab.errors import UserError
 from attnlab.evaluation.evaluate import read_examples
 from attnlab.runs.checkpoints import load_history
 from attnlab.runs.config import parts_of, resolve_stored, unread_settings
 from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
+from attnlab.runtime.compilation_cache import reused
 from attnlab.runtime.storage import locate, subfolders
 from attnlab.training.optimizer import CHOICES
-from attnlab.training.preparing import input_hashes, preparation_of
+from attnlab.training.preparing import input_hashes
 from attnlab.training.probe import computes_the_same, probe
 
 log = logging.getLogger(__name__)
 
 # What counts is the content of the files that these name, wherever they are.
-_FILES = re.compile(r"plugins|data\.(train|dev|test|\w*sentencepiece_model)|train\.init_from")
+_FILES = re.compile(
+    r"plugins|data\.(train|dev|test|\w*sentencepiece_model|pretrained_tokenizer)|train\.init_from"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +40,21 @@ class Identity:
 
     @property
     def digest(self) -> str:
-        return _digest(dataclasses.astuple(self))
+        return digest_of(dataclasses.astuple(self))
+
+    @property
+    def shape(self) -> str:
+        """The same for runs that differ only in their learning rate."""
+        return dataclasses.replace(self, settings=self.settings | {"train.learning_rate": 0}).digest
 
 
-def _digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:10]
+def digest_of(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[
+        :10
+    ]
 
 
-def _file_hashes(paths: list[Path]) -> list[str]:
+def file_hashes(paths: list[Path]) -> list[str]:
     return [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
 
 
@@ -64,14 +75,14 @@ class Contents:
         self._known: dict[str, Any] = {}
 
     def identity(self, config: ConfigDict) -> Identity:
-        plugins = _file_hashes([locate(name) for name in config.plugins])
+        plugins = file_hashes([locate(name) for name in config.plugins])
         if (key := f"{config.data} {config.train.init_from} {plugins}") not in self._known:
-            self._known[key] = preparation_of(config.data).hashes | input_hashes(config)
+            self._known[key] = Preparation(config.data).hashes | input_hashes(config)
         return Identity(effective_settings(config), self._known[key], plugins)
 
     def test_hash(self, corpus: str, config: ConfigDict) -> str:
         if (key := f"{corpus} {config.data}") not in self._known:
-            self._known[key] = _digest(read_examples(corpus, config.data))
+            self._known[key] = digest_of([one[:2] for one in read_examples(corpus, config.data)])
         return self._known[key]
 
 
@@ -82,13 +93,13 @@ def stored_runs(
 
     A run is known by what it holds, and not by its name, whose digest a release may change.
     """
-    found, taken, now, stale = dict[int, Path](), set[str](), None, 0
+    found, taken, stale = dict[int, Path](), set[str](), 0
     for path in subfolders(stem.parent):
         named = re.fullmatch(rf"{stem.name}-seed(\d+)-([0-9a-f]{{10}})(-\d+)?", path.name)
         if not (named and (workdir := Workdir(path)).steps()):
             continue
         taken.add(path.name)
-        if _file_hashes(workdir.plugin_copies()) != identity.plugins:
+        if file_hashes(workdir.plugin_copies()) != identity.plugins:
             if named[2] != identity.digest:
                 continue
             if not trust_code:
@@ -97,7 +108,7 @@ def stored_runs(
                     f"add --trust_code. Else delete that folder."
                 )
         if int(named[1]) not in found and _holds(workdir, identity):
-            now = now or probe(config)
+            now = reused(("probe", identity.shape), lambda: probe(config))
             if computes_the_same(workdir, resolve_stored(read_config(workdir), CHOICES), now):
                 found[int(named[1])] = path
             else:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import statistics
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from attnlab.analysis.maps import SentenceAttention, Side, attention_maps
 from attnlab.errors import UserError
 from attnlab.evaluation.evaluate import evaluate, evenly_spaced, examples_of, read_examples
 from attnlab.evaluation.metrics import Item, Units
-from attnlab.inference.loading import load_model
-from attnlab.inference.model import TrainedModel
+from attnlab.inference.teacher_forcing import attention_kinds
+from attnlab.model import Model, load
+from attnlab.runs.checkpoints import load_history
 from attnlab.runs.metrics_log import read_metrics
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import write_atomically
@@ -56,7 +58,9 @@ class Outcome:
             return None
         source, target = (Side(**self.attention[side]) for side in ("source", "target"))
         weights = np.array(self.attention["weights"])[None, None]
-        return SentenceAttention(source, target, {self.attention["kind"]: weights})
+        return SentenceAttention(
+            source, target, {self.attention["kind"]: weights}, self.attention.get("labels", False)
+        )
 
 
 def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
@@ -81,19 +85,29 @@ def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def measure(workdir: Workdir, trust_code: bool, corpus: str = "") -> Outcome:
+def is_current(path: Path) -> bool:
+    """In formats 1 and 2, a recurrent language model was scored with more context than others."""
+    if not path.exists():
+        return False
+    content = path.read_bytes()
+    return b'"unknown_tokens":' not in content or b'"loss_by_position":' in content
+
+
+def measure(
+    workdir: Workdir, trust_code: bool, corpus: str = "", overrides: Mapping[str, Any] | None = None
+) -> Outcome:
     """The best checkpoint on a `corpus`, else on the run's test set, else on dev."""
-    model = load_model([str(workdir)], trust_code=trust_code, precision="highest")
+    model = load(str(workdir), trust_code=trust_code, precision="highest", overrides=overrides)
     config = model.config
     split = "test" if workdir.read_split("test") and config.train.test_items != 0 else "dev"
     if corpus:
         split, examples = "test", read_examples(corpus, config.data)
-    elif not (examples := examples_of(workdir.read_split(split), config.data.lexicon)):
+    elif not (examples := examples_of(workdir.read_split(split), config.data)):
         raise UserError(f"{workdir} has no dev or test set. Name one with --corpus.")
     options = search_options(config.search)
-    examples = evenly_spaced(examples, config.train[f"{split}_items"])
-    model = dataclasses.replace(model, warnings=None)
-    evaluation = evaluate(model, examples, options, verbose=True)
+    examples = evenly_spaced(examples, config.data, config.train[f"{split}_items"])
+    model = model.without_warnings()
+    evaluation = evaluate(model, examples, options, verbose=True, carries=False)
     rows, items = read_metrics(workdir), evaluation.items
     speeds = [row["target_tokens_per_second"] for row in rows if row["split"] == "train"]
     return Outcome(
@@ -103,30 +117,35 @@ def measure(workdir: Workdir, trust_code: bool, corpus: str = "") -> Outcome:
         split=split,
         metrics=evaluation.metrics,
         items=items,
-        parameters=model.engine.graphs[0].parameter_count,
+        parameters=model.compiled.graphs[0].parameter_count,
         tokens_per_second=statistics.median(speeds) if speeds else None,
-        seconds=workdir.read_results().get("training_seconds"),
+        seconds=round(load_history(workdir).seconds, 1) or None,
         curve=[row for row in rows if row["split"] == "dev"],
         attention=_attention(model, items),
-        state_bytes=model.engine.graphs[0].state_bytes(*_test_length(model, items)),
+        state_bytes=model.compiled.graphs[0].state_bytes(*_test_length(model, items)),
         corpus=config.data.train,
     )
 
 
-def _test_length(model: TrainedModel, items: list[Item]) -> tuple[int, int]:
+def _test_length(model: Model, items: list[Item]) -> tuple[int, int]:
     """The tokens of the longest source and of the longest reference, or the window of a text."""
-    if model.running_text:
-        return 0, model.engine.window
+    if model.requests.is_text:
+        return 0, max(item.length + int(item.tokens) for item in items) if items[
+            0
+        ].source else model.requests.window
     targets = model.vocabulary.target.encode_all([item.references[0] for item in items])
     return max(item.length for item in items) + 1, max(map(len, targets))
 
 
-def _attention(model: TrainedModel, items: list[Item]) -> dict[str, Any] | None:
+def _attention(model: Model, items: list[Item]) -> dict[str, Any] | None:
     """While it reads the reference, so that every variant's map has the same words."""
-    kind = "cross" if model.engine.graphs[0].has_encoder else "decoder"
+    kind = "cross" if model.compiled.graphs[0].has_encoder else "decoder"
+    if model.requests.is_text:  # the start of each, which fits any context
+        size = min(_LONGEST_EXAMPLE // 2, max(model.requests.window // 4 - 1, 1))
+        items = [Item("", [(one.source or one.references[0])[:size]]) for one in items]
     sizes = [max(len(item.source), len(item.references[0])) for item in items]
     short = sorted((size, at) for at, size in enumerate(sizes) if size <= _LONGEST_EXAMPLE)
-    if kind not in model.engine.attention_kinds() or not short:
+    if kind not in attention_kinds(model.compiled.graphs[0]) or not short:
         return None
     item = items[short[len(short) // 2][1]]
     lines, targets = (
@@ -134,4 +153,9 @@ def _attention(model: TrainedModel, items: list[Item]) -> dict[str, Any] | None:
     )
     (sentence,) = attention_maps(model, lines, targets, search_options())
     sides = {side: dataclasses.asdict(getattr(sentence, side)) for side in ("source", "target")}
-    return {"kind": kind, "weights": sentence.select(kind).astype(float).round(4).tolist(), **sides}
+    return {
+        "kind": kind,
+        "weights": sentence.select(kind).astype(float).round(4).tolist(),
+        "labels": sentence.has_labels,
+        **sides,
+    }

@@ -2,20 +2,36 @@
 
 import dataclasses
 import re
+import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from ml_collections import ConfigDict
 
-from attnlab.config.layers import Origin, layer, override, with_origin
+from attnlab.config.layers import Origin, flatten, layer, override, with_origin
 from attnlab.errors import UserError
-from attnlab.runs.config import no_effect, without_effect
-from attnlab.runs.plugins import registries_restored
+from attnlab.inference.loading import overridden
+from attnlab.models.build import build_graph
+from attnlab.runs.config import no_effect, resolve_stored, without_effect
+from attnlab.runs.migrations import read_config
+from attnlab.runs.plugins import registries_restored, run_stored_plugins
+from attnlab.runs.workdir import Workdir
+from attnlab.runtime.compilation_cache import reusing
 from attnlab.studies.design import Settings, combinations, labels
-from attnlab.studies.identity import Contents, Identity, stored_runs
-from attnlab.training.configuring import configure
+from attnlab.studies.identity import Contents, Identity, digest_of, file_hashes, stored_runs
+from attnlab.studies.outcomes import is_current
+from attnlab.training.configuring import configure, parent_hashes, run_plugins
 from attnlab.training.optimizer import CHOICES
+from attnlab.training.probe import probe
+from attnlab.training.run import code_hash
+
+
+class Test(NamedTuple):
+    corpus: str  # blank for the run's own test set
+    overrides: Settings
+    digest: str  # of both
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +44,12 @@ class PlannedRun:
     digest: str  # of all that the result depends on, but the seed and the code
     stored: Mapping[int, Path]  # by seed: the folders that hold this run already
     taken: frozenset[str]  # the names of those that hold another
-    tests: Mapping[str, tuple[str, str]]  # by name: the corpus, and a hash of its text
+    tests: Mapping[str, Test]  # by name; that of the run's own is blank
     seed: int = 0
     is_trial: bool = False  # of tuning, which is scored on dev alone
+    shape: str = ""  # runs with the same one share their compiled programs
+    model: str = ""  # the workdir that is scored, in a study without training
+    cost_at: Sequence[int] = ()
 
     @property
     def folder(self) -> Path:
@@ -41,58 +60,148 @@ class PlannedRun:
 
     def outcome(self, test: str = "") -> Path:
         """Exists once the run is scored on that test set; "" is its own."""
-        name = "trial" if self.is_trial else f"outcome-{self.tests[test][1]}" if test else "outcome"
+        name = "trial" if self.is_trial else f"outcome-{self.tests[test].digest}".rstrip("-")
         return self.folder / f"{name}.json"
 
     def missing(self) -> list[str]:
         """The test sets on which it is not yet scored."""
-        tests = ["", *(() if self.is_trial else self.tests)]
-        return [test for test in tests if not self.outcome(test).exists()]
+        if self.is_trial:
+            return [] if self.outcome().exists() else [""]
+        return [test for test in self.tests if not is_current(self.outcome(test))]
 
-    def with_seed(self, seed: int) -> "PlannedRun":
-        return dataclasses.replace(self, seed=seed)
+    def costs(self) -> dict[int, Path]:
+        """By length. Each exists once it is measured."""
+        return {length: self.folder / f"cost-{length}.json" for length in self.cost_at}
+
+    def is_finished(self) -> bool:
+        return not self.missing() and all(path.exists() for path in self.costs().values())
 
     @property
     def log(self) -> Path:
         return self.stem.parent.parent / "logs" / f"{self.folder.name}.log"
 
     def __str__(self) -> str:
-        return ", ".join([self.variant, *labels(self.point), f"seed {self.seed}"])
+        return ", ".join(
+            [self.variant, *labels(self.point), *[f"seed {self.seed}"] * (not self.model)]
+        )
 
 
-def plan_variants(
-    configs: Mapping[str, ConfigDict],
+def plan_on_one_model(
+    model: str,
+    variants: Mapping[str, Settings],
     folder: Path,
-    tune: Mapping[str, Sequence[Any]] | None = None,
-    tests: Mapping[str, str] | None = None,
-    trust_code: bool = False,
+    tests: Mapping[str, Any],
+    trust_code: bool,
 ) -> dict[str, list[PlannedRun]]:
-    """For each variant, a run at each point of `tune`. Runs that are alike share one folder."""
-    planner = _Planner(folder / "runs", {n: str(c) for n, c in (tests or {}).items()}, trust_code)
-    variants: dict[str, list[PlannedRun]] = {}
-    for name, config in configs.items():
-        for point in combinations(tune or {}):
-            try:
-                with registries_restored():  # a variant's plugins serve no other
-                    run = planner.plan(name, override(config, point), point)
-            except UserError as error:
-                raise UserError(f"Variant {name!r}: {error}") from error
-            variants.setdefault(name, []).append(run)
-    planner.require_comparable()
-    return variants
+    """Runs that only score a trained model, each under its variant's settings."""
+    workdir, contents, planned = Workdir(model), Contents(), {}
+    run_stored_plugins(workdir, trust_code)
+    stored, weights = resolve_stored(read_config(workdir)), parent_hashes(workdir)
+    for name, settings in variants.items():
+        (own,) = _tests_of({"": settings}).values()
+        named = {
+            n: Test(t.corpus or own.corpus, {**own.overrides, **t.overrides}, "")
+            for n, t in _tests_of(tests).items()
+        }
+        if own.corpus or not named or workdir.read_split("test"):
+            named = {"": own, **named}
+        if own.corpus != next(iter(variants.values())).get("data.test", ""):
+            raise UserError(f"Variant {name!r} has another data.test. Give all the same one.")
+        try:
+            with registries_restored():
+                plugins = run_plugins(override(stored, {"plugins": settings.get("plugins", ())}))
+                checked = _checked_tests(named, stored, contents)
+                computes = np.round(probe(_under(stored, own.overrides)), 3).tolist()
+        except UserError as error:
+            raise UserError(f"Variant {name!r}: {error}") from error
+        facts = weights, str(stored), own.overrides, file_hashes(plugins), code_hash("."), computes
+        stem = folder / "runs" / _slug(name)
+        planned[name] = [
+            PlannedRun(
+                name,
+                {},
+                stored,
+                stored,
+                stem,
+                digest_of(facts),
+                {},
+                frozenset(),
+                checked,
+                model=model,
+            )
+        ]
+    return planned
 
 
-class _Planner:
-    def __init__(self, folder: Path, tests: Mapping[str, str], trust_code: bool) -> None:
-        self._folder, self._tests, self._trust_code = folder, tests, trust_code
+def _tests_of(given: Mapping[str, Any]) -> dict[str, Test]:
+    tests = {}
+    for name, test in given.items():
+        own = dict(test) if isinstance(test, Mapping) else {"data.test": test}
+        tests[name] = Test(str(own.pop("data.test", "")), own, "")
+    return tests
+
+
+def _checked_tests(
+    tests: Mapping[str, Test], config: ConfigDict, contents: Contents
+) -> dict[str, Test]:
+    """With their digests."""
+    checked = {}
+    for name, (corpus, overrides, _) in tests.items():
+        try:
+            own = _under(config, overrides)
+        except UserError as error:
+            raise UserError(f"Test {name!r}: " * bool(name) + str(error)) from error
+        text = corpus and contents.test_hash(corpus, own)
+        checked[name] = Test(corpus, overrides, digest_of([text, overrides]) if overrides else text)
+    return checked
+
+
+def _under(config: ConfigDict, overrides: Settings) -> ConfigDict:
+    """The config of a trained model that is loaded with these overrides."""
+    if not (own := {k: v for k, v in overrides.items() if k != "plugins"}):
+        return config
+    config, sizes = with_origin(config, flatten(config), Origin.STORED), (None, 32)
+    return overridden(config, own, sizes, build_graph(config, *sizes).shapes)[0]
+
+
+class Planner:
+    """Runs that are alike share one folder."""
+
+    def __init__(
+        self,
+        configs: Mapping[str, ConfigDict],
+        folder: Path,
+        tests: Mapping[str, Any] | None = None,
+        trust_code: bool = False,
+    ) -> None:
+        self._configs, self._folder = configs, folder / "runs"
+        self._tests, self._trust_code = _tests_of(tests or {}), trust_code
         self._contents, self._alike = Contents(), dict[str, PlannedRun]()
+        self._id = uuid.uuid4()
         self._names: dict[str, str] = {}  # of the variants, by their settings
         self._test_sets: dict[str, list[Any]] = {}
         self._read: set[str] = set()  # of the user's keys with their values, by any run
         self._unread: dict[str, tuple[str, ConfigDict, str]] = {}
 
-    def plan(self, name: str, given: ConfigDict, point: Settings) -> PlannedRun:
-        given = _for_a_study(given, list(self._tests.values()))
+    def plan_all(
+        self, tune: Mapping[str, Sequence[Any]] | None = None
+    ) -> dict[str, list[PlannedRun]]:
+        """For each variant, a run at each point of `tune`."""
+        points = combinations(tune or {})
+        variants = {name: [self.plan(name, point) for point in points] for name in self._configs}
+        self._require_comparable()
+        return variants
+
+    def plan(self, name: str, point: Settings) -> PlannedRun:
+        try:
+            # A variant's plugins serve no other, and its points share what is built.
+            with registries_restored(), reusing(f"{self._id} {name}"):
+                return self._plan(name, override(self._configs[name], point), point)
+        except UserError as error:
+            raise UserError(f"Variant {name!r}: {error}") from error
+
+    def _plan(self, name: str, given: ConfigDict, point: Settings) -> PlannedRun:
+        given = _for_a_study(given, [test.corpus for test in self._tests.values() if test.corpus])
         config = configure(given, needs_effect=False)
         if (twin := self._names.setdefault(str(config), name)) != name:
             raise UserError(f"It and {twin!r} are the same. Drop one.")
@@ -109,11 +218,12 @@ class _Planner:
             return dataclasses.replace(alike, variant=name, point=point)
         stem = self._folder / _slug(name)
         stored, taken = stored_runs(stem, config, identity, self._trust_code)
-        tests = {n: (c, self._contents.test_hash(c, config)) for n, c in self._tests.items()}
+        tests = {"": Test("", {}, ""), **_checked_tests(self._tests, config, self._contents)}
         run = PlannedRun(name, point, layers, config, stem, digest, stored, taken, tests)
+        run = dataclasses.replace(run, shape=identity.shape)
         return self._alike.setdefault(digest, run)
 
-    def require_comparable(self) -> None:
+    def _require_comparable(self) -> None:
         for setting, (name, given, key) in self._unread.items():
             if setting not in self._read:
                 with registries_restored():

@@ -15,34 +15,46 @@ from attnlab.studies.comparison import Comparison, Findings
 _CONTRASTS = 8
 
 
-def write_report(findings: Findings, folder: Path) -> None:
-    writers = {"md": tables.as_markdown, "csv": tables.as_csv, "tex": tables.as_latex}
-    for suffix, writer in writers.items():
-        write_atomically(folder / f"results.{suffix}", writer(findings))
-    comparison = findings.comparisons[0]
-    drawn = {
-        "curves": figures.curves(comparison),
-        "by_length": figures.by_length(findings.comparisons),
-    }
+def write_report(findings: Findings, folder: Path) -> dict[str, str]:
+    """Returns the figures by name, as a page can hold them."""
+    shown, comparison = tables.tables_of(findings), findings.comparisons[0]
+    write_tables(shown, folder)
+    write_atomically(folder / "results.csv", tables.as_csv(findings))
+    drawn = {"by_length": figures.by_length(findings.comparisons)}
+    if not findings.one_model:
+        drawn["curves"] = figures.curves(comparison)
     for index, one in enumerate(findings.comparisons):
         drawn[f"differences{index or ''}"] = figures.differences(one)
         drawn[f"by_state{index or ''}"] = figures.by_state(one)
     if findings.tuning:
         drawn["tuning"] = figures.tuning_curves(findings.tuning, comparison)
+    if any(findings.costs.values()):
+        drawn["cost"] = figures.costs(findings)
+    images = {}
     for name, figure in drawn.items():
-        write_atomically(folder / f"{name}.png", render(figure, "png"))
+        images[name] = data_uri(figure)
+        figure.set_layout_engine("none")  # it is laid out now, which is most of the work
+        for suffix in ("png", "pdf"):
+            write_atomically(folder / f"{name}.{suffix}", render(figure, suffix))
     examples = {variant.name: variant.runs[0].example() for variant in comparison.variants}
     page = fill_page(
         "study.html",
         title=findings.question or folder.name,
-        tables=[(one.name, tables.cells(one), notes) for one, notes in findings.tables()],
-        text_columns=tables.TEXT_COLUMNS,
-        figures={name: data_uri(figure) for name, figure in drawn.items()},
+        tables=shown,
+        tests=len(findings.comparisons),
+        is_text="loss_by_position" in comparison.sample.metrics,
+        figures=images,
         maps={n: data_uri(heat_map(one, one.first_kind)) for n, one in examples.items() if one},
         without_maps=[name for name, one in examples.items() if not one],
         contrasts=_contrasts(comparison),
     )
     write_atomically(folder / "report.html", page)
+    return images
+
+
+def write_tables(shown: list[tables.Table], folder: Path) -> None:
+    write_atomically(folder / "results.md", tables.as_markdown(shown))
+    write_atomically(folder / "results.tex", tables.as_latex(shown))
 
 
 def _contrasts(comparison: Comparison) -> list[dict[str, Any]]:

@@ -1,17 +1,17 @@
-"""Trains a study's runs side by side, each in a process of its own, and goes on past failures."""
+"""Trains a study's runs side by side, in processes that stay alive. A crash costs only one run."""
 
 import contextlib
+import functools
 import importlib.util
 import json
 import logging
 import os
-import queue
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from attnlab.runtime.devices import total_memory
 from attnlab.runtime.progress import Progress, duration
 from attnlab.runtime.storage import write_atomically
 from attnlab.studies.plan import PlannedRun
+from attnlab.studies.worker import DONE
 
 log = logging.getLogger(__name__)
 
@@ -58,91 +59,138 @@ def machine_shares(jobs: int | None, runs: int) -> list[Share]:
     return shares
 
 
-def run_all(runs: Sequence[PlannedRun], jobs: int | None = None) -> dict[str, str]:
-    """Skips the finished ones. Returns the reason for each that failed, by its name."""
-    runs = list({run.folder: run for run in runs}.values())
-    waiting, failures = [run for run in runs if run.missing()], {}
-    done, started = len(runs) - len(waiting), time.monotonic()
-    shares = machine_shares(jobs, len(waiting))
-    log.info("%d runs, of which %d are finished; %d at a time.", len(runs), done, len(shares))
-    with (
-        contextlib.closing(Progress("run", len(runs), done, own_status=True)) as progress,
-        futures.ThreadPoolExecutor(len(shares)) as threads,
-        _sigterm_interrupts(),
-    ):
-        workers = _Workers(shares, progress)
-        try:
-            running = {threads.submit(workers.run, run): run for run in waiting}
-            for count, future in enumerate(futures.as_completed(running), start=1):
-                run, reason = running[future], future.result()
-                if reason:
+class Workers:
+    """Closing it ends the processes. Those that are training save first."""
+
+    def __init__(self, jobs: int | None = None) -> None:
+        self._jobs, self._workers = jobs, list["_Worker"]()
+        self._lock, self._stopped, self._shown = threading.Lock(), False, time.monotonic()
+
+    def run_all(self, runs: Sequence[PlannedRun]) -> dict[str, str]:
+        """Skips the finished ones. Returns the reason for each that failed, by its name."""
+        runs = list({run.folder: run for run in runs}.values())
+        waiting, failures = [run for run in runs if not run.is_finished()], dict[str, str]()
+        count, started = len(waiting), time.monotonic()
+        if len(shares := machine_shares(self._jobs, count)) > len(self._workers):
+            self._end_processes()
+            self._workers = list(map(_Worker, shares))
+        log.info(
+            "%d runs, of which %d are finished; %d at a time.",
+            len(runs),
+            len(runs) - count,
+            len(shares),
+        )
+
+        def work(worker: _Worker) -> None:
+            while run := self._next(worker, waiting):
+                if reason := worker.run(run, functools.partial(self._show, progress, run)):
                     failures[str(run)] = f"{reason} The log is {run.log}."
-                    log.warning("%s failed: %s", run, failures[str(run)])
+                    if not self._stopped:
+                        log.warning("%s failed: %s", run, failures[str(run)])
                 progress.advance()
-                left = (
-                    (time.monotonic() - started) / max(count, len(shares)) * (len(waiting) - count)
-                )
+                left = (time.monotonic() - started) / (count - len(waiting)) * len(waiting)
                 progress.status(
                     f"{run} {'failed' if reason else 'done'}; about {duration(left)} left"
                 )
-        except KeyboardInterrupt as interrupt:
-            number = getattr(interrupt, "signal_number", signal.SIGINT)
-            raise Interrupted("The same command goes on with the study.", number) from None
-        finally:
-            workers.stop()
-    return {str(run): failures[str(run)] for run in waiting if str(run) in failures}
 
+        with (
+            contextlib.closing(
+                Progress("run", len(runs), len(runs) - count, own_status=True)
+            ) as progress,
+            futures.ThreadPoolExecutor(len(self._workers)) as threads,
+            _sigterm_interrupts(),
+        ):
+            try:
+                list(threads.map(work, self._workers))
+            except BaseException as error:
+                self.close()
+                if not isinstance(error, KeyboardInterrupt):
+                    raise
+                number = getattr(error, "signal_number", signal.SIGINT)
+                raise Interrupted("The same command goes on with the study.", number) from None
+        return {str(run): failures[str(run)] for run in runs if str(run) in failures}
 
-class _Workers:
-    def __init__(self, shares: list[Share], progress: Progress) -> None:
-        self._free: queue.SimpleQueue[Share] = queue.SimpleQueue()
-        for share in shares:
-            self._free.put(share)
-        self._progress, self._shown = progress, time.monotonic()
-        self._processes: list[subprocess.Popen[str]] = []
-        self._lock, self._stopped = threading.Lock(), False
+    def _next(self, worker: "_Worker", waiting: list[PlannedRun]) -> PlannedRun | None:
+        """One whose programs this worker has compiled; else, if it can, one that no other has."""
+        with self._lock:
+            if self._stopped or not waiting:
+                return None
+            taken = {shape for one in self._workers for shape in one.shapes}
+            costs = [(x.shape not in worker.shapes) * (1 + (x.shape in taken)) for x in waiting]
+            run = waiting.pop(costs.index(min(costs)))
+            worker.start(run.shape)
+            return run
 
-    def stop(self) -> None:
-        """Those that run save first, and no other starts."""
+    def _show(self, progress: Progress, run: PlannedRun, line: str) -> None:
+        is_due = time.monotonic() - self._shown > _SECONDS_BETWEEN_LINES
+        if "tokens/s" in line and (is_due or sys.stderr.isatty()):
+            progress.status(f"{run}: {line.strip()}")
+            self._shown = time.monotonic()
+
+    def close(self) -> None:
         with self._lock:
             self._stopped = True
-            for process in self._processes:
-                process.terminate()
+        self._end_processes()
 
-    def run(self, run: PlannedRun) -> str | None:
-        """The reason, if it failed."""
-        with self._lock:
-            if self._stopped:
-                return None
-            share = self._free.get()
-            process = subprocess.Popen(
+    def _end_processes(self) -> None:
+        for worker in self._workers:
+            worker.end()
+
+
+class _Worker:
+    def __init__(self, share: Share) -> None:
+        self._share, self.shapes = share, list[str]()
+        self._process: Any = None
+        self._is_busy = False
+
+    def start(self, shape: str) -> None:
+        """Has a process ready for a run of this shape."""
+        if self._process is None or self._process.poll() is not None:
+            self.shapes = []
+            self._process = subprocess.Popen(
                 [sys.executable, "-m", "attnlab.studies.worker"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 encoding="utf-8",
                 errors="replace",
-                env=os.environ | share.environment,
+                env=os.environ | self._share.environment,
             )
-            self._processes.append(process)
-        lines = []
-        with process:
-            assert process.stdin and process.stdout
-            with contextlib.suppress(BrokenPipeError), process.stdin:
-                process.stdin.write(json.dumps(_job(run, share), default=os.fspath))
-            for line in process.stdout:
-                lines.append(line)
-                is_due = time.monotonic() - self._shown > _SECONDS_BETWEEN_LINES
-                if "tokens/s" in line and (is_due or sys.stderr.isatty()):
-                    self._progress.status(f"{run}: {line.strip()}")
-                    self._shown = time.monotonic()
-        self._free.put(share)
+        self.shapes.append(shape)
+        self._is_busy = True
+
+    def run(self, run: PlannedRun, on_line: Callable[[str], None]) -> str | None:
+        """The reason, if it failed."""
+        process, lines = self._process, []
+        with contextlib.suppress(BrokenPipeError):
+            print(
+                json.dumps(_job(run, self._share), default=os.fspath),
+                file=process.stdin,
+                flush=True,
+            )
+        while (line := process.stdout.readline()) and not line.endswith(DONE):
+            lines.append(line)
+            on_line(line)
+        self._is_busy = False
         earlier = run.log.read_text("utf-8") if run.log.exists() else ""
         write_atomically(run.log, earlier + "".join(lines))
+        if line:
+            return None
+        self._wait()
         if process.returncode < 0:
             return f"It was ended by signal {-process.returncode}, perhaps for lack of memory."
         last = "".join(lines[-1:]).strip().removeprefix("error: ")
-        return (last or f"It ended with {process.returncode}.") if process.returncode else None
+        return last or f"It ended with {process.returncode}."
+
+    def end(self) -> None:
+        if self._process:
+            self._process.terminate()
+            if not self._is_busy:  # else `run` reads its last lines, and waits
+                self._wait()
+
+    def _wait(self) -> None:
+        with contextlib.suppress(BrokenPipeError), self._process:
+            pass
 
 
 def _job(run: PlannedRun, share: Share) -> dict[str, Any]:
@@ -150,10 +198,13 @@ def _job(run: PlannedRun, share: Share) -> dict[str, Any]:
     return {
         "config": as_layers(override(run.layers, {"seed": run.seed})),
         "digest": run.digest,
+        "shape": run.shape,
         "workdir": str(run.folder),
         "trial": run.is_trial,
-        "trains": "" in missing,
-        "outcomes": {str(run.outcome(test)): test and run.tests[test][0] for test in missing},
+        "model": run.model,
+        "trains": not (run.model or run.outcome().exists()),
+        "outcomes": {str(run.outcome(test)): run.tests[test][:2] for test in missing},
+        "costs": {str(path): n for n, path in run.costs().items() if not path.exists()},
         "cores": share.cores,
         "command": sys.argv,
     }

@@ -4,6 +4,10 @@ import csv
 import io
 import re
 import textwrap
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from tabulate import tabulate
 
 from attnlab.evaluation.metrics import format_score, label_of
 from attnlab.studies.comparison import Comparison, Findings, Variant
@@ -20,7 +24,47 @@ _LATEX = {
     "|": r"\textbar{}",
     "±": r"$\pm$",
 }
-TEXT_COLUMNS = (0, 5)  # the others hold numbers
+
+
+class Table(NamedTuple):
+    title: str
+    rows: list[list[str]]  # the head first
+    text_columns: Collection[int]  # the others hold numbers
+    notes: list[str]
+
+
+def tables_of(findings: Findings) -> list[Table]:
+    """One for each test, and that of the costs. No note stands under two."""
+    found, seen = [], set[str]()
+    for one in findings.comparisons:
+        notes = [note for note in one.notes + findings.notes if note not in seen]
+        seen.update(notes)
+        found.append(
+            Table("Scores" + f" on {one.name}" * bool(one.name), cells(one), (0, 5), notes)
+        )
+    return [*found, cost_table(findings)] if findings.costs else found
+
+
+def cost_table(findings: Findings) -> Table:
+    rows = [["variant", "length", "tokens/s", "memory, MB", "state bytes"]]
+    for name, own in findings.costs.items():
+        for x in own:
+            speed = f"{x['tokens_per_second']:,.0f}" if x["tokens_per_second"] else "not run"
+            rows.append(
+                [
+                    name,
+                    f"{x['length']:,}",
+                    speed,
+                    f"{x['memory_bytes'] / 1e6:,.1f}",
+                    f"{x['state_bytes']:,}",
+                ]
+            )
+    note = (
+        "Speed and memory are those of a forward and backward pass on one sequence, on one run's "
+        "share of the machine. "
+        "The state is what decoding holds after it, in float32."
+    )
+    return Table("Cost against length", rows, (0,), [note])
 
 
 def cells(comparison: Comparison) -> list[list[str]]:
@@ -38,13 +82,18 @@ def cells(comparison: Comparison) -> list[list[str]]:
     return [[*head, "seeds", "parameters", "tokens/s", "state bytes"], *rows]
 
 
+def score_cell(variant: Variant, metric: str) -> str:
+    score = format_score(metric, variant.scores.mean())
+    if variant.spread is not None:
+        score += f" ± {format_score(metric, variant.spread)}"
+    return score + f" ({variant.solved} of {len(variant.runs)} solved)" * bool(variant.solved)
+
+
 def _row(variant: Variant, metric: str) -> list[str]:
     def signed(value: float) -> str:
         return "+" * (value > 0) + format_score(metric, value)
 
-    score, gap = format_score(metric, variant.scores.mean()), ["", "", ""]
-    if variant.spread is not None:
-        score += f" ± {format_score(metric, variant.spread)}"
+    score, gap = score_cell(variant, metric), ["", "", ""]
     if found := variant.difference:
         p_value = "<0.001" if found.p_value < 0.001 else f"{found.p_value:.3f}"
         gap = [signed(found.mean), f"{signed(found.low)} to {signed(found.high)}", p_value]
@@ -55,52 +104,46 @@ def _row(variant: Variant, metric: str) -> list[str]:
     return [variant.name, score, *gap, variant.verdict, *(f"{n:,.0f}" if n else "" for n in sizes)]
 
 
-def as_text(findings: Findings) -> str:
-    return "\n\n".join(_text(*table) for table in findings.tables())
+def as_text(tables: Sequence[Table]) -> str:
+    return "\n\n".join(map(_text, tables))
 
 
-def as_markdown(findings: Findings) -> str:
-    return "\n".join(_markdown(*table) for table in findings.tables())
+def as_markdown(tables: Sequence[Table]) -> str:
+    return "\n".join(map(_markdown, tables))
 
 
-def as_latex(findings: Findings) -> str:
+def as_latex(tables: Sequence[Table]) -> str:
     """Needs booktabs."""
-    return "\n".join(_latex(*table) for table in findings.tables())
+    return "\n".join(map(_latex, tables))
 
 
-def _text(comparison: Comparison, notes: list[str]) -> str:
-    rows = cells(comparison)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(
-            cell.ljust(widths[at]) if at in TEXT_COLUMNS else cell.rjust(widths[at])
-            for at, cell in enumerate(row)
-        )
-        for row in rows
-    ]
-    notes = [textwrap.fill(note, 100, break_long_words=False) for note in notes]
-    return "\n".join([*lines, "", *notes])
+def _laid_out(table: Table, style: str) -> str:
+    sides = ["left" if at in table.text_columns else "right" for at in range(len(table.rows[0]))]
+    return tabulate(table.rows, "firstrow", style, disable_numparse=True, colalign=sides)
 
 
-def _markdown(comparison: Comparison, notes: list[str]) -> str:
+def _text(table: Table) -> str:
+    notes = [textwrap.fill(note, 100, break_long_words=False) for note in table.notes]
+    return "\n".join([_laid_out(table, "plain"), "", *notes])
+
+
+def _markdown(table: Table) -> str:
     def plain(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|~&$!#@]|:(?=\S)", r"\\\g<0>", " ".join(text.split()))
 
-    head, *rows = ([plain(cell) for cell in row] for row in cells(comparison))
-    rule = ["---" if at in TEXT_COLUMNS else "--:" for at in range(len(head))]
-    lines = [f"| {' | '.join(row)} |" for row in (head, rule, *rows)]
-    return "\n\n".join(["\n".join(lines), *map(plain, notes)]) + "\n"
+    escaped = table._replace(rows=[list(map(plain, row)) for row in table.rows])
+    return "\n\n".join([_laid_out(escaped, "pipe"), *map(plain, table.notes)]) + "\n"
 
 
-def _latex(comparison: Comparison, notes: list[str]) -> str:
+def _latex(table: Table) -> str:
     def line(row: list[str]) -> str:
         plain = [cell.translate(str.maketrans(_LATEX)) for cell in row]
         signed = [cell.replace("{-}", "$-$") for cell in plain[1:]]
         return " & ".join([plain[0], *signed]) + r" \\"
 
-    head, *rows = cells(comparison)
-    columns = "".join("l" if at in TEXT_COLUMNS else "r" for at in range(len(head)))
-    lines = [f"% {' '.join(note.split())}" for note in notes]
+    head, *rows = table.rows
+    columns = "".join("l" if at in table.text_columns else "r" for at in range(len(head)))
+    lines = [f"% {' '.join(note.split())}" for note in table.notes]
     lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(head), r"\midrule"]
     return "\n".join([*lines, *map(line, rows), r"\bottomrule", r"\end{tabular}", ""])
 
@@ -127,6 +170,8 @@ def as_csv(findings: Findings) -> str:
                 "state_bytes": variant.runs[0].state_bytes,
                 "test": _as_cell(comparison.name),
                 "tuned": " ".join(labels(tuning.best(variant.name)[0].point) if tuning else ()),
+                "solved": variant.solved,
+                "seeds_needed": gap.seeds_needed if gap and not gap.is_real else None,
                 "split": comparison.sample.split,
                 "notes": _as_cell(" ".join(comparison.notes + findings.notes)),
             }

@@ -1,32 +1,48 @@
 """Picks each variant's best values of the tuned settings, on dev."""
 
 import dataclasses
+import itertools
 import json
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from attnlab.evaluation.metrics import METRICS, label_of
 from attnlab.studies.design import labels
 from attnlab.studies.plan import PlannedRun
 
+RATE = "train.learning_rate"
+
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    grid: Mapping[str, Sequence[Any]]
     metric: str
-    trials: Mapping[str, list[tuple[PlannedRun, float]]]  # by variant, with their scores
+    tried: Mapping[str, list[PlannedRun]]  # by variant, with those that failed
+    trials: Mapping[str, list[tuple[PlannedRun, float]]]  # those that have a score
 
     @classmethod
-    def read(
-        cls, grid: Mapping[str, Sequence[Any]], metric: str, trials: Sequence[PlannedRun]
-    ) -> "Tuning":
+    def read(cls, metric: str, tried: Mapping[str, list[PlannedRun]]) -> "Tuning":
         found: dict[str, list[tuple[PlannedRun, float]]] = {}
-        for run in trials:
+        for run in itertools.chain(*tried.values()):
             if run.outcome().exists():
                 score = json.loads(run.outcome().read_bytes())[metric]
                 found.setdefault(run.variant, []).append((run, score))
-        return cls(grid, metric, found)
+        return cls(metric, tried, found)
+
+    @property
+    def grid(self) -> dict[str, list[Any]]:
+        """The values that were tried for any variant."""
+        points = [run.point for run in itertools.chain(*self.tried.values())]
+        return {key: list({repr(x[key]): x[key] for x in points}.values()) for key in points[0]}
+
+    def next_point(self, variant: str) -> dict[str, Any] | None:
+        """One step beyond the best learning rate, if that lies at the edge of those tried."""
+        best = self.best(variant)[0].point
+        rates = sorted({run.point.get(RATE, 0) for run in self.tried[variant]})
+        for edge, beside in (rates[:2], rates[::-1][:2]) if len(rates) > 1 else ():
+            if best[RATE] == edge and edge * beside > 0:
+                return {**best, RATE: float(f"{edge * edge / beside:.2g}")}
+        return None
 
     def best(self, variant: str) -> tuple[PlannedRun, float]:
         """Between equal scores, the lower dev loss wins."""
@@ -44,7 +60,7 @@ class Tuning:
                 at_edge = [
                     f"{name} ({value})"
                     for name, trials in self.trials.items()
-                    if (value := self.best(name)[0].point[key]) in (min(values), max(values))
+                    if (value := self.best(name)[0].point[key]) in _ends(self.tried[name], key)
                     and len({run.digest for run, _ in trials}) > 1
                 ]
                 found += [
@@ -55,5 +71,10 @@ class Tuning:
 
     def note(self) -> str:
         chosen = (f"{n}: {', '.join(labels(self.best(n)[0].point))}" for n in self.trials)
-        how = f"Tuned for each variant on dev ({label_of(self.metric)}), with the first seed."
+        (run, *_), *_ = self.tried.values()
+        how = f"Tuned for each variant on dev ({label_of(self.metric)}), with the seed {run.seed}."
         return f"{how} {'; '.join(chosen)}."
+
+
+def _ends(runs: list[PlannedRun], key: str) -> tuple[Any, Any]:
+    return min(run.point[key] for run in runs), max(run.point[key] for run in runs)

@@ -1,49 +1,76 @@
-"""One run of a study, as a process of its own, so that its crash ends no other.
+"""A process that does one run of a study after another, until one fails.
 
-Standard input holds its config and where its files go, as JSON.
+Each line of standard input holds a run's config and where its files go, as JSON.
 """
 
 import json
 import os
 import sys
+from typing import Any
 
 from attnlab.errors import UserError
 from attnlab.runs.workdir import Workdir
+from attnlab.runtime.compilation_cache import reusing
 from attnlab.runtime.process import guarded, set_up_process
 from attnlab.runtime.storage import locate, write_atomically
 
+DONE = "\0\n"  # ends the output of a run that succeeded
 
-def _work() -> None:
-    job = json.loads(sys.stdin.buffer.read())
 
+def work(job: dict[str, Any]) -> None:
     if job["cores"]:  # before JAX counts them
         os.sched_setaffinity(0, job["cores"])
 
     from attnlab.config.layers import from_layers
+    from attnlab.model import load
+    from attnlab.runs.plugins import registries_restored
     from attnlab.runtime.devices import run_steps_in_turn
+    from attnlab.studies.cost import cost_at
     from attnlab.studies.identity import Contents
     from attnlab.studies.outcomes import measure
     from attnlab.training.configuring import configure
-    from attnlab.training.run import train
+    from attnlab.training.run import complete_run
 
     run_steps_in_turn()
-    config, workdir = from_layers(**job["config"]), Workdir(job["workdir"])
-    if Contents().identity(configure(config, needs_effect=False)).digest != job["digest"]:
-        raise UserError("A corpus or a plugin has changed since the study began. Start it again.")
-    if job["trains"]:
-        results = train(config, workdir, command=job["command"], is_trial=job["trial"])
-        if results["stopped_by"] == "train.max_minutes":
+    config, workdir = from_layers(**job["config"]), Workdir(job["model"] or job["workdir"])
+    with registries_restored(), reusing(job["shape"]):
+        facts, digest = None, job["digest"]
+        if (
+            not job["model"]
+            and Contents().identity(configure(config, needs_effect=False)).digest != digest
+        ):
             raise UserError(
-                "It reached train.max_minutes before its end. The same command goes on."
+                "A corpus or a plugin has changed since the study began. Start it again."
             )
-    for path, corpus in job["outcomes"].items():
-        if job["trial"]:
-            write_atomically(locate(path), json.dumps(results))
-        else:
+        if job["trains"]:
+            facts = complete_run(config, workdir, command=job["command"], only_trains=True)
+            dev = facts.pop("dev")
+            if facts["stopped_by"] == "train.max_minutes":
+                raise UserError(
+                    "It reached train.max_minutes before its end. The same command goes on."
+                )
+        for path, (corpus, overrides) in job["outcomes"].items():
+            if job["trial"]:
+                write_atomically(locate(path), json.dumps(dev))
+                continue
             # The plan has checked that its plugins are the study's own, or trusted.
-            measure(workdir, True, corpus).write(locate(path))
+            outcome = measure(workdir, True, corpus, overrides)
+            if facts and not (corpus or overrides):
+                workdir.write_results({"split": outcome.split, **outcome.metrics, **facts})
+            outcome.write(locate(path))
+        for path, length in job["costs"].items():
+            model = load(str(workdir), trust_code=True)
+            cost = cost_at(model.compiled.graphs[0], model.params, model.config, length)
+            write_atomically(locate(path), json.dumps(cost))
+
+
+def _serve() -> None:
+    for line in sys.stdin.buffer:
+        work(json.loads(line))
+        sys.stderr.flush()
+        print(end=DONE, flush=True)
 
 
 if __name__ == "__main__":
     set_up_process()
-    sys.exit(guarded(_work))
+    sys.exit(guarded(_serve))

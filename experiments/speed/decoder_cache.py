@@ -16,8 +16,8 @@ from tables import print_machine, print_table, ratio, spread
 import attnlab
 from attnlab.batch import Rows, fill_rows, round_up
 from attnlab.models import Inputs
-from attnlab.models.graph import Params
 from attnlab.models.build import build_graph
+from attnlab.models.graph import Params
 from attnlab.runs.config import resolve
 from attnlab.runtime.process import keep_freed_memory
 

@@ -8,10 +8,18 @@ from scipy import special, stats
 
 from attnlab.evaluation import significance
 from attnlab.evaluation.metrics import METRICS, Units
-from attnlab.evaluation.significance import ALPHA, System, difference, make_systems
+from attnlab.evaluation.significance import ALPHA, System, differences, make_systems
 from tests.support import items_of
 
 ITEMS, TRIALS = 200, 300
+
+
+def difference(*systems, **options):
+    return differences(systems, **options)[0]
+
+
+def _without_items(*scores):
+    return [System(np.array(own), np.zeros(9), np.ones((2, 2))) for own in scores]
 
 
 def scorer(name):
@@ -32,8 +40,7 @@ def _found(monkeypatch, seeds, seed_spread, taste=0.0, planted=0.0, rivals=1):
             odds = odds + random.normal(0, seed_spread, (seeds, 1))
             wrong = random.random(odds.shape) < special.expit(odds)
             counts.append(np.stack([wrong, np.ones_like(wrong)], axis=-1))
-        baseline, *others = make_systems(counts, scorer("sequence_error_rate"))
-        gaps = [difference(baseline, other, rivals) for other in others]
+        gaps = differences(make_systems(counts, scorer("sequence_error_rate")))
         assert all(gap.is_real == (not gap.low <= 0 <= gap.high) for gap in gaps)
         found += any(gap.is_real for gap in gaps)
     return found / TRIALS
@@ -63,12 +70,45 @@ def test_a_planted_difference_is_found(monkeypatch):
     assert _found(monkeypatch, seeds=3, seed_spread=0.1, planted=1) > 0.9
 
 
-def test_without_chance_in_the_items_it_is_welchs_test():
-    sides = np.array([30.1, 30.9, 30.4]), np.array([31.0, 33.2, 32.4, 31.7])
-    gap = difference(*(System(scores, np.zeros(9), np.ones((1000, 2))) for scores in sides))
-    wanted = stats.ttest_ind(*sides[::-1], equal_var=False)
+def test_without_chance_in_the_items_two_variants_get_students_test():
+    sides = [30.1, 30.9, 30.4], [31.0, 33.2, 32.4]
+    gap, wanted = difference(*_without_items(*sides)), stats.ttest_ind(*sides[::-1])
     assert gap.p_value == pytest.approx(wanted.pvalue)
     assert (gap.low, gap.high) == pytest.approx(wanted.confidence_interval())
+
+
+@pytest.mark.parametrize(
+    ("means", "spreads", "least", "most"),
+    [
+        ([0, 3, 0, 0], [1, 1, 1, 1], 0.6, 1),
+        ([0, 0, 0, 0], [1, 1, 1, 1], 0, 0.05),
+        ([0, 0, 0, 0], [1, 4, 1, 1], 0, 0.09),
+        ([0, 0, 0, 0], [4, 1, 1, 1], 0, 0.09),
+    ],
+)
+def test_power_and_false_verdicts_with_four_variants_and_three_seeds(means, spreads, least, most):
+    studies = np.random.default_rng(0).normal(means, spreads, (3000, 3, 4)).swapaxes(1, 2)
+    real = np.array([[x.is_real for x in differences(_without_items(*one))] for one in studies])
+    assert least <= (real[:, 0] if any(means) else real.any(axis=1)).mean() <= most
+
+
+def test_holms_correction_and_a_variant_that_either_solves_the_task_or_not():
+    steady = [50.0, 50.2, 50.1], [50.6, 50.8, 50.7], [50.3, 50.5, 50.4]
+    first, second, wild = differences(_without_items(*steady, [2.0, 99.0, 100.0]))
+    alone = [2 * stats.t.sf(gap / (0.1 * (2 / 3) ** 0.5), 6) for gap in (0.6, 0.3)]
+    assert [first.p_value, second.p_value] == pytest.approx([3 * alone[0], 2 * alone[1]])
+    assert second.is_real and not wild.is_real
+
+
+def test_so_many_seeds_would_settle_it():
+    random = np.random.default_rng(0)
+
+    def gap(seeds):
+        noise = stats.zscore(random.normal(size=(2, seeds)), axis=1, ddof=1)
+        return difference(*_without_items(noise[0], noise[1] + 1))
+
+    needed = gap(3).seeds_needed
+    assert gap(needed).is_real and not gap(needed - 1).is_real
 
 
 @pytest.mark.parametrize(("mended", "broken"), [(1, 0), (4, 0), (5, 0), (7, 0), (9, 2), (12, 3)])
@@ -109,6 +149,6 @@ def test_one_seed_agrees_with_sacrebleus_paired_test(name, metric):
 def test_an_interval_stays_within_the_metrics_range():
     sides = np.array([0.0, 0.0, 0.0]), np.array([5.0, 38.0, 97.0])
     systems = [System(scores, np.zeros(9), np.ones((1000, 2))) for scores in sides]
-    assert difference(*systems, 5).low < -100
-    gap = difference(*systems, 5, METRICS["sequence_error_rate"].span)
+    assert difference(*systems, planned=5).low < -100
+    gap = difference(*systems, planned=5, span=METRICS["sequence_error_rate"].span)
     assert (gap.low, gap.high) == (-100, 100)

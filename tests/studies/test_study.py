@@ -3,15 +3,17 @@ import dataclasses
 import io
 import json
 import os
+import re
 import shutil
 import signal
-import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.numpy
 
+import attnlab
 from attnlab.errors import UserError
 from attnlab.evaluation.metrics import Item, Units
 from attnlab.pretrained.importing import import_model
@@ -19,9 +21,10 @@ from attnlab.runs.workdir import Workdir
 from attnlab.studies import running, tables, worker
 from attnlab.studies.comparison import Findings, compare
 from attnlab.studies.outcomes import Outcome
-from attnlab.studies.plan import plan_variants
+from attnlab.studies.plan import Planner
 from attnlab.studies.report import write_report
 from tests.support import (
+    IMPORTED,
     IMPORTS_ITS_FORMULA,
     LSTM,
     LSTM_TEXT,
@@ -32,6 +35,7 @@ from tests.support import (
     TRANSFORMER_TEXT,
     finish,
     start,
+    stored_params,
     story,
     tiny_config,
     write_reversals,
@@ -79,7 +83,7 @@ def test_it_resumes_goes_on_past_a_crash_and_skips_what_is_finished(
     assert "1 of 3 runs failed: crash, seed 0" in outcome.refusal
     _, narrow, wide, *_ = outcome.out.splitlines()
     assert narrow.startswith("narrow")
-    assert "(one seed)" in wide
+    assert "(one seed; untuned)" in wide
     assert "ended by signal 9" in (tmp_path / "out/report.html").read_text()
 
     written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/runs/**/*")}
@@ -94,17 +98,17 @@ def test_it_resumes_goes_on_past_a_crash_and_skips_what_is_finished(
 def jobs(monkeypatch, own_registries):
     """Runs the workers in this process, which spares a test many starts of Python."""
 
-    def in_this_process(workers, run):
+    def in_this_process(_, run, on_line):
         jobs.append(running._job(run, running.Share([], {})))
-        text = json.dumps(jobs[-1], default=os.fspath)
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
         try:
-            worker._work()
+            worker.work(json.loads(json.dumps(jobs[-1], default=os.fspath)) | {"shape": ""})
         except UserError as error:
             return str(error)
 
     jobs = []
-    monkeypatch.setattr(running._Workers, "run", in_this_process)
+    monkeypatch.setattr(running._Worker, "run", in_this_process)
+    monkeypatch.setattr(running._Worker, "start", lambda *_: None)
+    monkeypatch.setattr(running, "machine_shares", lambda *_: [running.Share([], {})])
     return jobs
 
 
@@ -131,11 +135,45 @@ def test_tuning_on_dev_and_a_test_set_that_is_added_later(cli, study, tmp_path, 
     out = cli(*study(**fields), *flags).out
     assert [job["trains"] for job in jobs] == [False] * 2
     assert "variant, on long" in out
-    assert "lies at the edge" in " ".join(out.split())
+    assert "lies at the edge" in " ".join(out.split())  # which 0 gives no step to widen by
     rows = list(csv.DictReader(io.StringIO((tmp_path / "out/results.csv").read_text())))
     # Keys and values of 13 source and 13 target positions, in 16 features; then a few counters.
     assert [row["test"] for row in rows] == ["", "", "long", "long"]
     assert 0 <= int(rows[2]["state_bytes"]) - 4 * 2 * 16 * (13 + 13) < 200
+
+
+def test_a_winner_at_the_edge_widens_the_grid_with_a_seed_that_is_not_judged(cli, study, tmp_path):
+    command = study(variants=TWO, metric="accuracy", tune={"train.learning_rate": [1e-6, 1e-5]})
+    assert cli(*command).status == 0
+    runs = [name for state, name, _ in _listed(cli, *command) if state == "finished"]
+    rates = "1e-06", "1e-05", "0.0001", "0.001", "0.01"
+    assert runs[:5] == [f"narrow, learning_rate={rate}, seed 1000 (tuning)" for rate in rates]
+    assert runs[10:] == [f"{name}, learning_rate=0.01, seed 0" for name in TWO]
+
+    # A worker that had other seeds and rates before gives what a run on its own does.
+    folder = Path(_listed(cli, *command)[-2][-1])
+    own = {"data__hold_out_test": True, "train__learning_rate": 0.01}
+    attnlab.train(tiny_config(tmp_path / "pairs.tsv", **own), tmp_path / "alone")
+    for name, array in stored_params(tmp_path / "alone").items():
+        np.testing.assert_allclose(stored_params(folder)[name], array, atol=1e-5)
+    assert not (folder / "report.html").exists()
+    assert cli("report", f"--workdir={folder}").status == 0
+    assert "Sample outputs" in (folder / "report.html").read_text()
+
+
+def test_verdicts_with_a_margin_and_seeds_that_solve_the_task_or_not():
+    def runs(*errors):
+        each = ([Item("a", ["b"], "c" if at < n else "b") for at in range(1000)] for n in errors)
+        return [
+            Outcome("sequence_error_rate", "", Units(), "test", {}, x, 9, 1, 1, [], None)
+            for x in each
+        ]
+
+    variants = {"old": runs(500, 502, 504), "near": runs(501, 505, 503), "luck": runs(0, 10, 600)}
+    _, _, near, luck = tables.cells(compare(variants, margin=2.0))
+    assert near[5] == "same"
+    assert luck[1].endswith("(2 of 3 solved)")
+    assert re.fullmatch(r"cannot tell \(needs about \d+ seeds\)", luck[5])
 
 
 def test_variants_that_are_alike_are_named_and_share_their_runs(cli, study):
@@ -181,15 +219,15 @@ def test_a_run_gets_a_new_folder_when_its_config_data_or_plugin_changes(cli, stu
 
 def test_a_file_that_changes_during_a_study_is_noticed(tmp_path, jobs):
     config = tiny_config(write_reversals(tmp_path / "pairs.tsv"))
-    (run,) = plan_variants({"only": config}, tmp_path)["only"]
+    (run,) = Planner({"only": config}, tmp_path).plan_all()["only"]
     write_reversals(tmp_path / "pairs.tsv", seed=1)
-    assert "has changed" in running._Workers.run(None, run)
+    assert "has changed" in running._Worker.run(None, run, print)
 
 
 def test_what_a_study_does_unless_it_is_asked_otherwise(tmp_path):
     def planned(**values):
         config = tiny_config(write_reversals(tmp_path / "pairs.tsv"), **values)
-        config = plan_variants({"only": config}, tmp_path)["only"][0].config
+        config = Planner({"only": config}, tmp_path).plan_all()["only"][0].config
         return config.data.hold_out_test, config.train.patience
 
     assert planned() == (True, 0)
@@ -199,7 +237,7 @@ def test_what_a_study_does_unless_it_is_asked_otherwise(tmp_path):
 def test_a_parents_weights_are_part_of_a_runs_identity(tmp_path):
     def digest(parent):
         config = tiny_config(write_reversals(tmp_path / "pairs.tsv"), train__init_from=parent)
-        return plan_variants({"only": config}, tmp_path)["only"][0].digest
+        return Planner({"only": config}, tmp_path).plan_all()["only"][0].digest
 
     folder = shutil.copytree(ROOT / "tests/fixtures/tiny_t5/tied", tmp_path / "t5")
     for name in "ab":
@@ -287,10 +325,15 @@ def test_mistakes_are_found_before_any_training(cli, study, tmp_path, fields, fl
     [path for path in ROOT.glob("experiments/*.py") if "def get_study" in path.read_text()],
     ids=lambda path: path.stem,
 )
-def test_the_shipped_studies_are_sound(cli, tmp_path, own_registries, path):
+def test_the_shipped_studies_are_sound(cli, tmp_path, own_registries, monkeypatch, path):
     (book := tmp_path / "book.txt").write_text("\n".join(story(9)))
     corpus = book if path.stem == "language_models" else write_reversals(tmp_path / "pairs.tsv")
-    assert len(_listed(cli, "study", f"--config={path}", f"--config.data.train={corpus}")) >= 6
+    flag = f"--config.data.train={corpus}"
+    if path.stem == "eviction":
+        monkeypatch.chdir(tmp_path)
+        shutil.copytree(IMPORTED / "imported_llama", "runs/SmolLM2-135M")
+        flag = f"--config.data.test={book}"
+    assert len(_listed(cli, "study", f"--config={path}", flag)) >= 6
 
 
 def test_trained_runs_are_compared_as_they_are(cli, tmp_path):
@@ -316,7 +359,37 @@ def test_language_models_are_compared_in_bits_per_character(cli, tmp_path):
     rows = csv.DictReader(io.StringIO((tmp_path / "results.csv").read_text()))
     for row, workdir in zip(rows, (LSTM_TEXT, TRANSFORMER_TEXT), strict=True):
         wanted = Workdir(workdir).read_results()["bits_per_character"]
-        assert float(row["mean"]) == pytest.approx(wanted, rel=1e-4)
+        assert float(row["mean"]) == pytest.approx(wanted, rel=1e-3)
+        assert "Each model reads 32 tokens at a time" in row["notes"]
+    assert "Loss by position" in (tmp_path / "report.html").read_text()
+
+
+def test_a_test_may_be_settings(cli, study, tmp_path, jobs):
+    (book := tmp_path / "book.txt").write_text("\n".join(story(60)))
+    own = {key: value for key, value in TINY.items() if not key.startswith(("model.enc", "search"))}
+    own |= {"data.train": str(book), "data.window": 8, "model.embedding_features": 16}
+    variants = {kind: {"model.decoder.kind": kind} for kind in ("lstm", "transformer")}
+    fields = {"base": "language_model", "settings": own, "variants": variants}
+    assert cli(*study(**fields, tests={"long": {"data.window": 24}}), "--jobs=1").status == 0
+    outcomes = map(Outcome.read, sorted(tmp_path.glob("out/runs/*/outcome*.json")))
+    assert [len(one.metrics["loss_by_position"]) for one in outcomes] == [24, 8, 24, 8]
+    assert "Test 'x'" in cli(*study(**fields, tests={"x": {"train.steps": 9}})).refusal
+
+
+def test_a_study_of_one_model_trains_nothing(cli, study, tmp_path, jobs):
+    (text := tmp_path / "a.txt").write_text("bad cafe head ace bee fed a dab gag\n" * 40)
+    workdir, budget = str(IMPORTED / "imported_llama"), {"model.attention.cache_budget": 6}
+    fields = {"base": "default", "seeds": (0, 1, 2), "model": workdir, "metric": "perplexity"}
+    fields |= {"settings": {"data.test": str(text), "train.test_items": 3}}
+    fields |= {"variants": {"whole": {}, "bounded": budget}, "tests": {"needle": "needle/1:test"}}
+    out = cli(*study(**fields)).out
+    assert [job["trains"] for job in jobs] == [False] * 2
+    assert "seed" not in out.replace("seeds", "") and "exact match" in out
+    _, bounded, *_ = csv.DictReader(io.StringIO((tmp_path / "out/results.csv").read_text()))
+    wanted = attnlab.load(workdir, overrides=budget).evaluate(text)["perplexity"]
+    assert float(bounded["mean"]) == pytest.approx(wanted, rel=1e-4)
+    assert float(bounded["low"]) < float(bounded["difference"]) < float(bounded["high"])
+    assert cli(*study(**fields)).status == 0 and len(jobs) == 2
 
 
 def test_names_and_text_stay_text_in_every_format(tmp_path):

@@ -155,7 +155,7 @@ function overview(kind) {
   if (name) places.sort((a, b) => score(...b) - score(...a));
   kind.thumbnails ??= {};
   const cells = places.map(([layer, head]) => {
-    const label = `${name ? `${layer}.${head}: ` : ""}${score(layer, head).toFixed(2)}`;
+    const label = `${name ? `${layer}.${head}: ` : ""}${score(layer, head)?.toFixed(2) ?? "-"}`;
     const button = element("button", "", [kind.thumbnails[[layer, head]] ??= thumbnail(kind, layer, head), label]);
     button.title = `layer ${layer}, head ${head}`;
     button.setAttribute("aria-pressed", $("layer").value === String(layer) && $("head").value === String(head));

@@ -1,0 +1,188 @@
+"""The findings of all probes in one table and on one page."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from attnlab.evaluation.metrics import format_score, label_of
+from attnlab.reports.pages import fill_page
+from attnlab.runtime.storage import write_atomically
+from attnlab.studies import tables
+from attnlab.studies.comparison import Comparison, Findings, Variant
+from attnlab.studies.probes import BASELINE, PROBES
+from attnlab.studies.report import write_report, write_tables
+from attnlab.studies.tables import Table
+
+_PLATEAU = 0.15  # of the way from the chance level to a perfect score
+_ON_PLATEAU = "on the plateau"
+_NOTES = [
+    "Each cell has the mean ± standard deviation over seeds, and the verdict against attention. "
+    "Every mixer has its own tuned learning rate.",
+    f"Chance is the score of a model that has not found the rule. A run that is less than "
+    f'{_PLATEAU:.0%} of the way from there to a perfect score is "{_ON_PLATEAU}". '
+    f"It may be unable to learn the task, or only need more steps.",
+]
+
+
+class Scorecard:
+    def __init__(self, probes: Sequence[str], findings: Mapping[str, Findings]) -> None:
+        """`findings` are by study. A probe whose study has none is left out."""
+        self._findings = {name: self._with_plateaus(name, own) for name, own in findings.items()}
+        self._probes = {
+            name: one
+            for name in probes
+            if (own := self._findings.get(PROBES[name].study))
+            for one in own.comparisons
+            if one.name == PROBES[name].test
+        }
+        self._mixers = list(
+            dict.fromkeys(v.name for one in self._probes.values() for v in one.variants)
+        )
+
+    @staticmethod
+    def _with_plateaus(study: str, findings: Findings) -> Findings:
+        def judged(one: Comparison) -> Comparison:
+            chance = PROBES[study].chance(one.sample)
+            return dataclasses.replace(
+                one, variants=[_judged(v, one, chance) for v in one.variants]
+            )
+
+        return dataclasses.replace(findings, comparisons=list(map(judged, findings.comparisons)))
+
+    def records(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "mixer": variant.name,
+                "probe": name,
+                "score": float(variant.scores.mean()),
+                "verdict": variant.verdict,
+                "metric": one.metric,
+                "scores": variant.scores.tolist(),
+                "chance": PROBES[name].chance(one.sample),
+                "interval": variant.difference
+                and [variant.difference.low, variant.difference.high],
+                "parameters": variant.runs[0].parameters,
+            }
+            for name, one in self._probes.items()
+            for variant in one.variants
+        ]
+
+    def summary(self, between: str = "\n") -> Table:
+        """A row for each mixer. `between` parts the lines of a cell."""
+        columns = [["mixer", *self._mixers, "chance"]]
+        for name, one in self._probes.items():
+            cells = {
+                v.name: f"{tables.score_cell(v, one.metric)}{between}{v.verdict}"
+                for v in one.variants
+            }
+            chance = format_score(one.metric, PROBES[name].chance(one.sample))
+            columns.append(
+                [
+                    f"{name}{between}{label_of(one.metric)}",
+                    *(cells.get(mixer, "failed") for mixer in self._mixers),
+                    chance,
+                ]
+            )
+        return Table(
+            "Scorecard",
+            list(map(list, zip(*columns, strict=True))),
+            range(len(columns)),
+            _NOTES + self._warnings(),
+        )
+
+    def costs(self) -> list[Table]:
+        return [
+            tables.cost_table(one) for one in self._findings.values() if any(one.costs.values())
+        ]
+
+    def _warnings(self) -> list[str]:
+        """Those of the studies that could change a verdict."""
+        found = [
+            f"{study}: {note}"
+            for study, own in self._findings.items()
+            for note in own.notes
+            if note.startswith(("Left out", "The best", "Warning"))
+        ]
+        sizes = {v.name: v.runs[0].parameters for v in list(self._probes.values())[-1].variants}
+        shown = "; ".join(f"{name}: {count:,}" for name, count in sizes.items())
+        return [
+            f"All have the same width and depth. Their parameters in {list(self._probes)[-1]} are "
+            f"{shown}.",
+            *found,
+        ]
+
+    def _answer(self, mixer: str) -> str:
+        starts = {
+            "better": f"is better than {BASELINE} at",
+            "worse": "is worse at",
+            _ON_PLATEAU: "is still on the plateau at",
+            "": f"cannot be told from {BASELINE} at",
+        }
+        groups: dict[str, list[str]] = {start: [] for start in starts}
+        for record in self.records():
+            if record["mixer"] == mixer:
+                verdict = record["verdict"]
+                key = next(
+                    (x for x in ("better", "worse") if verdict.startswith(x)),
+                    _ON_PLATEAU * (_ON_PLATEAU in verdict),
+                )
+                groups[key].append(record["probe"])
+        return (
+            "; ".join(f"{starts[key]} {', '.join(own)}" for key, own in groups.items() if own) + "."
+        )
+
+    def write(self, folder: Path) -> None:
+        """Each study's own report goes into its folder."""
+        images = {name: write_report(own, folder / name) for name, own in self._findings.items()}
+        details: list[dict[str, Any]] = []
+        for name, one in self._probes.items():
+            study = PROBES[name].study
+            index = [x.name for x in self._findings[study].comparisons].index(one.name)
+            figures = {
+                "Each run's score, and the differences": images[study][f"differences{index or ''}"]
+            }
+            if name in ("recall", "length"):
+                figures["The score against the length"] = images[study]["by_length"]
+            table = tables.tables_of(self._findings[study])[index]
+            table.rows[0][0] = f"mixer, on {name}"
+            details.append(
+                {
+                    "name": name,
+                    "question": PROBES[name].question,
+                    "study": study,
+                    "table": table,
+                    "figures": figures,
+                }
+            )
+        write_tables(
+            [self.summary(": "), *(one["table"] for one in details), *self.costs()], folder
+        )
+        page = fill_page(
+            "scorecard.html",
+            answers={name: self._answer(name) for name in self._mixers if name != BASELINE},
+            summary=self.summary(),
+            probes=details,
+            cost=next(iter(self.costs()), None),
+            cost_figure=images.get("text", {}).get("cost"),
+        )
+        write_atomically(folder / "report.html", page)
+
+
+def _judged(variant: Variant, comparison: Comparison, chance: float) -> Variant:
+    """To call a run that has not begun to learn "worse" would blame the mixer's limits too soon."""
+    perfect = 100 if comparison.scorer.higher_is_better else 0
+    stuck = int(((variant.scores - chance) / (perfect - chance) < _PLATEAU).sum())
+    if not stuck:
+        return variant
+    remark = (
+        _ON_PLATEAU
+        if stuck == len(variant.scores)
+        else f"{stuck} of {len(variant.scores)} {_ON_PLATEAU}"
+    )
+    stands = variant.verdict == "baseline" or (
+        variant.verdict.startswith("better") and stuck < len(variant.scores)
+    )
+    return dataclasses.replace(
+        variant, verdict=f"{variant.verdict} ({remark})" if stands else remark
+    )
