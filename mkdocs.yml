@@ -8,32 +8,17 @@ validation:
   anchors: warn
 
 nav:
-  - Home: index.md
-  - Using:
-      - training.md
-      - data.md
-      - using.md
-      - inspecting.md
-      - heads.md
-      - language_models.md
-      - pretrained.md
-      - python.md
-      - scaling.md
-      - tpu.md
-  - Research:
-      - tutorial.md
-      - plugins.md
-      - studies.md
-      - models.md
-      - convolutional.md
-  - Measurements:
-      - results.md
-      - findings.md
-      - speed.md
-  - Reference:
-      - settings.md
-      - api.md
-      - workdirs.md
-  - Development:
-      - tour.md
-      - development.md
+  - index.md
+  - tutorial.md
+  - training.md
+  - data.md
+  - using.md
+  - inside.md
+  - studies.md
+  - plugins.md
+  - models.md
+  - clusters.md
+  - results.md
+  - settings.md
+  - api.md
+  - internals.md

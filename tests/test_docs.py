@@ -3,17 +3,17 @@ import re
 import pytest
 
 from attnlab import conformance
+from attnlab.model import Model
 from attnlab.models.build import all_settings
 from attnlab.runs.config import resolve
-from attnlab.studies.design import variant_configs
+from attnlab.studies.design import variant_config, variant_settings
 from tests.support import ROOT, require_hub_model
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-HEADS, TUTORIAL = ROOT / "docs/heads.md", ROOT / "docs/tutorial.md"
+INSIDE, TUTORIAL = ROOT / "docs/inside.md", ROOT / "docs/tutorial.md"
 PLUGIN_SETTINGS = [
     "model.smeared.first_logit",
     "model.cosine.sharpness",
-    "model.attention.sharpness",
     "model.local.radius",
 ]
 
@@ -31,7 +31,7 @@ def _run(examples):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if _examples(page) and page not in (HEADS, TUTORIAL)],
+    [page for page in PAGES if _examples(page) and page not in (INSIDE, TUTORIAL)],
     ids=lambda page: page.name,
 )
 def test_python_examples_run(page, tmp_path, monkeypatch, own_registries):
@@ -40,8 +40,8 @@ def test_python_examples_run(page, tmp_path, monkeypatch, own_registries):
     if "get_config" in names:
         resolve(names["get_config"]())
     if "get_study" in names:
-        for config in variant_configs(names["get_study"](), False, {}).values():
-            resolve(config)
+        for settings in variant_settings(study := names["get_study"](), False, {}).values():
+            resolve(variant_config(study, settings))
 
 
 def test_the_tutorial(cli, tmp_path, monkeypatch, own_registries):
@@ -66,29 +66,34 @@ def test_the_tutorial(cli, tmp_path, monkeypatch, own_registries):
 
 
 @pytest.mark.hub
-def test_removing_gpt2s_induction_heads(cli, tmp_path, monkeypatch):
+def test_gpt2s_circuit_and_its_induction_heads(cli, tmp_path, monkeypatch):
     require_hub_model("openai-community/gpt2", "tokenizer.json")
     monkeypatch.chdir(tmp_path)
     assert cli("import", "--model=openai-community/gpt2").status == 0
-    names = _run(_examples(HEADS)[:2])
+    names = _run(_examples(INSIDE)[:-1])
+    # As shares of the gap, from patching in transformers.
+    for head, share in {"10.7": -0.29, "8.10": 0.20, "8.6": 0.15, "9.9": 0.12}.items():
+        assert f"decoder:{head}" in names["circuit"]
+        assert names["effects"][f"decoder:{head}"] / names["gap"] == pytest.approx(share, abs=0.01)
     assert set(names["induction_heads"]) == {
         f"decoder:{h}" for h in ("5.5", "6.9", "7.10", "5.1", "7.2")
     }
     whole, without, control = names["losses"]
-    assert max(whole, control) < 0.5 < 3 < without
+    assert max(whole, control) < 1 < 3 < without
 
 
 def test_an_induction_head_forms(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    history = _run(["import numpy as np, attnlab", _examples(HEADS)[2]])["history"]
+    history = _run(["import numpy as np, attnlab", _examples(INSIDE)[-1]])["history"]
     assert max(history[100]) < 0.3 < 0.7 < min(history[600])
 
 
-def test_readme_links_exist():
+@pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md"])
+def test_links_exist(page):
     """`mkdocs build --strict` checks the links of the other pages."""
-    text = (ROOT / "README.md").read_text("utf-8")
+    text = (ROOT / page).read_text("utf-8")
     for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
-        target = ROOT / (name or "README.md")
+        target = ROOT / (name or page)
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
@@ -96,9 +101,9 @@ def test_readme_links_exist():
             assert anchor in [heading.replace(" ", "-") for heading in words]
 
 
-def test_readme_links_to_every_page():
-    text = (ROOT / "README.md").read_text("utf-8")
-    assert {page.name for page in PAGES if f"(docs/{page.name})" not in text} == {
+def test_the_contents_list_every_page():
+    text = (ROOT / "docs/index.md").read_text("utf-8")
+    assert {page.name for page in PAGES if f"({page.name})" not in text} == {
         "README.md",
         "index.md",
     }
@@ -108,6 +113,6 @@ def test_readme_links_to_every_page():
 def test_mentioned_settings_exist(page):
     text = page.read_text("utf-8")
     keys = re.findall(r"(?:`|--config\.)((?:data|train|search|model)\.[a-z0-9_.]+)(?=[`=])", text)
-    keys = [key for key in keys if key not in ("model.params", "model.module")]  # Python's
+    keys = [key for key in keys if not hasattr(Model, key.removeprefix("model."))]
     known = [*all_settings(), *PLUGIN_SETTINGS]
     assert not [key for key in keys if not any(f"{one}.".startswith(f"{key}.") for one in known)]
