@@ -131,7 +131,9 @@ class Model:
     def __init__(self, config: ConfigDict, vocabulary: Vocabulary, compiled: Compiled) -> None:
         self.config, self.vocabulary, self.compiled = config, vocabulary, compiled
         data = config.data
-        self.requests = RequestMaker(vocabulary, compiled.graphs, data.running_text, data.window)
+        self.requests = RequestMaker(
+            vocabulary, compiled.graphs, data.running_text, data.window, data.paragraphs
+        )
         self.steps: Sequence[Sequence[int]] = ()  # of the checkpoints that it was loaded from
         self._workdir: Workdir | None = None
         self._plugins: list[Path] = []

@@ -114,5 +114,6 @@ def test_mentioned_settings_exist(page):
     text = page.read_text("utf-8")
     keys = re.findall(r"(?:`|--config\.)((?:data|train|search|model)\.[a-z0-9_.]+)(?=[`=])", text)
     keys = [key for key in keys if not hasattr(Model, key.removeprefix("model."))]
+    keys = [key for key in keys if not key.endswith(".py")]
     known = [*all_settings(), *PLUGIN_SETTINGS]
     assert not [key for key in keys if not any(f"{one}.".startswith(f"{key}.") for one in known)]

@@ -25,7 +25,9 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "text", None, "The corpus for text and length. Else Python's own source.", values
     )
-    flags.DEFINE_string("workdir", "runs/scorecard", "Holds a study for each probe.", values)
+    flags.DEFINE_string(
+        "workdir", None, "Holds a study for each probe. By default runs/scorecard.", values
+    )
     flags.DEFINE_bool(
         "json", False, "Print a list with an object for each mixer and probe.", values
     )
@@ -35,7 +37,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     if not values.mixer:
         raise UserError("Name a mixer, as in --mixer=forgetting or --mixer=mine --plugins=mine.py.")
-    folder = study_command.study_folder(values.workdir)
+    folder = study_command.study_folder(values.workdir or "runs/scorecard")
 
     from attnlab.runs.config import parse_overrides
     from attnlab.runs.plugins import registries_restored, run_plugin

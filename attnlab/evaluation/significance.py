@@ -76,7 +76,7 @@ def differences(
     for test in sorted(tests, key=lambda test: test.p_value):
         level = ALPHA / remaining if p_value < ALPHA else level  # it stops at the first failure
         p_value, remaining = min(max(p_value, remaining * test.p_value), 1.0), remaining - 1
-        mean, half = test.mean, test.half_width(level)
+        mean, half = test.mean, float(test.half_width(level))
         ends = max(mean - half, -span), min(mean + half, span)
         needed = test.seeds_needed(level, max(abs(mean), margin - abs(mean)))
         found[test] = Difference(mean, *ends, p_value, test.from_seeds is not None, needed)
@@ -161,7 +161,10 @@ def _seed_variance(
     total = sum(part for part, _ in parts) if len(known) == 2 else _pooled(known)[0] * weight
     if all(any(scores is member for member in pool) for scores in known):
         variance, free = _pooled(pool)
-        return max(total, variance * weight), free
+        if total <= variance * weight:
+            return variance * weight, free
+        # One very noisy variant would else be trusted as far as the whole pool.
+        return total, (3 * free + sum(own for _, own in parts)) / 4
     if len(known) == 1 or not total:
         return total, parts[0][1]
     return total, total**2 / sum(part**2 / free for part, free in parts)

@@ -65,6 +65,7 @@ class RequestMaker:
     graphs: Sequence[GraphDefinition]
     is_text: bool  # whether it is a language model
     window: int
+    paragraphs: bool = False
     warnings: LineWarnings | None = None
     patches: Sequence[Mapping[str, Any]] = ({},)  # for all texts, or for each
 
@@ -75,6 +76,8 @@ class RequestMaker:
         if self.is_text and targets is not None:
             return self.for_prompts(texts, targets, first, truncates)
         if self.is_text:
+            ends = self.paragraphs and not self.vocabulary.target.tidies  # else it has an end token
+            texts = [text.removesuffix("\n") + "\n" if ends else text for text in texts]
             requests = [text_request(self.vocabulary.target, text) for text in texts]
         elif targets is None:
             raise UserError("This model scores a target for a source. Give both.")

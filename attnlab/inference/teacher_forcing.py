@@ -112,7 +112,7 @@ def _states(run: Compiled, requests: Sequence[Request]) -> Iterator[tuple[int, S
                 longer = at
             served.setdefault(longer, []).append(at)
         # A recurrent model reads its weights anew at each position, which only many rows repay.
-        is_recurrent = own.graphs[0].carries_state and requests[0].source is None
+        is_recurrent = own.graphs[0].carries_state and not any(one.source for one in requests)
         chosen = {at: requests[at] for at in sorted(served)}
         for rows, states in _passes(own, compiled.state_rows, chosen, 8 if is_recurrent else 1):
             for row, members in enumerate(rows):

@@ -27,6 +27,7 @@ from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import is_remote, locate
 from attnlab.training.configuring import configure
+from attnlab.training.preparing import token_settings
 
 log = logging.getLogger(__name__)
 
@@ -175,7 +176,8 @@ class _Inputs:
 
     def _is_prepared(self, split: str, stamp: dict[str, Any]) -> bool:
         data = override(self._config, self.moved).data
-        if not stamp or any(data.get(key) != value for key, value in stamp["settings"].items()):
+        now = token_settings(data)
+        if not stamp or any(now.get(key, x) != x for key, x in stamp["settings"].items()):
             return False
         return stamp["corpora"].get(split, [None])[0] == data[split]
 

@@ -91,7 +91,8 @@ def _fitted_to_corpus(config: Config) -> Config:
     for key, value in layer(config).items():
         if value not in (None, needed := needs.get(key, value)):
             raise UserError(f"{key}={value!r} cannot take effect: {corpus} needs {needed}.")
-    config = override(config, needs, Origin.PRESET)
+    if has_weights(corpus):
+        config = override(config, needs, Origin.PRESET)
     if config.model.labels != task_of(corpus).labels or (
         config.model.labels and config.model.encoder.kind != "none"
     ):

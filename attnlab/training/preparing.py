@@ -75,7 +75,7 @@ def prepare_data(config: ConfigDict, workdir: Workdir) -> PreparedData:
         vocabulary = preparation.make_vocabulary()
     stamp = {
         "corpora": {name: [data[name], corpus_stamp(data[name], data)] for name in _given(data)},
-        "settings": _settings(data),
+        "settings": token_settings(data),
         "tokenizers": inputs,
     }
     workdir.claim()
@@ -99,7 +99,7 @@ def _given(data: ConfigDict) -> list[str]:
     return [name for name in _SPLITS if data[name]]
 
 
-def _settings(data: ConfigDict) -> dict[str, Any]:
+def token_settings(data: ConfigDict) -> dict[str, Any]:
     """Those that the tokens depend on."""
     settings = {key: SETTINGS[f"data.{key}"] for key in data}
     other = "pairs" if data.running_text else "text"
@@ -135,7 +135,7 @@ def input_hashes(config: ConfigDict, resumes: bool = False) -> dict[str, str]:
 def _is_current(stamp: dict[str, Any], data: ConfigDict, inputs: dict[str, str] | None) -> bool:
     if "summary" not in stamp or bool(stamp["summary"].get("characters")) != data.running_text:
         return False
-    for key, value in _settings(data).items():  # one that is newer than the stamp is as it was
+    for key, value in token_settings(data).items():  # one that is newer than the stamp is as it was
         if stamp["settings"].get(key, value) != value:
             return False
     if list(stamp["corpora"]) != _given(data):

@@ -87,7 +87,7 @@ def test_without_chance_in_the_items_two_variants_get_students_test():
     ],
 )
 def test_power_and_false_verdicts_with_four_variants_and_three_seeds(means, spreads, least, most):
-    studies = np.random.default_rng(0).normal(means, spreads, (3000, 3, 4)).swapaxes(1, 2)
+    studies = np.random.default_rng(0).normal(means, spreads, (6000, 3, 4)).swapaxes(1, 2)
     real = np.array([[x.is_real for x in differences(_without_items(*one))] for one in studies])
     assert least <= (real[:, 0] if any(means) else real.any(axis=1)).mean() <= most
 
@@ -149,6 +149,6 @@ def test_one_seed_agrees_with_sacrebleus_paired_test(name, metric):
 def test_an_interval_stays_within_the_metrics_range():
     sides = np.array([0.0, 0.0, 0.0]), np.array([5.0, 38.0, 97.0])
     systems = [System(scores, np.zeros(9), np.ones((1000, 2))) for scores in sides]
-    assert difference(*systems, planned=5).low < -100
-    gap = difference(*systems, planned=5, span=METRICS["sequence_error_rate"].span)
+    assert difference(*systems, planned=50).low < -100
+    gap = difference(*systems, planned=50, span=METRICS["sequence_error_rate"].span)
     assert (gap.low, gap.high) == (-100, 100)

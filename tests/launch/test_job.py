@@ -242,7 +242,7 @@ def test_a_real_run_from_launch_to_fetched_checkpoint(
         f"--config.data.train={corpus}",
         f"--config.plugins={plugin}",
         "--config.model.attention.score=mine",
-        f"--config.model.attention.label={AWKWARD}",
+        f"--config.model.mine.label={AWKWARD}",
     )
     assert outcome.status == 0, outcome.err
     assert "costs money" in outcome.err

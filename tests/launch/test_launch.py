@@ -62,7 +62,7 @@ def test_launching_again_neither_doubles_nor_disturbs_a_run(cloud, launch):
     assert launch("--config.train.steps=20").status == 0
     cloud.wait(lambda: cloud.starts == 2)
     assert cloud.config().train.steps == 20
-    assert cloud.config().train.warmup_steps is None
+    assert "warmup_steps" not in cloud.config().train  # it follows, on the VM
     assert cloud.count("create") == 1
     assert len((cloud.home() / "uv-calls").read_text().splitlines()) == 2  # one venv, one install
 

@@ -14,6 +14,7 @@ from attnlab.config.layers import override
 from attnlab.runs import checkpoints
 from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import FORMAT_VERSION, Workdir
+from attnlab.runtime.devices import make_mesh
 from tests.fixtures.make_workdirs import next_losses, says, write_inputs
 from tests.support import STORED, TRANSFORMER, model, stored_params
 
@@ -40,6 +41,8 @@ class TestStored:
             pytest.skip("An import has no training to go on with.")
         monkeypatch.chdir(tmp_path)
         write_inputs()
+        if workdir.name == "flat_plugin":  # it has dropout, whose masks depend on the devices
+            monkeypatch.setattr("attnlab.training.loop.make_mesh", lambda x: make_mesh(x[:1]))
         wanted = json.loads(workdir.with_name("next_losses.json").read_text())[workdir.name]
         assert next_losses(workdir) == pytest.approx(wanted, rel=2e-4)
 

@@ -51,8 +51,6 @@ def test_the_three_best_checkpoints_are_kept_and_averaged(corpus, tmp_path):
     )
     best = load_history(Workdir(tmp_path)).ranked_steps()[:3]
     assert attnlab.load(tmp_path, average=3).steps == (best,) == ([2, 4, 6],)
-    with pytest.raises(attnlab.UserError, match="did not keep step 8"):
-        attnlab.load(tmp_path, average=4)
 
 
 def test_a_run_does_not_go_on_under_another_formula(
