@@ -95,6 +95,7 @@ def plan_on_one_model(
 ) -> dict[str, list[PlannedRun]]:
     """Runs that only score a trained model, each under its variant's settings."""
     workdir, contents, planned = Workdir(model), Contents(), {}
+    token = uuid.uuid4()  # variants with the same plugins share what is built
     run_stored_plugins(workdir, trust_code)
     stored, weights = resolve_stored(read_config(workdir)), parent_hashes(workdir)
     for name, settings in variants.items():
@@ -108,10 +109,14 @@ def plan_on_one_model(
         if own.corpus != next(iter(variants.values())).get("data.test", ""):
             raise UserError(f"Variant {name!r} has another data.test. Give all the same one.")
         try:
-            with registries_restored():
+            with registries_restored(), reusing(f"{token} {settings.get('plugins')}"):
                 plugins = run_plugins(override(stored, {"plugins": settings.get("plugins", ())}))
                 checked = _checked_tests(named, stored, contents)
-                computes = np.round(probe(_under(stored, own.overrides)), 3).tolist()
+                # attnlab's own code is hashed below. A plugin may import other modules.
+                has_code = plugins or workdir.plugin_copies()
+                computes = np.round(
+                    probe(_under(stored, own.overrides)) if has_code else [], 3
+                ).tolist()
         except UserError as error:
             raise UserError(f"Variant {name!r}: {error}") from error
         facts = weights, str(stored), own.overrides, file_hashes(plugins), code_hash("."), computes

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from attnlab.evaluation.metrics import format_score, label_of
 from attnlab.reports.pages import fill_page
 from attnlab.runtime.storage import write_atomically
 from attnlab.studies import tables
-from attnlab.studies.comparison import Comparison, Findings, Variant
+from attnlab.studies.comparison import Findings, Variant
 from attnlab.studies.probes import BASELINE, PROBES
 from attnlab.studies.report import write_report, write_tables
 from attnlab.studies.tables import Table
@@ -42,13 +44,17 @@ class Scorecard:
 
     @staticmethod
     def _with_plateaus(study: str, findings: Findings) -> Findings:
-        def judged(one: Comparison) -> Comparison:
-            chance = PROBES[study].chance(one.sample)
-            return dataclasses.replace(
-                one, variants=[_judged(v, one, chance) for v in one.variants]
-            )
-
-        return dataclasses.replace(findings, comparisons=list(map(judged, findings.comparisons)))
+        """By the study's own test: a model that fails only on longer inputs has learnt."""
+        first = findings.comparisons[0]
+        chance, perfect = PROBES[study].chance(first.sample), 100 * first.scorer.higher_is_better
+        stuck = [
+            int(np.sum((v.scores - chance) / (perfect - chance) < _PLATEAU)) for v in first.variants
+        ]
+        judged = [
+            dataclasses.replace(one, variants=list(map(_judged, one.variants, stuck)))
+            for one in findings.comparisons
+        ]
+        return dataclasses.replace(findings, comparisons=judged)
 
     def records(self) -> list[dict[str, Any]]:
         return [
@@ -169,10 +175,8 @@ class Scorecard:
         write_atomically(folder / "report.html", page)
 
 
-def _judged(variant: Variant, comparison: Comparison, chance: float) -> Variant:
+def _judged(variant: Variant, stuck: int) -> Variant:
     """To call a run that has not begun to learn "worse" would blame the mixer's limits too soon."""
-    perfect = 100 if comparison.scorer.higher_is_better else 0
-    stuck = int(((variant.scores - chance) / (perfect - chance) < _PLATEAU).sum())
     if not stuck:
         return variant
     remark = (

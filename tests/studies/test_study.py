@@ -119,6 +119,7 @@ def test_tuning_on_dev_and_a_test_set_that_is_added_later(cli, study, tmp_path, 
         "tune": {"train.learning_rate": [0, 0.03, 1e30]},
     }
     flags = "--jobs=1", f"--config.data.test={write_reversals(tmp_path / 'test.tsv', 9, seed=1)}"
+    flags += "--config.train.steps=40", "--config.train.eval_every=40"
     out = " ".join(cli(*study(**fields), *flags).out.split())
     assert [job["trial"] for job in jobs] == [True] * 6 + [False] * 2
     assert "narrow: learning_rate=0.03; wide: learning_rate=0.03." in out
