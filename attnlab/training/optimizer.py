@@ -47,18 +47,13 @@ class AdamW(Optimizer):
 
 
 @register_optimizer("muon")
-class Muon(Optimizer):
+class Muon(AdamW):
     """Muon (Jordan et al., 2024) for the kernels of the layers, and AdamW for all else.
 
     update = 0.2 sqrt(longer side) x the orthogonal matrix nearest to the Nesterov momentum
 
     That is about as large as AdamW's update, so both share the rate and the weight decay.
     """
-
-    def __init__(
-        self, *, adam_b1: float, adam_b2: float, adam_epsilon: float, weight_decay: float
-    ) -> None:
-        self._adam, self._decay = (adam_b1, adam_b2, adam_epsilon), weight_decay
 
     def __call__(
         self, learning_rate: optax.Schedule, matrices: Mapping[str, bool]
