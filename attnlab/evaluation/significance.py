@@ -161,7 +161,7 @@ def _seed_variance(
     total = sum(part for part, _ in parts) if len(known) == 2 else _pooled(known)[0] * weight
     if all(any(scores is member for member in pool) for scores in known):
         variance, free = _pooled(pool)
-        if total <= variance * weight:
+        if total <= variance * weight or math.isclose(total, variance * weight):
             return variance * weight, free
         # One very noisy variant would else be trusted as far as the whole pool.
         return total, (3 * free + sum(own for _, own in parts)) / 4
