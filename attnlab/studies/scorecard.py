@@ -1,6 +1,7 @@
 """The findings of all probes in one table and on one page."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -119,24 +120,19 @@ class Scorecard:
         ]
 
     def _answer(self, mixer: str) -> str:
-        starts = {
+        phrases = {  # by a pattern for the verdict
             "better": f"is better than {BASELINE} at",
             "worse": "is worse at",
             _ON_PLATEAU: "is still on the plateau at",
-            "": f"cannot be told from {BASELINE} at",
+            r"\d": "has some seeds on the plateau at",
+            "cannot": f"cannot be told from {BASELINE} at",
         }
-        groups: dict[str, list[str]] = {start: [] for start in starts}
-        for record in self.records():
-            if record["mixer"] == mixer:
-                verdict = record["verdict"]
-                key = next(
-                    (x for x in ("better", "worse") if verdict.startswith(x)),
-                    _ON_PLATEAU * (_ON_PLATEAU in verdict),
-                )
-                groups[key].append(record["probe"])
-        return (
-            "; ".join(f"{starts[key]} {', '.join(own)}" for key, own in groups.items() if own) + "."
-        )
+        own = [record for record in self.records() if record["mixer"] == mixer]
+        groups = {
+            phrase: [record["probe"] for record in own if re.match(pattern, record["verdict"])]
+            for pattern, phrase in phrases.items()
+        }
+        return "; ".join(f"{phrase} {', '.join(x)}" for phrase, x in groups.items() if x) + "."
 
     def write(self, folder: Path) -> None:
         """Each study's own report goes into its folder."""
