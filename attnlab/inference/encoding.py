@@ -146,7 +146,8 @@ class RequestMaker:
         self, texts: list[str], targets: list[str] | None, first: int = 1
     ) -> list[Request]:
         """As `for_scoring`, but a text's last token is read too."""
-        requests = self.for_scoring(texts, targets, first)
+        as_given = dataclasses.replace(self, paragraphs=False)  # with no line break added
+        requests = as_given.for_scoring(texts, targets, first)
         if not self.is_text:
             return requests
         end = [END] * (not self.vocabulary.target.tidies)
