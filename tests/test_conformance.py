@@ -130,7 +130,8 @@ def test_every_built_in_part_is_checked():
         parts = parts_of(override(attnlab.base_config(), model))
         used |= {part.cls for own in parts.chosen.values() for part in own if {*ALL} <= {*checks}}
     registries = [x for key, x in CHOICES.items() if "eviction" not in key]  # see test_eviction.py
-    assert used >= {cls for registry in registries for cls in registry.built_in().values()}
+    used -= {*CHOICES["model.attention.eviction"].classes.values()}
+    assert used == {cls for registry in registries for cls in registry.built_in().values()}
 
 
 class Forgetful(SelfAttention):

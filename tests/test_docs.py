@@ -79,7 +79,7 @@ def test_gpt2s_circuit_and_its_induction_heads(cli, tmp_path, monkeypatch):
         f"decoder:{h}" for h in ("5.5", "6.9", "7.10", "5.1", "7.2")
     }
     whole, without, control = names["losses"]
-    assert max(whole, control) < 1 < 3 < without
+    assert max(whole, control) < 0.5 < 3 < without
 
 
 def test_an_induction_head_forms(tmp_path, monkeypatch):
