@@ -53,6 +53,7 @@ class Compiled:
         precision: str | None = None,
     ) -> None:
         self.graphs, self.dtype, self.precision = tuple(graphs), dtype, precision
+        self.once = False  # whether there is so little to do that compiling would take longer
         self.mesh, self.given_batch_size = make_mesh(), batch_size
         self.batch_size = batch_size or ROWS_PER_DEVICE * self.mesh.size
         # Arrays beside the parameters: one set for all texts, or one for each.
@@ -91,6 +92,7 @@ class Compiled:
         precision = self.precision or ("default" if searches else "highest")
         if jax.default_backend() == "cpu":  # where all are the same, one compilation serves
             precision = "default"
+        static["once"] = self.once and cpu_options(once=True) != cpu_options()
         if (key := (function, precision, *static.items())) not in self._functions:
             self._functions[key] = compile_function(
                 function, self.graphs, self.mesh, self.dtype, precision, **static
@@ -119,6 +121,7 @@ def compile_function(
     dtype: str,
     precision: str,
     packed: bool = False,
+    once: bool = False,
     **static: Any,
 ) -> Callable[..., Any]:
     """`function(models, *inputs)` as a function of `(params, *inputs)`, with rows over devices.
@@ -142,7 +145,8 @@ def compile_function(
     call.__name__ = function.__name__  # for profiles
     donated = [1] if function in (admit_rows, search_rows) else []
     # Else XLA fuses the output layer with the softmax, which slows each step by a tenth.
-    options = cpu_options(xla_cpu_experimental_ynn_fusion_type="LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT")
+    fusion = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    options = cpu_options(once, xla_cpu_experimental_ynn_fusion_type=fusion)
     return within_memory(jax.jit(call, donate_argnums=donated, compiler_options=options))
 
 

@@ -43,6 +43,7 @@ def write_report(
 ) -> None:
     config, metric = model.config, model.config.train.metric
     records = evaluation.records(metric)
+    model.compiled.once = True  # it runs on a few samples
     # Drawn blindly, so that the samples flatter nothing.
     samples = [records[at] for at in np.random.default_rng(0).permutation(len(records))[:_SAMPLES]]
     if model.requests.is_text:

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -115,28 +116,44 @@ def total_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def cpu_options(**more: Any) -> dict[str, Any]:
+def cpu_options(once: bool = False, **more: Any) -> dict[str, Any]:
     """Compiler options for `jax.jit` that shorten compilation on a CPU, and `more` of them.
 
-    Those that `$XLA_FLAGS` sets are left out. A release of XLA that refuses one gets none.
+    A small program that runs only `once` is not optimised: it compiles up to five times as fast,
+    and runs a third as fast. Options that `$XLA_FLAGS` sets, or that XLA lacks, are left out.
     """
+    if jax.default_backend() != "cpu":
+        return {}
     options = more | {
         # With it, a jitted function that is called several times, as a layer is, is optimised once.
         "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
-        "xla_backend_optimization_level": 1,
+        "xla_backend_optimization_level": 0 if once else 1,
         "xla_llvm_disable_expensive_passes": True,
     }
-    options = {k: v for k, v in options.items() if k not in os.environ.get("XLA_FLAGS", "")}
-    return options if jax.default_backend() == "cpu" and _are_known(**options) else {}
+    options |= {"xla_cpu_use_fusion_emitters": False} if once else {}
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {key: x for key, x in options.items() if key not in flags and _is_known(key, x)}
 
 
 @functools.cache
-def _are_known(**options: Any) -> bool:
+def _is_known(option: str, value: Any) -> bool:
     try:
-        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+        jax.jit(lambda: 0, compiler_options={option: value}).lower().compile()
     except (ValueError, RuntimeError):
         return False
     return True
+
+
+def compile_together(programs: Iterable[jax.stages.Lowered]) -> None:
+    """Each in a thread, while the next is traced. The first call of each then finds it compiled."""
+    with ThreadPoolExecutor(len(usable_cores()) or 1) as threads:
+        list(threads.map(jax.stages.Lowered.compile, programs))
+    release_freed_memory()
+
+
+def usable_cores() -> list[int]:
+    """None where the system does not tell."""
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
 def within_memory(jitted: Any) -> Callable[..., Any]:

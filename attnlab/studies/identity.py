@@ -11,6 +11,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from attnlab.config.layers import flatten, layer
+from attnlab.data.corpora import corpus_stamp
 from attnlab.data.prepare import Preparation
 from attnlab.errors import UserError
 from attnlab.evaluation.evaluate import read_examples
@@ -37,10 +38,11 @@ class Identity:
     settings: dict[str, Any]  # those that are read, and that change the result
     hashes: dict[str, str]  # of the corpora, the tokenizers and the parent
     plugins: list[str]
+    stamp: str  # of the files as they were stored, which the result does not depend on
 
     @property
     def digest(self) -> str:
-        return digest_of(dataclasses.astuple(self))
+        return digest_of([self.settings, self.hashes, self.plugins])
 
     @property
     def shape(self) -> str:
@@ -68,6 +70,13 @@ def effective_settings(config: ConfigDict) -> dict[str, Any]:
     }
 
 
+def stamp_of(config: ConfigDict) -> str:
+    """Changes with any file that the config names. It is quick, since no corpus is parsed."""
+    data = config.data
+    corpora = [corpus_stamp(x, data) for x in (data.train, data.dev, data.test, *data.leave_out) if x]
+    return digest_of([corpora, input_hashes(config), file_hashes(list(map(locate, config.plugins)))])
+
+
 class Contents:
     """Hashes of what configs name. Each corpus is read once, which also finds its faults."""
 
@@ -77,8 +86,10 @@ class Contents:
     def identity(self, config: ConfigDict) -> Identity:
         plugins = file_hashes([locate(name) for name in config.plugins])
         if (key := f"{config.data} {config.train.init_from} {plugins}") not in self._known:
-            self._known[key] = Preparation(config.data).hashes | input_hashes(config)
-        return Identity(effective_settings(config), self._known[key], plugins)
+            stamp = stamp_of(config)
+            self._known[key] = Preparation(config.data).hashes | input_hashes(config), stamp
+        hashes, stamp = self._known[key]
+        return Identity(effective_settings(config), hashes, plugins, stamp)
 
     def test_hash(self, corpus: str, config: ConfigDict) -> str:
         if (key := f"{corpus} {config.data}") not in self._known:

@@ -151,6 +151,7 @@ def _attention(model: Model, items: list[Item]) -> dict[str, Any] | None:
     lines, targets = (
         ([item.source], item.references[:1]) if item.source else (item.references[:1], None)
     )
+    model.compiled.once = True
     (sentence,) = attention_maps(model, lines, targets, search_options())
     sides = {side: dataclasses.asdict(getattr(sentence, side)) for side in ("source", "target")}
     return {

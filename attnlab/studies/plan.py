@@ -48,6 +48,7 @@ class PlannedRun:
     seed: int = 0
     is_trial: bool = False  # of tuning, which is scored on dev alone
     shape: str = ""  # runs with the same one share their compiled programs
+    stamp: str = ""  # of its files, when they were planned
     model: str = ""  # the workdir that is scored, in a study without training
     cost_at: Sequence[int] = ()
 
@@ -225,7 +226,7 @@ class Planner:
         stored, taken = stored_runs(stem, config, identity, self._trust_code)
         tests = {"": Test("", {}, ""), **_checked_tests(self._tests, config, self._contents)}
         run = PlannedRun(name, point, layers, config, stem, digest, stored, taken, tests)
-        run = dataclasses.replace(run, shape=identity.shape)
+        run = dataclasses.replace(run, shape=identity.shape, stamp=identity.stamp)
         return self._alike.setdefault(digest, run)
 
     def _require_comparable(self) -> None:

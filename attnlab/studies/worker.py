@@ -26,7 +26,7 @@ def work(job: dict[str, Any]) -> None:
     from attnlab.runs.plugins import registries_restored
     from attnlab.runtime.devices import run_steps_in_turn
     from attnlab.studies.cost import cost_at
-    from attnlab.studies.identity import Contents
+    from attnlab.studies.identity import stamp_of
     from attnlab.studies.outcomes import measure
     from attnlab.training.configuring import configure
     from attnlab.training.run import complete_run
@@ -34,11 +34,8 @@ def work(job: dict[str, Any]) -> None:
     run_steps_in_turn()
     config, workdir = from_layers(**job["config"]), Workdir(job["model"] or job["workdir"])
     with registries_restored(), reusing(job["shape"]):
-        facts, digest = None, job["digest"]
-        if (
-            not job["model"]
-            and Contents().identity(configure(config, needs_effect=False)).digest != digest
-        ):
+        facts = None
+        if job["stamp"] and stamp_of(configure(config, needs_effect=False)) != job["stamp"]:
             raise UserError(
                 "A corpus or a plugin has changed since the study began. Start it again."
             )

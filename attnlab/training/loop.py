@@ -18,7 +18,7 @@ from attnlab.batch import Batch
 from attnlab.data.batching import Batcher, Cursor, StreamBatcher, prefetch
 from attnlab.data.builtin import token_weights
 from attnlab.errors import Interrupted, UserError
-from attnlab.evaluation.evaluate import evaluate, examples_of
+from attnlab.evaluation.evaluate import Evaluation, Example, evaluate, examples_of
 from attnlab.evaluation.metrics import METRICS, format_score
 from attnlab.inference.compiled import Compiled
 from attnlab.model import Model
@@ -29,11 +29,11 @@ from attnlab.runtime.devices import describe, fetch, make_mesh
 from attnlab.runtime.process import release_freed_memory
 from attnlab.runtime.profiling import StepTracer
 from attnlab.runtime.progress import Progress, duration
-from attnlab.search.options import search_options
+from attnlab.search.options import SearchOptions, search_options
 from attnlab.training.optimizer import make_schedule
 from attnlab.training.setup import Run
 from attnlab.training.state import fetch_carry, first_state
-from attnlab.training.step import StepMetrics, configured_step
+from attnlab.training.step import StepMetrics, configured_step, is_brief, is_little
 
 # The host runs this many steps ahead. The device then always has work queued, and a request to
 # stop is not stuck behind a long queue.
@@ -112,9 +112,6 @@ class Trainer:
         if self._train.steps > self.history.planned_steps:
             self.history.stale_evaluations = 0
         self.history.planned_steps = self._train.steps
-        self._step = configured_step(
-            self._train, run.config.seed, run.graph, run.optimizer, self.mesh
-        )
         self.model = Model(run.config, run.data.vocabulary, Compiled([run.graph], []))
 
     def finished(self) -> str | None:
@@ -137,7 +134,14 @@ class Trainer:
         batcher = self._make_batcher()
         log.info("Batches: %s.", batcher.describe(history.epoch))
         log.info("Training on %s. Each new shape is compiled first.", describe(self.mesh))
-        batches = prefetch(batcher.batches(Cursor(history.epoch, history.batch)))
+        if is_brief(train, self._run.graph):
+            log.info("So few steps are compiled without optimisation, and are slower than usual.")
+        run, cursor = self._run, Cursor(history.epoch, history.batch)
+        examples = batcher.one_of_each_shape(cursor, train.steps - history.step)
+        self._step = configured_step(
+            train, run.config.seed, run.graph, run.optimizer, self.mesh, examples
+        )
+        batches = prefetch(batcher.batches(cursor))
         is_new = not workdir.steps()
         if history.step:
             log.info("Resuming from step %d.", history.step)
@@ -231,12 +235,18 @@ class Trainer:
     def _log_training(self, metrics: MetricsLog, bar: Progress) -> None:
         step, values = self.history.step, self._meter.read()
         self._require_finite(values["loss"] + values["gradient_norm"])
-        left = (self._train.steps - step) / values.pop("steps_per_second")
+        left = (self._train.steps - step) / values["steps_per_second"]
         values["learning_rate"] = float(make_schedule(self._train)(step - 1))
         metrics.write("train", step, values | {"epoch": self.history.epoch + 1})
         speed = values["target_tokens_per_second"]
         losses = ", ".join(f"{name} {x:.3f}" for name, x in values.items() if name.endswith("loss"))
         bar.status(f"{losses}, {speed:,.0f} tokens/s, {duration(left)} left")
+
+    def evaluate(self, examples: list[Example], options: SearchOptions, **more: Any) -> Evaluation:
+        """With the parameters that `self.model` has."""
+        graph, size = self._run.graph, sum(len(x.source + x.references[0]) for x in examples)
+        self.model.compiled.once = is_brief(self._train, graph) and is_little(size // 3, graph)
+        return evaluate(self.model, examples, options, **more)
 
     def _evaluate(self, metrics: MetricsLog, on_schedule: bool) -> None:
         """An evaluation that is not on schedule neither uses up patience nor restores it."""
@@ -245,7 +255,7 @@ class Trainer:
         examples = examples_of(
             self._run.data.splits["dev"], self._run.config.data, self._train.dev_items
         )
-        scores = evaluate(self.model, examples, search_options()).metrics
+        scores = self.evaluate(examples, search_options()).metrics
         self.model.compiled.use([])  # frees the devices of that copy
         self._require_finite(scores["loss"])
         names = ["loss", *(name for name in METRICS.names() if name in scores)]

@@ -86,7 +86,7 @@ def _orthogonalised(updates: Any, params: Any) -> Any:
 
 
 def _product(left: jax.Array, right: jax.Array) -> jax.Array:
-    """Without the barrier, XLA on a CPU fuses these products into slow loops."""
+    """Without the barrier, XLA on some CPUs fuses these products into slow loops."""
     return jax.lax.optimization_barrier(left @ right)
 
 

@@ -54,7 +54,7 @@ def probe(config: ConfigDict) -> list[float]:
         return jnp.hstack([last.ravel(), sum(terms, loss) / batch.weights.sum()])
 
     with jax.default_matmul_precision("highest"):
-        found = jax.jit(numbers, compiler_options=cpu_options())(params)
+        found = jax.jit(numbers, compiler_options=cpu_options(once=True))(params)
         return [*found.tolist(), *_updates(config, graph, params)]
 
 
@@ -88,7 +88,8 @@ def _updates(config: ConfigDict, graph: GraphDefinition, params: dict[str, Any])
             [optax.tree.norm(x) / math.sqrt(x.size) for x in jax.tree.leaves(updates)]
         )
 
-    return jax.jit(run)({name: params[name] for name in names.values()}).tolist()
+    program = jax.jit(run, compiler_options=cpu_options(once=True))
+    return program({name: params[name] for name in names.values()}).tolist()
 
 
 def computes_the_same(workdir: Workdir, config: ConfigDict, now: list[float]) -> bool:

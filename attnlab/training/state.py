@@ -15,7 +15,7 @@ from attnlab.runs import checkpoints
 from attnlab.runs.checkpoints import History
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime import hosts
-from attnlab.runtime.devices import BY_ROWS, fetch, join_rows, place, shardings
+from attnlab.runtime.devices import BY_ROWS, cpu_options, fetch, join_rows, place, shardings
 from attnlab.training.configuring import parent_params
 from attnlab.training.setup import Run
 from attnlab.training.step import TrainState, state_mesh, state_shapes
@@ -50,8 +50,8 @@ def new_state(
     """The optimizer's part is made in place, so that no device ever holds all of it."""
     params = place(params, mesh, sharded)
     layout = shardings(state_shapes(params, optimizer).optimizer, mesh, sharded)
-    zeros = jax.jit(optimizer.init, out_shardings=layout)(params)
-    return TrainState(place(np.int32(0), mesh), params, zeros)
+    zeros = jax.jit(optimizer.init, out_shardings=layout, compiler_options=cpu_options(once=True))
+    return TrainState(place(np.int32(0), mesh), params, zeros(params))
 
 
 def _first_params(run: Run) -> Params:

@@ -1,6 +1,6 @@
 """The training step: written for one device, and spread over all by `shard_map` or `pmap`."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,14 +21,18 @@ from attnlab.runtime.devices import (
     AXIS,
     BY_ROWS,
     WHOLE,
+    compile_together,
     cpu_options,
     join_rows,
+    place,
     shardings,
     split_axis,
     within_memory,
 )
 from attnlab.training.loss import summed_loss
 from attnlab.training.optimizer import frozen_names
+
+_FEW_STEPS, _LITTLE_WORK = 20, 3e9  # the latter in tokens x parameters
 
 
 class TrainState(NamedTuple):
@@ -63,10 +67,14 @@ def make_train_step(
     parallelism: str = "shard_map",
     shard_state: bool = False,
     frozen: Collection[str] = (),
+    examples: Iterable[Batch] = (),
+    once: bool = False,
 ) -> TrainStep:
     """A compiled step, which consumes its state and takes this host's rows of the batch.
 
-    Devices x microbatches must divide the rows. The state is placed on `state_mesh(...)`.
+    Devices x microbatches must divide the rows. The state is placed on `state_mesh(...)`. On a
+    CPU, the first call compiles for the shapes of all `examples` side by side. `cpu_options`
+    explains `once`.
     """
     # The axis along which each parameter is spread over the devices, or None if each has it whole.
     axes = {
@@ -165,14 +173,38 @@ def make_train_step(
         check_vma=False,
     )
     # The update stands outside shard_map, where a norm is of the whole array and not of a shard.
-    # As a program of its own, it is compiled once for all shapes of batch.
-    jit = partial(jax.jit, compiler_options=cpu_options())
+    # As a program of its own, it is compiled once for all shapes of batch. It gets XLA's own
+    # options: ours save it little time, and can make an optimizer's products many times as slow.
     outputs = layout, NamedSharding(mesh, WHOLE)
-    programs = reused(
-        "step",
-        lambda: (within_memory(jit(spread)), jit(update, donate_argnums=0, out_shardings=outputs)),
-    )
-    return lambda state, batch: take_step(*programs, state, join_rows(batch, mesh), scalars)
+
+    def make_programs() -> tuple[Any, ...]:
+        summing = jax.jit(spread, compiler_options=(options := cpu_options(once)))
+        updating = jax.jit(
+            update,
+            donate_argnums=0,
+            out_shardings=outputs,
+            compiler_options=options if once else {},
+        )
+        return summing, within_memory(summing), updating
+
+    summing, guarded, updating = reused("step", make_programs)
+    waiting = list(examples) if jax.default_backend() == "cpu" else []
+
+    def lowered(state: TrainState) -> Iterator[jax.stages.Lowered]:
+        while waiting:
+            batch = join_rows(waiting.pop(), mesh)
+            yield (
+                last := summing.lower(state.params, (scalars[0], state.step), batch, state.carry)
+            )
+        sums = place(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), last.out_info[1]), mesh)
+        yield updating.lower(state._replace(carry=None), state.params, sums, scalars[1])
+
+    def step(state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]:
+        if waiting:
+            compile_together(lowered(state))
+        return take_step(guarded, updating, state, join_rows(batch, mesh), scalars)
+
+    return step
 
 
 def configured_step(
@@ -181,13 +213,24 @@ def configured_step(
     graph: GraphDefinition,
     optimizer: optax.GradientTransformation,
     mesh: Mesh,
+    examples: Iterable[Batch] = (),
 ) -> TrainStep:
     names = ("label_smoothing", "microbatches", "dtype", "precision", "parallelism", "shard_state")
     options = {name: train[name] for name in names}
-    options["frozen"] = frozen_names(train.freeze, graph.shapes)
+    options |= {"frozen": frozen_names(train.freeze, graph.shapes), "examples": examples}
+    options["once"] = is_brief(train, graph)
     return make_train_step(
         graph, optimizer, mesh, seed=seed, learning_rate=train.learning_rate, **options
     )
+
+
+def is_brief(train: ConfigDict, graph: GraphDefinition) -> bool:
+    """Whether all steps together take less time than optimising their code would."""
+    return is_little(train.steps * train.batch_tokens, graph) and train.steps <= _FEW_STEPS
+
+
+def is_little(tokens: int, graph: GraphDefinition) -> bool:
+    return jax.default_backend() == "cpu" and tokens * graph.parameter_count < _LITTLE_WORK
 
 
 def state_shapes(params: Any, optimizer: optax.GradientTransformation) -> TrainState:

@@ -73,6 +73,7 @@ def cache_variables(folder: str) -> dict[str, object]:
 @dataclasses.dataclass(frozen=True)
 class Finished:
     seconds: float
+    cpu_seconds: float
     gigabytes: float  # the peak resident size
     log: list[tuple[float, str]]  # each line of both streams, with the seconds since the start
 
@@ -98,4 +99,5 @@ def run(
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("\n".join([*(line for _, line in log), f"Failed: {process.args}"]))
-    return Finished(time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9, log)
+    seconds, cpu_seconds = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
+    return Finished(seconds, cpu_seconds, usage.ru_maxrss * 1024 / 1e9, log)

@@ -1,5 +1,6 @@
 """Linear attention with a decay, and optionally the delta rule: as a recurrence, and in chunks."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -111,6 +112,7 @@ def linear_attention(
     return output[:, :length].astype(values.dtype), state
 
 
+@jax.custom_jvp
 def _unit_lower_inverse(a: Float[Array, "*batch size size"]) -> Float[Array, "*batch size size"]:
     """(I + A)^-1, with A the part of `a` below its diagonal.
 
@@ -125,6 +127,13 @@ def _unit_lower_inverse(a: Float[Array, "*batch size size"]) -> Float[Array, "*b
             "...ij,...jk,...kl->...il", inverse, corners, inverse, precision="highest"
         )
     return inverse
+
+
+@_unit_lower_inverse.defjvp
+def _derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """d(M^-1) = -M^-1 dM M^-1, which is far fewer products than the loop's own derivative."""
+    inverse, product = _unit_lower_inverse(*primals), partial(jnp.matmul, precision="highest")
+    return inverse, -product(product(inverse, jnp.tril(*tangents, -1)), inverse)
 
 
 def _checked(
