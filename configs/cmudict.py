@@ -17,6 +17,7 @@ def get_config():
     config.model.decoder.kind = "lstm"
     config.model.decoder.layers = 1
     config.model.attention.score = "dot"
+    config.train.optimizer = "adamw"
     config.train.steps = 16_000
     config.train.batch_tokens = 2048
     config.train.learning_rate = 4e-3

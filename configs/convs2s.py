@@ -4,7 +4,7 @@ import attnlab
 
 
 def get_config():
-    config = attnlab.load_config("transformer")
+    config = attnlab.base_config()
     config.model.features = 160
     config.model.dropout = 0.1
     config.model.encoder.kind = "convs2s"
@@ -12,4 +12,6 @@ def get_config():
     config.model.decoder.kind = "convs2s"
     config.model.decoder.layers = 3
     config.train.steps = 2400
+    config.train.weight_decay = 0.05
+    config.search.beam_size = 5
     return config

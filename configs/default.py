@@ -13,7 +13,8 @@ def get_config():
     config.model.encoder.layers = 2
     config.model.decoder.layers = 2
     config.model.dropout = 0.0
+    config.train.optimizer = "muon"
     config.train.steps = 3000
-    config.train.learning_rate = 4e-3
+    config.train.learning_rate = 8e-3
     config.train.metric = "sequence_error_rate"
     return config

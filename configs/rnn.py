@@ -4,7 +4,7 @@ import attnlab
 
 
 def get_config():
-    config = attnlab.load_config("transformer")
+    config = attnlab.base_config()
     config.model.features = 256
     config.model.embedding_features = 128
     config.model.dropout = 0.2
@@ -16,4 +16,6 @@ def get_config():
     config.model.attention.mlp_features = 128
     config.train.steps = 4500
     config.train.learning_rate = 5e-3
+    config.train.weight_decay = 0.05
+    config.search.beam_size = 5
     return config

@@ -5,7 +5,9 @@ import attnlab
 
 def get_config():
     config = attnlab.base_config()
-    config.train.steps = 3300
-    config.train.weight_decay = 0.05
+    config.train.optimizer = "muon"
+    config.train.steps = 2100
+    config.train.learning_rate = 6e-3
+    config.train.weight_decay = 0.1
     config.search.beam_size = 5
     return config

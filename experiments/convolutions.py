@@ -17,6 +17,7 @@ def get_study():
     return attnlab.Study(
         question="How well does each convolutional family pronounce English, in minutes?",
         base="default",
+        settings={"train.optimizer": "adamw", "train.learning_rate": 0.004, "train.steps": 3000},
         variants={
             "convs2s": _family("convs2s", 4, 3),
             "bytenet": _family("bytenet", 4, 4) | {"model.features": 96},

@@ -24,6 +24,7 @@ def get_study():
             "data.source_tokenizer": "whitespace",
             "model.features": 64,
             "model.decoder.layers": 1,
+            "train.optimizer": "adamw",
             "train.steps": 2000,
             "train.eval_every": 2000,
             "train.batch_tokens": 512,

@@ -10,7 +10,12 @@ def get_study():
     return attnlab.Study(
         question="Are several heads better than one, at equal size?",
         base="default",
-        settings={"train.steps": 1200, "train.eval_every": 400},
+        settings={
+            "train.optimizer": "adamw",
+            "train.learning_rate": 0.004,
+            "train.steps": 1200,
+            "train.eval_every": 400,
+        },
         grid={"model.attention.heads": [1, 4]},
         large={
             "model.features": 256,

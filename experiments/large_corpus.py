@@ -25,6 +25,7 @@ ROUNDS = 3
 # With a small dev set and greedy search, so that the runs are mostly training.
 FLAGS = [
     "--config=transformer",
+    "--config.train.optimizer=adamw",
     "--config.data.hold_out=16",
     "--config.search.beam_size=1",
     "--config.train.steps=200000",

@@ -23,6 +23,8 @@ def get_study():
             "model.encoder.kind": "none",
             "model.decoder.layers": 3,
             "model.transformer.feed_forward": 128,
+            "train.optimizer": "adamw",
+            "train.weight_decay": 0.05,
             "train.steps": 1500,
             "train.eval_every": 1500,
             "train.batch_tokens": 512,

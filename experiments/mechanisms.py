@@ -17,6 +17,7 @@ def get_study():
             "model.decoder.kind": "lstm",
             "model.decoder.layers": 1,
             "model.attention.score": "mlp",
+            "train.optimizer": "adamw",
             "train.steps": 900,
             "train.eval_every": 300,
             "train.learning_rate": 0.01,

@@ -14,6 +14,7 @@ def get_study():
             "model.encoder.layers": 1,
             "model.decoder.kind": "lstm",
             "model.decoder.layers": 1,
+            "train.optimizer": "adamw",
             "train.steps": 1200,
             "train.eval_every": 1200,
             "train.buckets": 2,

@@ -18,7 +18,8 @@ from attnlab.runtime.compilation_cache import processor
 # of the time, so it is done without optimisation, and kept from one run to the next.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
+_UNOPTIMISED = "--xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] = f"{_UNOPTIMISED} --xla_llvm_disable_expensive_passes"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # later ones have only these
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
@@ -67,6 +68,15 @@ def no_figures_in_pages(request, monkeypatch):
     """Rendering them takes longer than a tiny run's training. The tests of pages keep them."""
     if request.path.name not in ("test_pages.py", "test_study.py"):
         monkeypatch.setattr("attnlab.reports.pages.render", lambda figure, file_format: b"")
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """For a test that computes more than it compiles. attnlab's own options then apply."""
+    import jax
+
+    jax.jit(lambda: 0)()  # XLA reads its flags once, and must do so now
+    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].replace(_UNOPTIMISED, "", 1).strip())
 
 
 @pytest.fixture

@@ -37,6 +37,8 @@ TINY = {
     "model.encoder.layers": 1,
     "model.decoder.layers": 1,
     "train.batch_tokens": 64,
+    "train.optimizer": "adamw",  # it compiles sooner than the preset's
+    "train.learning_rate": 3e-3,
     "train.steps": 6,
     "train.warmup_steps": 2,
     "train.log_every": 1,
@@ -65,8 +67,11 @@ def config_of(**values):
     return resolve(override(attnlab.base_config(), settings(**values)))
 
 
+_default_config = functools.cache(config_of)
+
+
 def read(corpus, **data):
-    return list(open_corpus(str(corpus), override(config_of().data, data)))
+    return list(open_corpus(str(corpus), override(_default_config().data, data)))
 
 
 def write_reversals(path, count=60, seed=0, longest=6):
@@ -90,7 +95,7 @@ def _tiny(corpus, values):
     """Without those of TINY that such a run would refuse."""
     own, unread = settings(data__train=str(corpus), **values), ()
     if own.get("train.init_from"):
-        unread = ("model.", "data.")
+        unread = ("model.", "data.", "train.optimizer", "train.learning_rate")
     elif own.get("model.encoder.kind") == "none":
         unread = ("model.encoder.layers",)
     return {key: value for key, value in TINY.items() if not key.startswith(unread)} | own

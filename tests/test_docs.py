@@ -66,7 +66,7 @@ def test_the_tutorial(cli, tmp_path, monkeypatch, own_registries):
 
 
 @pytest.mark.hub
-def test_gpt2s_circuit_and_its_induction_heads(cli, tmp_path, monkeypatch):
+def test_gpt2s_circuit_and_its_induction_heads(cli, tmp_path, monkeypatch, optimised):
     require_hub_model("openai-community/gpt2", "tokenizer.json")
     monkeypatch.chdir(tmp_path)
     assert cli("import", "--model=openai-community/gpt2").status == 0
@@ -82,7 +82,7 @@ def test_gpt2s_circuit_and_its_induction_heads(cli, tmp_path, monkeypatch):
     assert max(whole, control) < 0.5 < 3 < without
 
 
-def test_an_induction_head_forms(tmp_path, monkeypatch):
+def test_an_induction_head_forms(tmp_path, monkeypatch, optimised):
     monkeypatch.chdir(tmp_path)
     history = _run(["import numpy as np, attnlab", _examples(INSIDE)[-1]])["history"]
     assert max(history[100]) < 0.3 < 0.7 < min(history[600])

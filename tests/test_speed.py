@@ -14,6 +14,7 @@ from attnlab.inference import compiled
 from attnlab.models import transformer
 from attnlab.models.build import build_graph
 from attnlab.runs.config import resolve
+from attnlab.runs.workdir import Workdir
 from attnlab.runtime.compilation_cache import use_compilation_cache
 from attnlab.training import loop, run
 from tests.support import LSTM, TRANSFORMER, finish, start, tiny_flags, write_reversals
@@ -130,6 +131,15 @@ def test_the_update_is_compiled_once_for_all_length_buckets(cli, tmp_path):
     with _compilations() as names:
         assert cli(*flags).status == 0
     assert (names.count("jit(sum_gradients)"), names.count("jit(update)")) == (2, 1)
+
+
+def test_a_brief_run_is_not_optimised_and_gives_the_same(cli, tmp_path, optimised, monkeypatch):
+    pairs = write_reversals(tmp_path / "pairs.tsv")
+    assert "without optimisation" in cli(*tiny_flags(pairs, tmp_path / "brief")).err
+    monkeypatch.setattr("attnlab.training.step._FEW_STEPS", 5)
+    assert "without optimisation" not in cli(*tiny_flags(pairs, tmp_path / "usual")).err
+    brief, usual = (Workdir(tmp_path / name).read_results() for name in ("brief", "usual"))
+    assert brief["loss"] == pytest.approx(usual["loss"], rel=1e-4)
 
 
 @pytest.mark.parametrize("rows", [1, 16, 70])

@@ -63,7 +63,10 @@ def _results(model: Any, values: flags.FlagValues) -> dict[str, dict[str, float]
 
     from attnlab.evaluation.harness import HarnessModel
 
-    manager = TaskManager(include_path=values.include_path and str(locate(values.include_path)))
+    own = values.include_path and str(locate(values.include_path))
+    manager = TaskManager(include_path=own, include_defaults=False)
+    if not set(values.tasks) <= set(manager.all_subtasks):  # listing the harness's own is slow
+        manager = TaskManager(include_path=own)
     for name in values.tasks:
         if not manager.match_tasks([name]):
             raise UserError(

@@ -13,7 +13,12 @@ from attnlab.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_FOR_IMPORTS = {"train.learning_rate": 5e-5, "train.label_smoothing": 0.0}  # as in transformers
+# As in transformers.
+_FOR_IMPORTS = {
+    "train.optimizer": "adamw",
+    "train.learning_rate": 5e-5,
+    "train.label_smoothing": 0.0,
+}
 _PLAIN = Setting(None, "")  # stands for a plugin's
 
 
@@ -31,7 +36,7 @@ def _has_followed(key: str, setting: Setting, run: ConfigDict, given: Mapping[st
 
 
 def fine_tuning(config: ConfigDict, parent: ConfigDict, known: Mapping[str, Setting]) -> Config:
-    """With the parent's model, tokenizer and context length, and a lower learning rate."""
+    """With the parent's model, tokenizer and context length and optimizer, and a lower rate."""
     flat, given = flatten(config), layer(parent)
     own = set(filter(None, names_in(config.train.overrides)))
     if wrong := {key for key in own if not (key.startswith("model.") and key in flat)}:
@@ -44,8 +49,10 @@ def fine_tuning(config: ConfigDict, parent: ConfigDict, known: Mapping[str, Sett
     if not parent.data.running_text:  # a tokenizer for pairs tidies its text
         values["data.paragraphs"] = not parent.data.pretrained_tokenizer
     rate = parent.train.learning_rate / (1 if parent.train.init_from else 10)
-    values |= _FOR_IMPORTS if is_import(parent) else {"train.learning_rate": float(f"{rate:.6g}")}
-    return override(config, values, Origin.PARENT)
+    values["train.learning_rate"] = float(f"{rate:.6g}")
+    # A plugin's optimizer has settings of its own, and serves only where the user names it.
+    values["train.optimizer"] = "muon" if parent.train.optimizer == "muon" else "adamw"
+    return override(config, values | (_FOR_IMPORTS if is_import(parent) else {}), Origin.PARENT)
 
 
 def require_same_tokenizer(

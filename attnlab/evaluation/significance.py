@@ -1,9 +1,9 @@
 """Is a difference real? Another test set and other seeds would each give another one."""
 
+import bisect
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from scipy import optimize, special
@@ -76,7 +76,7 @@ def differences(
     for test in sorted(tests, key=lambda test: test.p_value):
         level = ALPHA / remaining if p_value < ALPHA else level  # it stops at the first failure
         p_value, remaining = min(max(p_value, remaining * test.p_value), 1.0), remaining - 1
-        mean, half = test.mean, float(test.half_width(level))
+        mean, half = test.mean, test.half_width(level)
         ends = max(mean - half, -span), min(mean + half, span)
         needed = test.seeds_needed(level, max(abs(mean), margin - abs(mean)))
         found[test] = Difference(mean, *ends, p_value, test.from_seeds is not None, needed)
@@ -112,21 +112,22 @@ class _Test:
                 lambda p: self.half_width(p) - abs(self.mean), _LEAST_P, 1
             )
 
-    def half_width(self, alpha: float, seeds: Any = None) -> Any:
-        """With the present seeds, or with each of an array of numbers of them."""
-        parts: list[Any] = [self._from_items]
+    def half_width(self, alpha: float, seeds: float | None = None) -> float:
+        """With so many `seeds` a side, or else the present ones."""
+        parts: list[Variance] = [self._from_items]
         if self.from_seeds:
-            (variance, free), count = self.from_seeds, self._seeds if seeds is None else seeds
+            (variance, free), count = self.from_seeds, seeds or self._seeds
             parts.append((variance * self._seeds / count, free * (count - 1) / (self._seeds - 1)))
-        squares = (special.stdtrit(free, alpha / 2) ** 2 * x for x, free in parts if np.any(x))
-        return sum(squares) ** 0.5 + self._step
+        squares = (special.stdtrit(free, alpha / 2) ** 2 * x for x, free in parts if x)
+        return math.sqrt(sum(squares)) + self._step
 
     def seeds_needed(self, alpha: float, half_width: float) -> int | None:
         if not self.from_seeds or self.half_width(alpha, 1e9) >= half_width:
             return None
-        counts = np.arange(int(self._seeds) + 1, MOST_SEEDS + 1)
-        enough = counts[np.broadcast_to(self.half_width(alpha, counts) < half_width, counts.shape)]
-        return int(enough.min(initial=MOST_SEEDS + 1))
+        counts = range(int(self._seeds) + 1, MOST_SEEDS + 1)
+        return counts.start + bisect.bisect(
+            counts, False, key=lambda count: self.half_width(alpha, count) < half_width
+        )
 
 
 def _pooled(variants: Sequence[np.ndarray]) -> Variance:

@@ -24,6 +24,7 @@ from attnlab.models.transformer import Stack, StreamSite
 # Flat, with names such as "encoder.stack.layers.0.self_attention.query.kernel". Checkpoints store
 # them under these names, so renaming a module's attribute changes the workdir format.
 Params = dict[str, jax.Array]
+Modules = dict[Any, Any]  # by their paths
 
 
 class Site(NamedTuple):
@@ -40,9 +41,8 @@ class Site(NamedTuple):
         return [f"{self.layer}.{end}" for end in ends]
 
 
-def _sites(model: Seq2Seq) -> dict[str, Site]:
+def _sites(modules: Modules) -> dict[str, Site]:
     """By the module's name. Where a layer has several sets of heads, the first stands for it."""
-    modules = dict(nnx.iter_modules(model))
     sites: dict[tuple[str, str], tuple[Any, int]] = {}
     for path, module in modules.items():
         if isinstance(module, HeadOutputs):
@@ -55,9 +55,9 @@ def _sites(model: Seq2Seq) -> dict[str, Site]:
     return {_name(path): Site(*place, count) for place, (path, count) in sites.items()}
 
 
-def _max_positions(model: Seq2Seq) -> int | None:
+def _max_positions(modules: Modules) -> int | None:
     """The rows of the shortest table of learned positions."""
-    found = (m for _, m in nnx.iter_modules(model) if isinstance(m, AbsolutePositions))
+    found = (m for m in modules.values() if isinstance(m, AbsolutePositions))
     return min((one.table.num_embeddings for one in found if one.table), default=None)
 
 
@@ -77,27 +77,42 @@ def _is_matrix(name: str, shape: tuple[int, ...]) -> bool:
     return sum(size > 1 for size in shape) > 1 and not name.endswith(("bias", "gain", "scale"))
 
 
+class _OneKey(nnx.RngStream):
+    """For a model of which only the shapes count.
+
+    Under a trace, Flax's counting of the draws takes time that grows with their number squared.
+    """
+
+    def __call__(self) -> jax.Array:
+        return self.key[...]
+
+    @classmethod
+    def for_all(cls) -> nnx.Rngs:
+        rngs = nnx.Rngs(0)
+        rngs.default = cls(0, tag="default")  # type: ignore[attr-defined]
+        return rngs
+
+
 class GraphDefinition:
     """The structure of a model. Making one checks the settings, and computes nothing."""
 
     def __init__(self, make: Callable[[nnx.Rngs], Seq2Seq], without: Iterable[str] = ()) -> None:
         """`without` has patterns for the parameters that it lacks, and that count as zeros."""
         self._make = make
-        abstract = nnx.eval_shape(lambda: make(nnx.Rngs(0)))
+        abstract = nnx.eval_shape(lambda: make(_OneKey.for_all()))
+        modules: Modules = dict(nnx.iter_modules(abstract))
         self.takes_packed_rows: bool = abstract.takes_packed_rows
         self.longest_output = abstract.longest_output
-        self.max_positions = _max_positions(abstract)
+        self.max_positions = _max_positions(modules)
         self._has_position_table = self.max_positions is not None
         self.carries_state: bool = abstract.decoder.carries_state
         self.has_encoder = abstract.encoder is not None
         self.labels = abstract.labels
         self.reads_source_first = not (self.has_encoder or self.labels)  # and then the target
-        self.sites = _sites(abstract)
-        homes = {type(module).__module__.split(".")[0] for _, module in nnx.iter_modules(abstract)}
+        self.sites = _sites(modules)
+        homes = {type(module).__module__.split(".")[0] for module in modules.values()}
         self.is_built_in = homes <= {"attnlab", "flax"}
-        budgets = any(
-            isinstance(m, Stack) and m.cache_budget for _, m in nnx.iter_modules(abstract)
-        )
+        budgets = any(isinstance(m, Stack) and m.cache_budget for m in modules.values())
         self.packs_text = self.is_built_in and self.takes_packed_rows and not budgets
         self._definition, state = nnx.split(abstract)
         variables = dict(nnx.to_flat_state(state))
@@ -118,7 +133,7 @@ class GraphDefinition:
         # Multi-head attention stacks a copy of its score's parameters for each head.
         stacked = tuple(
             _name((*path, "score", ""))
-            for path, module in nnx.iter_modules(abstract)
+            for path, module in modules.items()
             if isinstance(module, AttentionLayer)
         )
         self.matrices = {
@@ -127,7 +142,7 @@ class GraphDefinition:
         }
         self._kernels = {
             name
-            for path, module in nnx.iter_modules(abstract)
+            for path, module in modules.items()
             if isinstance(module, Linear)
             and (name := _name((*path, "kernel"))) in self.shapes
             and self.shapes[name].ndim == 2

@@ -273,11 +273,8 @@ class Stack(nnx.Module):
         )
         self.final_norm = settings.make_norm(features, rngs) if settings.norm == "pre" else None
         shape = settings.convolution * causal, features
-        self.taps = (
-            nnx.Param(jax.random.normal(rngs.params(), shape) * shape[0] ** -0.5)
-            if shape[0]
-            else None
-        )
+        # Larger taps would blur each token with its neighbours, which slows the linear mixers.
+        self.taps = nnx.Param(0.15 * jax.random.normal(rngs.params(), shape)) if shape[0] else None
         self.cache_budget = attention.cache_budget if causal else 0
         for layer in self.layers if self.cache_budget else ():
             bound_cache(layer.self_attention, self.cache_budget, attention.eviction())

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from attnlab.config.inherit import is_import
-from attnlab.config.layers import Config, Origin, flatten, nest, override
+from attnlab.config.layers import Config, Origin, flatten, nest, override, preset_of
 from attnlab.config.presets import preset_names
 from attnlab.errors import UserError
 from attnlab.models.build import all_settings, build_graph
@@ -22,6 +22,18 @@ from attnlab.runs.config import parts_of, resolve_stored, with_defaults
 from attnlab.runs.workdir import Workdir
 
 _ADDED = "output_bias,decoder.bridge.*"  # what formats 1 and 2 added to an imported model
+# What the presets that have changed since were then.
+_TRANSFORMER = {
+    "train.optimizer": "adamw",
+    "train.steps": 3300,
+    "train.learning_rate": 3e-3,
+    "train.weight_decay": 0.05,
+}
+_PRESETS: dict[str, Mapping[str, Any]] = {
+    "default": {"train.optimizer": "adamw", "train.learning_rate": 4e-3},
+    "transformer": _TRANSFORMER,
+    "multi30k": _TRANSFORMER,
+}
 
 
 def read_config(workdir: Workdir) -> Config:
@@ -44,6 +56,14 @@ def read_config(workdir: Workdir) -> Config:
         key: Origin.USER if key in given and key in known else Origin.STORED for key in values
     }
     return nest(values, sources, manifest.get("preset"))
+
+
+def with_presets_of(config: ConfigDict, workdirs: Iterable[Workdir]) -> ConfigDict:
+    """With its preset as it was when these runs began, so that a study's runs stay comparable."""
+    then = _PRESETS.get(preset_of(config) or "")
+    if then and any(one.manifest()["format_version"] < 3 for one in workdirs if one.steps()):
+        return override(config, then, Origin.PRESET)
+    return config
 
 
 def _from_format_1(config: ConfigDict, stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from attnlab.models.graph import GraphDefinition, Params
 from attnlab.runtime.devices import cpu_options, total_memory
 from attnlab.training.loss import summed_loss
 
-_LEAST_SECONDS, _LEAST_PASSES = 0.3, 2
+_LEAST_SECONDS, _LEAST_PASSES = 0.8, 2  # the first passes are slow, as memory is paged in
 
 
 def cost_at(

@@ -73,8 +73,12 @@ def effective_settings(config: ConfigDict) -> dict[str, Any]:
 def stamp_of(config: ConfigDict) -> str:
     """Changes with any file that the config names. It is quick, since no corpus is parsed."""
     data = config.data
-    corpora = [corpus_stamp(x, data) for x in (data.train, data.dev, data.test, *data.leave_out) if x]
-    return digest_of([corpora, input_hashes(config), file_hashes(list(map(locate, config.plugins)))])
+    corpora = [
+        corpus_stamp(x, data) for x in (data.train, data.dev, data.test, *data.leave_out) if x
+    ]
+    return digest_of(
+        [corpora, input_hashes(config), file_hashes(list(map(locate, config.plugins)))]
+    )
 
 
 class Contents:

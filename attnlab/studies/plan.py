@@ -15,10 +15,11 @@ from attnlab.errors import UserError
 from attnlab.inference.loading import overridden
 from attnlab.models.build import build_graph
 from attnlab.runs.config import no_effect, resolve_stored, without_effect
-from attnlab.runs.migrations import read_config
+from attnlab.runs.migrations import read_config, with_presets_of
 from attnlab.runs.plugins import registries_restored, run_stored_plugins
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.compilation_cache import reusing
+from attnlab.runtime.storage import subfolders
 from attnlab.studies.design import Settings, combinations, labels
 from attnlab.studies.identity import Contents, Identity, digest_of, file_hashes, stored_runs
 from attnlab.studies.outcomes import is_current
@@ -180,7 +181,9 @@ class Planner:
         tests: Mapping[str, Any] | None = None,
         trust_code: bool = False,
     ) -> None:
-        self._configs, self._folder = configs, folder / "runs"
+        self._folder = folder / "runs"
+        stored = list(map(Workdir, subfolders(self._folder)))
+        self._configs = {name: with_presets_of(own, stored) for name, own in configs.items()}
         self._tests, self._trust_code = _tests_of(tests or {}), trust_code
         self._contents, self._alike = Contents(), dict[str, PlannedRun]()
         self._id = uuid.uuid4()

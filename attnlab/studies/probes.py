@@ -89,6 +89,8 @@ _SMALL = {
     "model.attention.heads": 2,
     "model.decoder.layers": 2,
     "model.transformer.feed_forward": 64,
+    "train.optimizer": "muon",
+    "train.steps": 1200,
     "train.batch_tokens": 512,
     "train.eval_every": 100_000,
     "train.log_every": 100,
@@ -124,24 +126,22 @@ def studies(text: str | None, large: bool, window: int | None = None) -> dict[st
             _TASK
             | _AFTER_A_CONVOLUTION
             | {
-                "data.train": "recall/1-12:train",
-                "data.test": "recall/12:test",
-                "train.steps": 700,
+                "data.train": "recall/1-16:train",
+                "data.test": "recall/16:test",
+                "train.steps": 1400,
                 "train.batch_tokens": 384,
-                "model.features": 64,
                 "model.attention.heads": 1,
             },
             {"data.train": "recall/1-128:train", "data.test": "recall/128:test"},
-            rates=[0.002, 0.005, 0.012],
+            rates=[0.003, 0.007, 0.015],
             tests={"4 pairs": "recall/4:test"},
         ),
         "fuzzy_recall": _study(
-            _TASK | _AFTER_A_CONVOLUTION | {"data.train": "fuzzy_recall:train", "train.steps": 400},
+            _TASK | _AFTER_A_CONVOLUTION | {"data.train": "fuzzy_recall:train"},
             {"data.train": "fuzzy_recall/2-16:train"},
         ),
         "selective_copy": _study(
-            _TASK
-            | {"data.train": "selective_copy:train", "train.steps": 400, "train.batch_tokens": 256},
+            _TASK | {"data.train": "selective_copy/12:train", "train.batch_tokens": 256},
             {"data.train": "selective_copy/64:train"},
         ),
         "parity": _study(
@@ -160,9 +160,8 @@ def studies(text: str | None, large: bool, window: int | None = None) -> dict[st
                 "data.train": text or library,
                 "data.tokenizer": "character",
                 "data.window": window,
-                "train.steps": 400,
-                "train.dev_items": 16,
-                "train.test_items": 32,
+                "train.dev_items": 32,
+                "train.test_items": 48,
             },
             {
                 "model.decoder.layers": 6,

@@ -19,7 +19,7 @@ from attnlab.models.build import all_settings, build_graph
 from attnlab.models.graph import Params
 from attnlab.runs.checkpoints import load_history
 from attnlab.runs.config import parts_of, require_effect, resolve, resolve_stored, with_defaults
-from attnlab.runs.migrations import read_config, read_params
+from attnlab.runs.migrations import read_config, read_params, with_presets_of
 from attnlab.runs.plugins import run_plugin
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import locate
@@ -151,6 +151,7 @@ def _resumed(config: ConfigDict, workdir: Workdir, plugins: Sequence[Path]) -> C
         )
     stored = with_origin(resolve_stored(stored, CHOICES), layer(stored), Origin.USER)
     known = parts_of(stored, CHOICES).known()
+    config = with_presets_of(config, [workdir])
     config = resolve(inherit.resuming(config, stored, known, workdir), CHOICES)
     inherit.require_same_run(config, stored, parts_of(config, CHOICES).known(), workdir)
     done = load_history(workdir).step

@@ -29,7 +29,7 @@ SMALL = {
 }
 STUDY = f"""import attnlab
 def get_study():
-    grid = {{"model.attention.heads": [2, 4]}}
+    grid = {{"model.transformer.norm": ["pre", "post"]}}
     return attnlab.Study(base="transformer", settings={SMALL}, grid=grid)
 """
 PLUGIN = """import attnlab, optax

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 
 import attnlab
-from attnlab.config.layers import override
+from attnlab.config.layers import flatten, override
 from attnlab.runs import checkpoints
 from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import FORMAT_VERSION, Workdir
 from attnlab.runtime.devices import make_mesh
+from attnlab.training.configuring import configure
 from tests.fixtures.make_workdirs import next_losses, says, write_inputs
-from tests.support import STORED, TRANSFORMER, model, stored_params
+from tests.support import STORED, TRANSFORMER, model, stored_params, tiny_config
 
 WORKDIRS = sorted(path for path in STORED.parent.glob("*/*") if path.is_dir())
 
@@ -88,6 +89,18 @@ def test_a_run_resumes_by_its_own_command(cli, tmp_path, monkeypatch, own_regist
     after = workdir.read_results()
     assert after["step"] == before.get("step", 20)
     assert after["loss"] == pytest.approx(before.get("loss", after["loss"]), rel=1e-4)
+
+
+def test_a_run_keeps_its_optimizer_when_its_preset_has_another(tmp_path):
+    assert attnlab.load_config("transformer").train.optimizer == "muon"
+    copy = Workdir(shutil.copytree(TRANSFORMER, tmp_path / "run"))
+    stored = flatten(read_config(copy))
+    given = {
+        key: stored[key] for key in ("data.train", "train.learning_rate", "train.weight_decay")
+    }
+    assert configure(attnlab.load_config("transformer", given), copy).train.optimizer == "adamw"
+    config = configure(tiny_config("a.tsv", train__init_from=TRANSFORMER))
+    assert config.train.optimizer == "adamw"
 
 
 def test_a_stored_study_gives_its_table_without_training(cli, tmp_path, monkeypatch):

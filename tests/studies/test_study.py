@@ -328,7 +328,11 @@ def test_mistakes_are_found_before_any_training(cli, study, tmp_path, fields, fl
 )
 def test_the_shipped_studies_are_sound(cli, tmp_path, own_registries, monkeypatch, path):
     (book := tmp_path / "book.txt").write_text("\n".join(story(9)))
-    corpus = book if path.stem == "language_models" else write_reversals(tmp_path / "pairs.tsv")
+    corpus = (
+        book
+        if path.stem in ("language_models", "muon_text")
+        else write_reversals(tmp_path / "pairs.tsv")
+    )
     flag = f"--config.data.train={corpus}"
     if path.stem == "eviction":
         monkeypatch.chdir(tmp_path)

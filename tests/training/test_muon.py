@@ -51,9 +51,9 @@ def test_it_resumes_with_sharded_state_and_frozen_parameters(tmp_path):
     own = {"train__optimizer": "muon", "train__freeze": "encoder.*", "train__schedule": "constant"}
     attnlab.train(tiny_config(corpus, **own), tmp_path / "whole")
     attnlab.train(tiny_config(corpus, **own, train__steps=2), parts := tmp_path / "parts")
-    early = stored_params(parts)
+    early, whole = stored_params(parts), stored_params(tmp_path / "whole")
     attnlab.train(tiny_config(corpus, **own, train__shard_state=True), parts)
     for name, array in stored_params(parts).items():
         assert np.array_equal(array, early[name]) == name.startswith("encoder.")
         if not name.endswith("key.bias"):  # its gradient is rounding noise, which Adam scales up
-            assert array == pytest.approx(stored_params(tmp_path / "whole")[name], abs=1e-4)
+            assert array == pytest.approx(whole[name], abs=1e-4)

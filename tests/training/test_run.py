@@ -139,7 +139,7 @@ def test_fine_tuning_starts_from_the_other_run(corpus, tmp_path):
 @pytest.mark.parametrize(
     "change", [{"model__attention__score": "mlp"}, {"model__encoder__kind": "transformer"}]
 )
-def test_the_rnn_preset_learns_to_reverse_from_files(tmp_path, change):
+def test_the_rnn_preset_learns_to_reverse_from_files(tmp_path, change, optimised):
     """A narrow model on short lines, to save time."""
     corpus = write_reversals(tmp_path / "pairs.tsv", count=3000, longest=6)
     smaller = {"model.features": 32, "model.embedding_features": 32, "train.batch_tokens": 256}
