@@ -12,10 +12,11 @@ ALPHA = 0.05
 _RESAMPLES = 1000
 _LEAST_P = 1e-12
 _FEW_ITEMS = 100
-_OUTLYING = 400  # times the pooled variance: that is 20 times the standard deviation
+_UNLIKE = 1e-4  # the level of the test that keeps a noisy variant out of a pool
 MOST_SEEDS = 100
 
 Variance = tuple[float, float]  # an estimate, and its degrees of freedom
+Pools = list[list[np.ndarray]]  # of the variants' scores
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +71,8 @@ def differences(
     No difference exceeds the metric's `span`, and one within the `margin` is of no interest.
     """
     baseline, *others = systems
-    pool = _alike([one.scores for one in systems])
-    tests = [_Test(baseline, other, pool) for other in others]
+    pools = _alike([one.scores for one in systems])
+    tests = [_Test(baseline, other, pools) for other in others]
     found, remaining, p_value, level = {}, max(planned, len(tests)), 0.0, ALPHA
     for test in sorted(tests, key=lambda test: test.p_value):
         level = ALPHA / remaining if p_value < ALPHA else level  # it stops at the first failure
@@ -91,7 +92,7 @@ class _Test:
     both terms, which errs towards "cannot tell".
     """
 
-    def __init__(self, baseline: System, other: System, pool: list[np.ndarray]) -> None:
+    def __init__(self, baseline: System, other: System, pools: Pools) -> None:
         self.mean = float(other.scores.mean() - baseline.scores.mean())
         # A bootstrap's variance is too small by a factor of (n - 1) / n, and is itself an estimate.
         variance = float(np.var(other.resampled - baseline.resampled, ddof=1))
@@ -101,7 +102,7 @@ class _Test:
         self._step += 0 if items > 1 else math.inf
         free = min(items, len(other.resampled)) - 1
         self._from_items = variance * items / max(items - 1, 1), free
-        self.from_seeds = _seed_variance(baseline.scores, other.scores, pool)
+        self.from_seeds = _seed_variance(baseline.scores, other.scores, pools)
         self._seeds = 2 / (1 / len(baseline.scores) + 1 / len(other.scores))
         if abs(self.mean) <= self._step:
             self.p_value = 1.0
@@ -135,37 +136,48 @@ def _pooled(variants: Sequence[np.ndarray]) -> Variance:
     return sum((len(x) - 1) * float(x.var(ddof=1)) for x in variants) / free, free
 
 
-def _alike(variants: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Those whose seeds vary about as much as each other's.
+def _alike(variants: Sequence[np.ndarray]) -> Pools:
+    """In groups whose seeds vary about as much as each other's. An F test parts them.
 
     One whose seeds either solve a task or stay at chance would blur the verdicts on the rest.
     """
-    ranked = sorted((x for x in variants if len(x) > 1), key=lambda scores: scores.var(ddof=1))
-    for count in range(2, len(ranked)):
-        if ranked[count].var(ddof=1) > _OUTLYING * _pooled(ranked[:count])[0]:
-            return ranked[:count]
-    return ranked
+    pools: Pools = []
+    for scores in sorted((x for x in variants if len(x) > 1), key=lambda x: x.var(ddof=1)):
+        if not pools or _is_noisier(scores, pools[-1]):
+            pools.append([])
+        pools[-1].append(scores)
+    return pools
 
 
-def _seed_variance(
-    first: np.ndarray, second: np.ndarray, pool: list[np.ndarray]
-) -> Variance | None:
-    """That of the difference of two means: the greater of the pair's own and the pool's.
+def _is_noisier(scores: np.ndarray, pool: list[np.ndarray]) -> bool:
+    variance, free = _pooled(pool)
+    return scores.var(ddof=1) > variance * special.fdtri(len(scores) - 1, free, 1 - _UNLIKE)
 
-    The pool lends its degrees of freedom, which three seeds lack. A pair that is not in it gets
-    Welch's test. A side with one seed is taken to vary as the other does.
+
+def _seed_variance(first: np.ndarray, second: np.ndarray, pools: Pools) -> Variance | None:
+    """That of the difference of two means. A side with one seed is taken to vary as the other does.
+
+    A pair in two pools gets Welch's test, with each side's variance from its own pool.
     """
     if not (known := [scores for scores in (first, second) if len(scores) > 1]):
         return None
-    weight = 1 / len(first) + 1 / len(second)
-    parts = [(float(scores.var(ddof=1)) / len(scores), len(scores) - 1) for scores in known]
-    total = sum(part for part, _ in parts) if len(known) == 2 else _pooled(known)[0] * weight
-    if all(any(scores is member for member in pool) for scores in known):
-        variance, free = _pooled(pool)
-        if total <= variance * weight or math.isclose(total, variance * weight):
-            return variance * weight, free
-        # One very noisy variant would else be trusted as far as the whole pool.
-        return total, (3 * free + sum(own for _, own in parts)) / 4
-    if len(known) == 1 or not total:
-        return total, parts[0][1]
+    homes = [next(pool for pool in pools if any(x is scores for x in pool)) for scores in known]
+    parts: list[Variance] = [(float(x.var(ddof=1)) / len(x), len(x) - 1) for x in known]
+    if homes[0] is homes[-1]:
+        weight = 1 / len(first) + 1 / len(second)
+        total = sum(part for part, _ in parts) if len(known) == 2 else _pooled(known)[0] * weight
+        return _with_pool((total, sum(free for _, free in parts)), homes[0], weight)
+    parts = [
+        _with_pool(own, pool, 1 / len(x)) for own, pool, x in zip(parts, homes, known, strict=True)
+    ]
+    total = sum(part for part, _ in parts)
     return total, total**2 / sum(part**2 / free for part, free in parts)
+
+
+def _with_pool(own: Variance, pool: list[np.ndarray], weight: float) -> Variance:
+    """The greater of the two. The pool lends its degrees of freedom, which three seeds lack."""
+    variance, free = _pooled(pool)
+    if own[0] <= variance * weight or math.isclose(own[0], variance * weight):
+        return variance * weight, free
+    # One very noisy variant would else be trusted as far as the whole pool.
+    return own[0], (3 * free + own[1]) / 4

@@ -18,6 +18,7 @@ from attnlab.studies.design import Settings, Study
 from attnlab.studies.outcomes import Outcome
 
 BASELINE = "attention"
+_SAME_ACCURACY, _SAME_BITS = 2.0, 0.05  # the margins of the verdict "same"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,10 +112,9 @@ _LARGE = {
 def _study(
     settings: Settings, large: Settings, rates: Sequence[float] = (0.005, 0.012, 0.03), **more: Any
 ) -> Study:
-    tune = {"train.learning_rate": rates}
-    return Study(
-        base="transformer_lm", settings=settings, large={**_LARGE, **large}, tune=tune, **more
-    )
+    more.setdefault("margin", _SAME_ACCURACY)
+    more["tune"] = {"train.learning_rate": rates}
+    return Study(base="transformer_lm", settings=settings, large={**_LARGE, **large}, **more)
 
 
 def studies(text: str | None, large: bool, window: int | None = None) -> dict[str, Study]:
@@ -171,6 +171,7 @@ def studies(text: str | None, large: bool, window: int | None = None) -> dict[st
                 "train.test_items": None,
             },
             metric="bits_per_byte",
+            margin=_SAME_BITS,
             tests={"length": {"data.window": 4 * window}},
             cost_at=[2048, 8192, 32_768] if large else [256, 1024, 4096],
         ),

@@ -123,6 +123,7 @@ class Scorecard:
         phrases = {  # by a pattern for the verdict
             "better": f"is better than {BASELINE} at",
             "worse": "is worse at",
+            "same": f"is the same as {BASELINE} at",
             _ON_PLATEAU: "is still on the plateau at",
             r"\d": "has some seeds on the plateau at",
             "cannot": f"cannot be told from {BASELINE} at",

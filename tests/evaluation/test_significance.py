@@ -100,6 +100,18 @@ def test_holms_correction_and_a_variant_that_either_solves_the_task_or_not():
     assert second.is_real and not wild.is_real
 
 
+def test_noisy_variants_of_every_degree_blur_no_verdict_between_quiet_ones():
+    noise = np.array([-1.0, 0.0, 1.0])
+    others = [100 + spread * noise for spread in (0.03, 0.06, 0.15, 0.5, 2, 8, 17, 50)]
+    assert differences(_without_items(100 + 0.02 * noise, 97 + 0.1 * noise, *others))[0].is_real
+
+
+def test_many_equal_variants_are_rarely_called_different():
+    studies = np.random.default_rng(0).normal(size=(300, 13, 3))
+    found = [any(x.is_real for x in differences(_without_items(*one))) for one in studies]
+    assert np.mean(found) < 0.05
+
+
 def test_so_many_seeds_would_settle_it():
     random = np.random.default_rng(0)
 
