@@ -65,9 +65,10 @@ def only_loopback(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_figures_in_pages(request, monkeypatch):
-    """Rendering them takes longer than a tiny run's training. The tests of pages keep them."""
-    if request.path.name not in ("test_pages.py", "test_study.py"):
-        monkeypatch.setattr("attnlab.reports.pages.render", lambda figure, file_format: b"")
+    """Rendering them takes longer than a tiny run's training. Pages and marked tests keep them."""
+    if request.path.name != "test_pages.py" and not request.node.get_closest_marker("figures"):
+        for module in ("reports.pages", "studies.report"):
+            monkeypatch.setattr(f"attnlab.{module}.render", lambda figure, file_format: b"")
 
 
 @pytest.fixture

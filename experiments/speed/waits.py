@@ -71,17 +71,20 @@ def first_train(folder: Path, data: Path) -> str:
 
 
 def rnn_compilation(folder: Path, data: Path) -> str:
-    """The steps are the first epoch's, which meet every bucket."""
     settings = {
         "data.train": f"{data}/train.de.gz,{data}/train.en.gz",
+        "train.steps": 80,
         "train.dev_items": 1,
         "train.test_items": 0,
     }
     finished = attnlab(folder / "run", "--config=bench_rnn", settings=settings)
     rows = training_rows(folder / "run")
     steps = rows[-1]["step"] / statistics.harmonic_mean(row["steps_per_second"] for row in rows)
-    started, ended = (finished.find(text)[0] for text in ("Parameters: ", "step 200/"))
-    return f"initialising and compiling bench_rnn takes {ended - started - steps:.0f} s"
+    started, ended = (finished.find(text)[0] for text in ("Parameters: ", "step 80/"))
+    shapes = finished.find("Batches: ")[1].split(", ")[2].partition(";")[0]
+    return (
+        f"initialising and compiling bench_rnn, of {shapes}, takes {ended - started - steps:.0f} s"
+    )
 
 
 def optimizers(folder: Path, data: Path) -> str:

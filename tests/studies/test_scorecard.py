@@ -85,6 +85,7 @@ def test_mistakes_are_found_before_any_training(cli, tmp_path, flags, advice):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.figures
 def test_the_baseline_is_trained_once_for_a_workdir(cli, tmp_path, own_registries):
     (tmp_path / "mine.py").write_text(MINE)
     (tmp_path / "book.txt").write_text("\n".join(story(100)))

@@ -101,7 +101,7 @@ def jobs(monkeypatch, own_registries):
     def in_this_process(_, run, on_line):
         jobs.append(running._job(run, running.Share([], {})))
         try:
-            worker.work(json.loads(json.dumps(jobs[-1], default=os.fspath)) | {"shape": ""})
+            worker.work(json.loads(json.dumps(jobs[-1], default=os.fspath)))
         except UserError as error:
             return str(error)
 
@@ -143,6 +143,7 @@ def test_tuning_on_dev_and_a_test_set_that_is_added_later(cli, study, tmp_path, 
     assert 0 <= int(rows[2]["state_bytes"]) - 4 * 2 * 16 * (13 + 13) < 200
 
 
+@pytest.mark.figures
 def test_a_winner_at_the_edge_widens_the_grid_with_a_seed_that_is_not_judged(cli, study, tmp_path):
     command = study(variants=TWO, metric="accuracy", tune={"train.learning_rate": [1e-6, 1e-5]})
     assert cli(*command).status == 0
@@ -397,6 +398,7 @@ def test_a_study_of_one_model_trains_nothing(cli, study, tmp_path, jobs):
     assert cli(*study(**fields)).status == 0 and len(jobs) == 2
 
 
+@pytest.mark.figures
 def test_names_and_text_stay_text_in_every_format(tmp_path):
     name = r"=_<b>|$x_$ 50% & \input{a}"
     items = [Item(f"<i>{n}", [f"<i>{n}"], f"<i>{n}") for n in range(40)]
