@@ -129,11 +129,6 @@ class Batcher:
                 for side in self._sides:
                     side.release()
 
-    def one_of_each_shape(self, start: Cursor, count: int) -> list[Batch]:
-        """Among the next `count` batches of this epoch."""
-        coming = {one.shape: one for one in self.plan(start.epoch)[start.batch :][:count]}
-        return list(map(self.make, coming.values()))
-
     def describe(self, epoch: int) -> str:
         source, target = self.fill(epoch)
         shapes = "1 shape" if len(self.widths) == 1 else f"{len(self.widths)} shapes"
@@ -277,9 +272,6 @@ class StreamBatcher:
             batch = text_batch(windows, self._batch_size, self._window)
             batch.continues[: len(goes_on)] = goes_on
             yield batch, Cursor(epoch, index + 1)
-
-    def one_of_each_shape(self, start: Cursor, count: int) -> list[Batch]:
-        return [next(self.batches(start))[0]]
 
     def describe(self, epoch: int) -> str:
         return f"{self._per_epoch} an epoch, of {self._streams} streams x {self._window} tokens"

@@ -54,7 +54,9 @@ def lengths_of(items: Sequence[Item], corpus: str) -> tuple[np.ndarray, str]:
 
 
 def style_of(index: int) -> dict[str, str]:
-    return {"color": f"C{index}", "marker": _MARKERS[index % len(_MARKERS)]}
+    """The colours repeat after ten, and the kind of line then changes."""
+    line = ("-", "--", ":")[index // 10 % 3]
+    return {"color": f"C{index}", "marker": _MARKERS[index % len(_MARKERS)], "linestyle": line}
 
 
 def draw_bands(axes: Axes, bands: Sequence[Band], x_name: str, y_name: str) -> None:

@@ -4,8 +4,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -142,18 +141,6 @@ def _is_known(option: str, value: Any) -> bool:
     except (ValueError, RuntimeError):
         return False
     return True
-
-
-def compile_together(programs: Iterable[jax.stages.Lowered]) -> None:
-    """Each in a thread, while the next is traced. The first call of each then finds it compiled."""
-    with ThreadPoolExecutor(len(usable_cores()) or 1) as threads:
-        list(threads.map(jax.stages.Lowered.compile, programs))
-    release_freed_memory()
-
-
-def usable_cores() -> list[int]:
-    """None where the system does not tell."""
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
 def within_memory(jitted: Any) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ from attnlab.studies.tuning import Tuning
 def differences(comparison: Comparison) -> Figure:
     """Each run's score on the left, and each difference with its interval on the right."""
     variants = comparison.variants
-    figure = Figure(figsize=(9, 1.1 + 0.4 * len(variants)), layout="constrained")
+    figure = Figure(figsize=(9, 1.3 + 0.4 * len(variants)), layout="constrained")
     left, right = figure.subplots(1, 2, sharey=True)
     for row, variant in enumerate(variants):
         left.plot(variant.scores, [row] * len(variant.scores), "o", color=f"C{row}", alpha=0.6)
@@ -34,9 +34,9 @@ def differences(comparison: Comparison) -> Figure:
     right.axvline(0, color="0.6", linestyle=":")
     names = [variant.name for variant in variants]
     left.set_yticks(range(len(names)), names, parse_math=False, family=fonts_for("".join(names)))
-    left.set(xlabel=f"{label_of(comparison.metric)}; a dot for each seed")
+    left.set(xlabel=f"{label_of(comparison.metric)}\n(a dot for each seed)")
     left.set_ylim(len(variants) - 0.5, -0.5)
-    right.set(xlabel="difference from the baseline, with its interval")
+    right.set(xlabel="difference from the baseline\n(with its interval)")
     for axes in (left, right):
         axes.xaxis.set_major_locator(MaxNLocator(4))  # more long numbers would run into each other
         axes.spines[["top", "right"]].set_visible(False)
@@ -87,7 +87,7 @@ def by_state(comparison: Comparison) -> Figure:
     axes = figure.subplots()
     for index, variant in enumerate(comparison.variants):
         size, scores = (variant.median("state_bytes") or np.nan) / 1000, variant.scores
-        axes.plot(size, scores.mean(), linestyle="", **style_of(index))  # type: ignore[arg-type]
+        axes.plot(size, scores.mean(), **style_of(index))  # type: ignore[arg-type]
         axes.vlines(size, scores.min(), scores.max(), color=f"C{index}")
     axes.set(xlabel="decoding state of one hypothesis, kB", ylabel=label_of(comparison.metric))
     axes.set_xlim(0, 1.05 * axes.get_xlim()[1])

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from attnlab.config.layers import as_layers, override
 from attnlab.errors import Interrupted
-from attnlab.runtime.devices import total_memory, usable_cores
+from attnlab.runtime.devices import total_memory
 from attnlab.runtime.progress import Progress, duration
 from attnlab.runtime.storage import write_atomically
 from attnlab.studies.plan import PlannedRun
@@ -39,7 +39,7 @@ class Share(NamedTuple):
 
 def machine_shares(jobs: int | None, runs: int) -> list[Share]:
     """By default one for each GPU, or without any for each core. A TPU cannot be shared."""
-    cores = usable_cores()
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         gpus = [str(n) for n, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]

@@ -112,6 +112,9 @@ class Trainer:
         if self._train.steps > self.history.planned_steps:
             self.history.stale_evaluations = 0
         self.history.planned_steps = self._train.steps
+        self._step = configured_step(
+            self._train, run.config.seed, run.graph, run.optimizer, self.mesh
+        )
         self.model = Model(run.config, run.data.vocabulary, Compiled([run.graph], []))
 
     def finished(self) -> str | None:
@@ -136,12 +139,7 @@ class Trainer:
         log.info("Training on %s. Each new shape is compiled first.", describe(self.mesh))
         if is_brief(train, self._run.graph):
             log.info("So few steps are compiled without optimisation, and are slower than usual.")
-        run, cursor = self._run, Cursor(history.epoch, history.batch)
-        examples = batcher.one_of_each_shape(cursor, train.steps - history.step)
-        self._step = configured_step(
-            train, run.config.seed, run.graph, run.optimizer, self.mesh, examples
-        )
-        batches = prefetch(batcher.batches(cursor))
+        batches = prefetch(batcher.batches(Cursor(history.epoch, history.batch)))
         is_new = not workdir.steps()
         if history.step:
             log.info("Resuming from step %d.", history.step)

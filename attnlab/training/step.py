@@ -1,6 +1,6 @@
 """The training step: written for one device, and spread over all by `shard_map` or `pmap`."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,10 +21,8 @@ from attnlab.runtime.devices import (
     AXIS,
     BY_ROWS,
     WHOLE,
-    compile_together,
     cpu_options,
     join_rows,
-    place,
     shardings,
     split_axis,
     within_memory,
@@ -67,14 +65,12 @@ def make_train_step(
     parallelism: str = "shard_map",
     shard_state: bool = False,
     frozen: Collection[str] = (),
-    examples: Iterable[Batch] = (),
     once: bool = False,
 ) -> TrainStep:
     """A compiled step, which consumes its state and takes this host's rows of the batch.
 
-    Devices x microbatches must divide the rows. The state is placed on `state_mesh(...)`. On a
-    CPU, the first call compiles for the shapes of all `examples` side by side. `cpu_options`
-    explains `once`.
+    Devices x microbatches must divide the rows. The state is placed on `state_mesh(...)`.
+    `cpu_options` explains `once`.
     """
     # The axis along which each parameter is spread over the devices, or None if each has it whole.
     axes = {
@@ -174,37 +170,21 @@ def make_train_step(
     )
     # The update stands outside shard_map, where a norm is of the whole array and not of a shard.
     # As a program of its own, it is compiled once for all shapes of batch. It gets XLA's own
-    # options: ours save it little time, and can make an optimizer's products many times as slow.
+    # options: ours save it little time, and on some CPUs slow an optimizer's products a lot.
     outputs = layout, NamedSharding(mesh, WHOLE)
 
-    def make_programs() -> tuple[Any, ...]:
-        summing = jax.jit(spread, compiler_options=(options := cpu_options(once)))
+    def make_programs() -> tuple[Any, Any]:
+        options = cpu_options(once)
         updating = jax.jit(
             update,
             donate_argnums=0,
             out_shardings=outputs,
             compiler_options=options if once else {},
         )
-        return summing, within_memory(summing), updating
+        return within_memory(jax.jit(spread, compiler_options=options)), updating
 
-    summing, guarded, updating = reused("step", make_programs)
-    waiting = list(examples) if jax.default_backend() == "cpu" else []
-
-    def lowered(state: TrainState) -> Iterator[jax.stages.Lowered]:
-        while waiting:
-            batch = join_rows(waiting.pop(), mesh)
-            yield (
-                last := summing.lower(state.params, (scalars[0], state.step), batch, state.carry)
-            )
-        sums = place(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), last.out_info[1]), mesh)
-        yield updating.lower(state._replace(carry=None), state.params, sums, scalars[1])
-
-    def step(state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]:
-        if waiting:
-            compile_together(lowered(state))
-        return take_step(guarded, updating, state, join_rows(batch, mesh), scalars)
-
-    return step
+    programs = reused("step", make_programs)
+    return lambda state, batch: take_step(*programs, state, join_rows(batch, mesh), scalars)
 
 
 def configured_step(
@@ -213,11 +193,10 @@ def configured_step(
     graph: GraphDefinition,
     optimizer: optax.GradientTransformation,
     mesh: Mesh,
-    examples: Iterable[Batch] = (),
 ) -> TrainStep:
     names = ("label_smoothing", "microbatches", "dtype", "precision", "parallelism", "shard_state")
     options = {name: train[name] for name in names}
-    options |= {"frozen": frozen_names(train.freeze, graph.shapes), "examples": examples}
+    options["frozen"] = frozen_names(train.freeze, graph.shapes)
     options["once"] = is_brief(train, graph)
     return make_train_step(
         graph, optimizer, mesh, seed=seed, learning_rate=train.learning_rate, **options
