@@ -83,24 +83,21 @@ def test_kills_while_preparing_saving_and_evaluating(corpus, tmp_path, undisturb
     assert sorted(path.name for path in workdir.glob("checkpoints/*")) == ["2", "4", "6"]
 
 
-def _largest(folder):
-    return max(
-        (path for path in folder.rglob("*") if path.is_file()), key=lambda p: p.stat().st_size
-    )
+def _damage_arrays(part, change):
+    """Every file of them: some hold only an outdated index, and which ones depends on timing."""
+    for file in (part / "ocdbt.process_0/d").iterdir():
+        file.write_bytes(change(file.read_bytes()))
 
 
-def _flip_bits(folder):
-    content = bytearray(_largest(folder).read_bytes())
-    for at in range(0, len(content), 997):
-        content[at] ^= 1
-    _largest(folder).write_bytes(content)
+def _flip_bits(content):
+    return bytes(byte ^ (at % 97 == 0) for at, byte in enumerate(content))
 
 
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda step: _flip_bits(step / "params"),
-        lambda step: _largest(step / "optimizer").write_bytes(b""),
+        lambda step: _damage_arrays(step / "params", _flip_bits),
+        lambda step: _damage_arrays(step / "optimizer", lambda content: b""),
         lambda step: shutil.rmtree(step / "history"),
     ],
 )
@@ -124,8 +121,7 @@ def test_nothing_is_touched_if_every_checkpoint_is_damaged(cli, corpus, finished
 
 
 def test_a_cut_checkpoint_gets_one_warning_that_names_the_step_used(finished):
-    file = _largest(finished / "checkpoints/6/params")
-    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    _damage_arrays(finished / "checkpoints/6/params", lambda content: content[:64])
     out, log = finish(start("translate", f"--workdir={finished}", "--checkpoint=last"), "a b\n")
     assert out.count("\n") == 1
     assert log.splitlines() == [
