@@ -17,14 +17,14 @@ from attnlab.runtime.compilation_cache import use_compilation_cache
 from attnlab.runtime.progress import LogHandler
 from attnlab.runtime.storage import cloud_errors
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -4, -8
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
 def keep_freed_memory() -> None:
     """Stops glibc from returning buffers to the kernel, only to fault them in again.
 
     It affects the whole process, so only the command line calls it. Elsewhere than on glibc it
-    does nothing.
+    does nothing. Threads keep their own arenas: with one for all, they wait for its lock.
     """
     if platform.libc_ver()[0] != "glibc":
         return
@@ -32,7 +32,6 @@ def keep_freed_memory() -> None:
     mallopt(_M_MMAP_MAX, 0)
     mallopt(_M_TRIM_THRESHOLD, 2**30)
     mallopt(_M_TOP_PAD, 2**26)
-    mallopt(_M_ARENA_MAX, 1)
 
 
 def release_freed_memory() -> None:
