@@ -33,11 +33,12 @@ def linear_attention_recurrence(
 
     def step(s: State, now: Any) -> tuple[State, Array]:
         q, k, v, g, beta = now
-        s = jnp.exp(g)[..., None] * s
-        if beta is not None:
-            v = beta * (v - jnp.einsum("bhkv,bhk->bhv", s, k))
-        s += k[..., None] * v[..., None, :]
-        return s, jnp.einsum("bhkv,bhk->bhv", s, q) / q.shape[-1] ** 0.5
+        # S is large, so the key and the query read it together, and before it is changed.
+        decay = jnp.exp(g)
+        stored, output = jnp.einsum("bhkv,nbhk->nbhv", s, decay * jnp.stack([k, q]))
+        u = v if beta is None else beta * (v - stored)
+        output += jnp.sum(q * k, axis=-1, keepdims=True) * u
+        return decay[..., None] * s + k[..., None] * u[..., None, :], output / q.shape[-1] ** 0.5
 
     inputs, state = _checked(queries, keys, values, log_decay, beta, state)
     state, output = jax.lax.scan(step, state, jax.tree.map(lambda x: x.swapaxes(0, 1), inputs))
