@@ -25,6 +25,7 @@ from attnlab.attention.cache import BoundedCache
 from attnlab.attention.core import PositionBias
 from attnlab.attention.dropout import DropoutKey, dropout, split_key
 from attnlab.attention.gated_linear import short_convolution
+from attnlab.attention.initialisers import normal
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.attention.masks import Visibility
 from attnlab.attention.mixers import bound_cache, initial_states
@@ -274,7 +275,7 @@ class Stack(nnx.Module):
         self.final_norm = settings.make_norm(features, rngs) if settings.norm == "pre" else None
         shape = settings.convolution * causal, features
         # Larger taps would blur each token with its neighbours, which slows the linear mixers.
-        self.taps = nnx.Param(0.15 * jax.random.normal(rngs.params(), shape)) if shape[0] else None
+        self.taps = nnx.Param(normal(rngs.params(), shape, 0.15)) if shape[0] else None
         self.cache_budget = attention.cache_budget if causal else 0
         for layer in self.layers if self.cache_budget else ():
             bound_cache(layer.self_attention, self.cache_budget, attention.eviction())
