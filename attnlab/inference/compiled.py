@@ -22,6 +22,7 @@ from attnlab.runtime.devices import (
     BY_ROWS,
     WHOLE,
     cpu_options,
+    is_little,
     make_mesh,
     memory_errors,
     place,
@@ -53,7 +54,7 @@ class Compiled:
         precision: str | None = None,
     ) -> None:
         self.graphs, self.dtype, self.precision = tuple(graphs), dtype, precision
-        self.once = False  # whether there is so little to do that compiling would take longer
+        self.once = False  # whether calls are so few that a program with little work is unoptimised
         self.mesh, self.given_batch_size = make_mesh(), batch_size
         self.batch_size = batch_size or ROWS_PER_DEVICE * self.mesh.size
         # Arrays beside the parameters: one set for all texts, or one for each.
@@ -73,6 +74,15 @@ class Compiled:
         """A copy with other interventions, which shares the weights and what is compiled."""
         changed = copy.copy(self)
         changed.interventions = arrays
+        return changed
+
+    def is_little(self, tokens: float) -> bool:
+        return is_little(tokens, sum(graph.parameter_count for graph in self.graphs))
+
+    def for_tokens(self, tokens: float) -> "Compiled":
+        """A copy for a program that will read so many."""
+        changed = copy.copy(self)
+        changed.once = self.once and self.is_little(tokens)
         return changed
 
     def groups(self, count: int) -> Iterator[tuple["Compiled", range]]:

@@ -167,7 +167,12 @@ def search_bucket(
     """For each index as it ends, or after `every_step`: the results, and its row in them."""
     batch_size = bucket.batch_size // devices
     intake = batch_size if len(bucket.indices) <= bucket.batch_size else -(-batch_size // _INTAKE)
+    read = len(bucket.indices) * bucket.width
     narrows = len(bucket.indices) >= _ROUNDS_FOR_NARROW * bucket.batch_size
+    narrows &= not run.is_little(read / 6)
+    # A step also reads all of a hypothesis's state, and so counts double.
+    stepping = run.for_tokens(2 * options.width * sum(queue.limits[i] for i in bucket.indices))
+    run = run.for_tokens(read)
     # The longest go first, so that the last rows to run are soon done.
     waiting = collections.deque(sorted(bucket.indices, key=lambda i: -queue.length(i)))
     occupants = np.full((devices, batch_size), -1)  # the sentence in each row
@@ -204,7 +209,7 @@ def search_bucket(
         while waiting and (occupants < 0).sum(axis=1).max() >= intake:
             decoding = admit()
         until = np.full((devices, 2), [batch_size - intake if waiting else 0, every_step], np.int32)
-        decoding, report = run(compiled.search_rows, decoding, until, **static)
+        decoding, report = stepping(compiled.search_rows, decoding, until, **static)
         running, results = jax.device_get(report)
         for row in np.flatnonzero((occupants.ravel() >= 0) & (~running | every_step)).tolist():
             yield int(occupants.flat[row]), results, row

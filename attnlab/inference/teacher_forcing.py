@@ -43,8 +43,9 @@ def score(
             if on_progress:
                 on_progress(1)
 
+    output_layer = run.for_tokens(ends[-1])
     for places, (tokens, *states) in _in_blocks(run, positions(), ends[-1]):
-        found = run.fetch(compiled.score_states, states, tokens)
+        found = output_layer.fetch(compiled.score_states, states, tokens)
         log_probs[places], likeliest[places] = (x[: len(places)] for x in found)
     return [TokenScores(log_probs[a:b], likeliest[a:b]) for a, b in itertools.pairwise(ends)]
 
@@ -132,6 +133,7 @@ def _passes(
     """
     require_positions(run.graphs, list(requests.values()))
     lengths, devices = {index: one.length for index, one in requests.items()}, run.mesh.size
+    run = run.for_tokens(sum(len(one.source or ()) + len(one.tokens) for one in requests.values()))
 
     def result(rows: list[list[int]], batch_size: int, width: int, **static: Any) -> Any:
         batch = batch_of([[requests[at] for at in row] for row in rows], batch_size, width)

@@ -22,6 +22,7 @@ AXIS = "data"
 WHOLE = PartitionSpec()
 BY_ROWS = PartitionSpec(AXIS)
 _DEVICE_FILES = Path("/dev")
+_LITTLE_WORK = 7e6
 
 
 def make_mesh(devices: Sequence[Any] | None = None) -> Mesh:
@@ -129,9 +130,19 @@ def cpu_options(once: bool = False, **more: Any) -> dict[str, Any]:
         "xla_backend_optimization_level": 0 if once else 1,
         "xla_llvm_disable_expensive_passes": True,
     }
-    options |= {"xla_cpu_use_fusion_emitters": False} if once else {}
+    if once:
+        options |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
     flags = os.environ.get("XLA_FLAGS", "")
     return {key: x for key, x in options.items() if key not in flags and _is_known(key, x)}
+
+
+def is_little(tokens: float, parameters: int) -> bool:
+    """Whether a model's program for so many tokens is done sooner if it is not optimised.
+
+    Optimising takes about as long for any size of model. It speeds up all but the matrix products,
+    and that rest grows about as the model's width.
+    """
+    return jax.default_backend() == "cpu" and tokens * parameters**0.5 < _LITTLE_WORK
 
 
 @functools.cache

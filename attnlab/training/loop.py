@@ -18,7 +18,7 @@ from attnlab.batch import Batch
 from attnlab.data.batching import Batcher, Cursor, StreamBatcher, prefetch
 from attnlab.data.builtin import token_weights
 from attnlab.errors import Interrupted, UserError
-from attnlab.evaluation.evaluate import Evaluation, Example, evaluate, examples_of
+from attnlab.evaluation.evaluate import evaluate, examples_of
 from attnlab.evaluation.metrics import METRICS, format_score
 from attnlab.inference.compiled import Compiled
 from attnlab.model import Model
@@ -29,11 +29,11 @@ from attnlab.runtime.devices import describe, fetch, make_mesh
 from attnlab.runtime.process import release_freed_memory
 from attnlab.runtime.profiling import StepTracer
 from attnlab.runtime.progress import Progress, duration
-from attnlab.search.options import SearchOptions, search_options
+from attnlab.search.options import search_options
 from attnlab.training.optimizer import make_schedule
 from attnlab.training.setup import Run
 from attnlab.training.state import fetch_carry, first_state
-from attnlab.training.step import StepMetrics, configured_step, is_brief, is_little
+from attnlab.training.step import StepMetrics, configured_step, is_brief
 
 # The host runs this many steps ahead. The device then always has work queued, and a request to
 # stop is not stuck behind a long queue.
@@ -116,6 +116,7 @@ class Trainer:
             self._train, run.config.seed, run.graph, run.optimizer, self.mesh
         )
         self.model = Model(run.config, run.data.vocabulary, Compiled([run.graph], []))
+        self.model.compiled.once = is_brief(self._train, run.graph)
 
     def finished(self) -> str | None:
         """The setting that ends the run for good, if one does."""
@@ -240,12 +241,6 @@ class Trainer:
         losses = ", ".join(f"{name} {x:.3f}" for name, x in values.items() if name.endswith("loss"))
         bar.status(f"{losses}, {speed:,.0f} tokens/s, {duration(left)} left")
 
-    def evaluate(self, examples: list[Example], options: SearchOptions, **more: Any) -> Evaluation:
-        """With the parameters that `self.model` has."""
-        graph, size = self._run.graph, sum(len(x.source + x.references[0]) for x in examples)
-        self.model.compiled.once = is_brief(self._train, graph) and is_little(size // 3, graph)
-        return evaluate(self.model, examples, options, **more)
-
     def _evaluate(self, metrics: MetricsLog, on_schedule: bool) -> None:
         """An evaluation that is not on schedule neither uses up patience nor restores it."""
         history, metric = self.history, self._train.metric
@@ -253,7 +248,7 @@ class Trainer:
         examples = examples_of(
             self._run.data.splits["dev"], self._run.config.data, self._train.dev_items
         )
-        scores = self.evaluate(examples, search_options()).metrics
+        scores = evaluate(self.model, examples, search_options()).metrics
         self.model.compiled.use([])  # frees the devices of that copy
         self._require_finite(scores["loss"])
         names = ["loss", *(name for name in METRICS.names() if name in scores)]

@@ -14,7 +14,7 @@ import jax
 from ml_collections import ConfigDict
 
 from attnlab.errors import UserError
-from attnlab.evaluation.evaluate import examples_of
+from attnlab.evaluation.evaluate import evaluate, examples_of
 from attnlab.reports.report import write_report
 from attnlab.runs.checkpoints import load_params
 from attnlab.runs.config import load_config
@@ -138,7 +138,7 @@ def _finish(run: Run, trainer: Trainer, facts: dict[str, Any]) -> dict[str, Any]
         model.search_ids(["a"], options)
     model.compiled.precision = "highest"  # as in `attnlab evaluate`
     log.info("Scoring step %d on %s items of %s.", best_step, f"{len(examples):,}", split)
-    evaluation = trainer.evaluate(examples, options, verbose=True)
+    evaluation = evaluate(model, examples, options, verbose=True)
     results = {"split": split, **evaluation.metrics, **facts, "best_step": best_step}
 
     def write() -> None:

@@ -22,6 +22,7 @@ from attnlab.runtime.devices import (
     BY_ROWS,
     WHOLE,
     cpu_options,
+    is_little,
     join_rows,
     shardings,
     split_axis,
@@ -30,7 +31,7 @@ from attnlab.runtime.devices import (
 from attnlab.training.loss import summed_loss
 from attnlab.training.optimizer import frozen_names
 
-_FEW_STEPS, _LITTLE_WORK = 20, 3e9  # the latter in tokens x parameters
+_FEW_STEPS = 20  # a longer run's tokens a second must be the usual ones
 
 
 class TrainState(NamedTuple):
@@ -205,11 +206,8 @@ def configured_step(
 
 def is_brief(train: ConfigDict, graph: GraphDefinition) -> bool:
     """Whether all steps together take less time than optimising their code would."""
-    return is_little(train.steps * train.batch_tokens, graph) and train.steps <= _FEW_STEPS
-
-
-def is_little(tokens: int, graph: GraphDefinition) -> bool:
-    return jax.default_backend() == "cpu" and tokens * graph.parameter_count < _LITTLE_WORK
+    tokens = train.steps * train.batch_tokens
+    return train.steps <= _FEW_STEPS and is_little(tokens, graph.parameter_count)
 
 
 def state_shapes(params: Any, optimizer: optax.GradientTransformation) -> TrainState:
