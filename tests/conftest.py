@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import importlib.metadata
+import inspect
 import io
 import ipaddress
 import os
@@ -12,7 +13,7 @@ from typing import NamedTuple
 import hypothesis
 import pytest
 
-from attnlab.runtime.compilation_cache import processor
+from attnlab.runtime.compilation_cache import processor, reusing
 
 # Set before JAX is imported, and inherited by the commands that tests start. Compiling takes most
 # of the time, so it is done without optimisation, and kept from one run to the next.
@@ -70,6 +71,19 @@ def no_figures_in_pages(request, monkeypatch):
     if request.path.name != "test_pages.py" and not request.node.get_closest_marker("figures"):
         for module in ("reports.pages", "studies.report"):
             monkeypatch.setattr(f"attnlab.{module}.render", lambda figure, file_format: b"")
+
+
+@pytest.fixture(autouse=True)
+def shared_programs(request, monkeypatch):
+    """Tests that change no code share what is traced, as the runs of a study do."""
+    patches = "monkeypatch" in inspect.signature(request.function).parameters
+    patches |= bool({"own_registries", "optimised", "small_stand_ins"} & {*request.fixturenames})
+    if patches or request.path.parent.name in ("attention", "models"):
+        yield
+        return
+    monkeypatch.setattr("attnlab.training.preparing.reused", lambda key, make: make())
+    with reusing("tests"):
+        yield
 
 
 @pytest.fixture

@@ -66,7 +66,7 @@ def test_the_tutorial(cli, tmp_path, monkeypatch, own_registries):
 
 
 @pytest.mark.hub
-def test_gpt2s_circuit_and_its_induction_heads(cli, tmp_path, monkeypatch, optimised):
+def test_gpt2s_circuit_and_its_induction_heads(cli, tmp_path, monkeypatch):
     require_hub_model("openai-community/gpt2", "tokenizer.json")
     monkeypatch.chdir(tmp_path)
     assert cli("import", "--model=openai-community/gpt2").status == 0

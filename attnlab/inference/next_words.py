@@ -1,6 +1,7 @@
 """The likeliest next words, from a model that predicts characters, pieces or words."""
 
 import collections
+import heapq
 import math
 import unicodedata
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from attnlab.inference.compiled import Compiled
 
 MOST_TOKENS = 24  # in a word
 _FEWEST_ROWS = 64
+_NEGLIGIBLE = 1e-4  # the most by which stopping early may lower a probability, as a share of it
 _CONTEXT = 8  # of the prompt's tokens, enough to hold its last character
 _PART_OF_A_CHARACTER = "\ufffd"  # what the first bytes of one decode to
 
@@ -85,7 +87,9 @@ def next_words(
                 found[word] += math.exp(total)
             elif len(beam) < rows and total > -np.inf:
                 beam.append((parent, ids, word, total))
-        if not beam:
+        known = [p for word, p in found.items() if _PART_OF_A_CHARACTER not in word]
+        least = min(heapq.nlargest(count, known), default=0) if len(known) >= count else 0
+        if sum(math.exp(total) for *_, total in beam) <= _NEGLIGIBLE * least:
             break
     ranked = sorted(found.items(), key=lambda item: -item[1])
     return [NextWord(w, p) for w, p in ranked if p and _PART_OF_A_CHARACTER not in w][:count]

@@ -121,13 +121,18 @@ def _fitted_to_corpus(config: Config) -> Config:
     return with_origin(override(config, implied), implied, Origin.DEFAULT)
 
 
+def program_key(config: ConfigDict) -> str:
+    """All settings but the two that compiled programs take as arguments."""
+    return str(flatten(config) | {"seed": 0, "train.learning_rate": 0})
+
+
 # Settings that nothing reads
 
 
 def unread_settings(config: ConfigDict, choices: Choices = CHOICES) -> list[str]:
     """Those of a resolved config that have no effect. It builds the model and the optimizer."""
-    values = flatten(config) | {"seed": 0, "train.learning_rate": 0}
-    return reused(("unread", str(values), *choices), lambda: _unread_settings(config, choices))
+    key = "unread", program_key(config), *choices
+    return reused(key, lambda: _unread_settings(config, choices))
 
 
 def _unread_settings(config: ConfigDict, choices: Choices) -> list[str]:

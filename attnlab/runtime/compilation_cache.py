@@ -14,32 +14,33 @@ from typing import Any, TypeVar
 Made = TypeVar("Made")
 
 _MOST_BYTES = 2**30
-_kept: contextvars.ContextVar[dict[Hashable, Any]] = contextvars.ContextVar("kept")
-
-
-@functools.lru_cache(16)
-def _store(shape: str) -> dict[Hashable, Any]:
-    return {}
+_code = contextvars.ContextVar("code", default="")
 
 
 @contextlib.contextmanager
-def reusing(shape: str) -> Iterator[None]:
-    """The caller promises that the code and the settings are the same whenever `shape` is.
+def reusing(code: str) -> Iterator[None]:
+    """The caller promises that all code, plugins too, is the same whenever `code` is.
 
-    Only the seed and the learning rate may differ. A blank one promises nothing.
+    A blank one promises nothing.
     """
-    token = _kept.set(_store(shape) if shape else {})
+    token = _code.set(code)
     try:
         yield
     finally:
-        _kept.reset(token)
+        _code.reset(token)
 
 
 def reused(key: Hashable, make: Callable[[], Made]) -> Made:
-    """`make()`, or under `reusing` what it gave before."""
-    if key not in (kept := _kept.get({})):
-        kept[key] = make()
-    return kept[key]
+    """`make()`, or under `reusing` what it gave before. `key` has all else that it depends on."""
+    kept = _slot(_code.get(), key) if _code.get() else []
+    if not kept:
+        kept.append(make())
+    return kept[0]
+
+
+@functools.lru_cache(256)
+def _slot(code: str, key: Hashable) -> list[Any]:
+    return []
 
 
 def use_compilation_cache() -> None:

@@ -19,7 +19,6 @@ from attnlab.runs.checkpoints import load_history
 from attnlab.runs.config import parts_of, resolve_stored, unread_settings
 from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
-from attnlab.runtime.compilation_cache import reused
 from attnlab.runtime.storage import locate, subfolders
 from attnlab.training.optimizer import CHOICES
 from attnlab.training.preparing import input_hashes
@@ -123,8 +122,8 @@ def stored_runs(
                     f"add --trust_code. Else delete that folder."
                 )
         if int(named[1]) not in found and _holds(workdir, identity):
-            now = reused(("probe", identity.shape), lambda: probe(config))
-            if computes_the_same(workdir, resolve_stored(read_config(workdir), CHOICES), now):
+            stored = resolve_stored(read_config(workdir), CHOICES)
+            if computes_the_same(workdir, stored, probe(config)):
                 found[int(named[1])] = path
             else:
                 stale += int(named[1]) not in found

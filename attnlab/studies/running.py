@@ -198,7 +198,6 @@ def _job(run: PlannedRun, share: Share) -> dict[str, Any]:
     return {
         "config": as_layers(override(run.layers, {"seed": run.seed})),
         "stamp": run.stamp,
-        "shape": run.shape,
         "workdir": str(run.folder),
         "trial": run.is_trial,
         "model": run.model,

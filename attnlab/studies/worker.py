@@ -33,7 +33,7 @@ def work(job: dict[str, Any]) -> None:
 
     run_steps_in_turn()
     config, workdir = from_layers(**job["config"]), Workdir(job["model"] or job["workdir"])
-    with registries_restored(), reusing(job["shape"]):
+    with registries_restored(), reusing(job["stamp"]):
         facts = None
         if job["stamp"] and stamp_of(configure(config, needs_effect=False)) != job["stamp"]:
             raise UserError(

@@ -25,6 +25,7 @@ from attnlab.model import Model
 from attnlab.runs import checkpoints
 from attnlab.runs.metrics_log import MetricsLog, NoLog
 from attnlab.runtime import hosts
+from attnlab.runtime.compilation_cache import reused
 from attnlab.runtime.devices import describe, fetch, make_mesh
 from attnlab.runtime.process import release_freed_memory
 from attnlab.runtime.profiling import StepTracer
@@ -227,6 +228,8 @@ class Trainer:
                 self._state, metrics = self._step(self._state, batch)
                 self._meter.add(metrics)
             if not self._compiled_shapes:
+                key = "paths", self._run.graph, self._train.dtype, shape
+                paths = reused(key, lambda: paths)  # a reused step is not traced again
                 log.info("Attention path: %s.", "; ".join(sorted(paths)) or "plain")
             self._compiled_shapes.add(shape)
         self.history.step += 1

@@ -52,7 +52,7 @@ def prepare_data(config: ConfigDict, workdir: Workdir) -> PreparedData:
         log.info("Reusing the prepared data.")
         return found
 
-    sibling = reused("prepared", lambda: workdir)  # an earlier run of a study, on the same data
+    sibling = reused(("prepared", str(data)), lambda: workdir)  # an earlier run of a study
     is_alike = not (resumes or workdir.is_remote) and _is_current(read_stamp(sibling), data, inputs)
     if is_alike and (found := open_prepared(sibling)):
         workdir.claim()

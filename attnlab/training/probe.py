@@ -22,8 +22,9 @@ from attnlab.model import Model
 from attnlab.models.build import build_graph
 from attnlab.models.graph import GraphDefinition
 from attnlab.runs.checkpoints import load_history, load_params
-from attnlab.runs.config import parts_of
+from attnlab.runs.config import parts_of, program_key
 from attnlab.runs.workdir import Workdir
+from attnlab.runtime.compilation_cache import reused
 from attnlab.runtime.devices import cpu_options
 from attnlab.training.loss import summed_loss
 from attnlab.training.optimizer import CHOICES, make_optimizer
@@ -39,28 +40,41 @@ def probe(config: ConfigDict) -> list[float]:
         needed = max(_LAYERS, len(names_in(config[half].mixers)))
         changes[f"{half}.layers"] = min(config[half].layers, needed)
     config = override(config, changes)
-    graph, random = build_graph(config, None, _VOCAB), np.random.RandomState(0)
+    graph = build_graph(config, None, _VOCAB)
+    facts = config.data.running_text, config.train.label_smoothing
+    outputs, few = reused(("outputs", str(config.model), *facts), lambda: _outputs(graph, *facts))
+    key = "updates", program_key(config)
+    return [*outputs, *reused(key, lambda: _updates(config, graph, few))]
+
+
+def _outputs(
+    graph: GraphDefinition, running_text: bool, smoothing: float
+) -> tuple[list[float], dict[str, Any]]:
+    """Also the smallest matrix and the smallest vector among the parameters."""
+    random = np.random.RandomState(0)
     params = {  # with noise, since a parameter that starts at zero would hide what it multiplies
         name: x + random.normal(0, 0.3 * (x.std() or 0.5), x.shape).astype(x.dtype)
         for name, x in sorted(jax.device_get(graph.initialise(0)).items())
     }
-    batch = _batch(config, graph, random)
+    batch = _batch(running_text, graph, random)
 
     def numbers(params: Any) -> jax.Array:
         model = graph.bind(params, packed=False)
         last = jax.nn.log_softmax(model(batch)[0, -4:, UNKNOWN + 1 :])[:, :4]
-        loss, _ = summed_loss(model, batch, config.train.label_smoothing, jax.random.key(0))
+        loss, _ = summed_loss(model, batch, smoothing, jax.random.key(0))
         terms = model.pop_loss_terms(jnp.ones(()), jnp.ones(())).values()
         return jnp.hstack([last.ravel(), sum(terms, loss) / batch.weights.sum()])
 
     with jax.default_matmul_precision("highest"):
         found = jax.jit(numbers, compiler_options=cpu_options(once=True))(params)
-        return [*found.tolist(), *_updates(config, graph, params)]
+    by_size = sorted(params, key=lambda name: (-params[name].size, name))
+    smallest = {graph.matrices[name]: name for name in by_size}
+    return found.tolist(), {name: params[name] for name in smallest.values()}
 
 
-def _batch(config: ConfigDict, graph: GraphDefinition, random: np.random.RandomState) -> Batch:
+def _batch(running_text: bool, graph: GraphDefinition, random: np.random.RandomState) -> Batch:
     length = min(_LENGTH, graph.max_positions or _LENGTH)
-    given = 0 if config.data.running_text else min(8, length // 2)
+    given = 0 if running_text else min(8, length // 2)
     length = min(length - given, graph.longest_output(given) or length)
     source, target = (
         fill_rows([[[*random.randint(UNKNOWN + 1, _VOCAB, n - 1), END]]], 1, n) if n else None
@@ -71,12 +85,10 @@ def _batch(config: ConfigDict, graph: GraphDefinition, random: np.random.RandomS
 
 
 def _updates(config: ConfigDict, graph: GraphDefinition, params: dict[str, Any]) -> list[float]:
-    """Of the smallest matrix and the smallest vector, in units of the learning rate."""
-    by_size = sorted(params, key=lambda name: (-params[name].size, name))
-    names = {graph.matrices[name]: name for name in by_size}
+    """Of these parameters, in units of the learning rate."""
     train = override(config, {"train.steps": 4, "train.warmup_steps": 1}).train
     (construct,) = parts_of(config, CHOICES).constructors("train.optimizer", config)
-    optimizer = make_optimizer(train, construct, {name: kind for kind, name in names.items()})
+    optimizer = make_optimizer(train, construct, {name: graph.matrices[name] for name in params})
 
     def run(own: Any) -> jax.Array:
         def update(state: Any, step: jax.Array) -> Any:
@@ -89,7 +101,7 @@ def _updates(config: ConfigDict, graph: GraphDefinition, params: dict[str, Any])
         )
 
     program = jax.jit(run, compiler_options=cpu_options(once=True))
-    return program({name: params[name] for name in names.values()}).tolist()
+    return program(params).tolist()
 
 
 def computes_the_same(workdir: Workdir, config: ConfigDict, now: list[float]) -> bool:

@@ -21,7 +21,6 @@ from attnlab.runs.config import load_config
 from attnlab.runs.metrics_log import read_metrics
 from attnlab.runs.workdir import Workdir, json_line
 from attnlab.runtime import hosts
-from attnlab.runtime.compilation_cache import reused
 from attnlab.runtime.devices import describe, memory_errors, warn_of_unused_gpu
 from attnlab.runtime.storage import write_atomically
 from attnlab.search.options import search_options
@@ -109,7 +108,7 @@ def complete_run(
 
 def _require_same_code(run: Run) -> None:
     config, workdir = run.config, run.workdir
-    now = hosts.together(lambda: reused("probe", lambda: probe(config)))
+    now = hosts.together(lambda: probe(config))
     if workdir.steps() and not computes_the_same(workdir, config, now):
         raise UserError(
             f"{workdir} was trained with code that computes something else: attnlab, or a module "

@@ -19,11 +19,12 @@ from attnlab.data.prepare import length_ratio
 from attnlab.errors import UserError, place_in_plugin
 from attnlab.models.build import build_graph
 from attnlab.models.graph import GraphDefinition
-from attnlab.runs.config import parts_of, resolve_stored
+from attnlab.runs.config import parts_of, program_key, resolve_stored
 from attnlab.runs.migrations import read_config
 from attnlab.runs.plugins import run_plugin
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime import hosts
+from attnlab.runtime.compilation_cache import reused
 from attnlab.runtime.devices import total_memory
 from attnlab.runtime.storage import locate
 from attnlab.training.configuring import configure, with_useful_metric
@@ -156,7 +157,8 @@ def _make_run(config: ConfigDict, workdir: Workdir, data: PreparedData) -> Run:
 
 def build_optimizer(config: ConfigDict, graph: GraphDefinition) -> optax.GradientTransformation:
     (construct,) = parts_of(config, CHOICES).constructors("train.optimizer", config)
-    return make_optimizer(config.train, construct, graph.matrices)
+    key = "optimizer", graph, program_key(config)
+    return reused(key, lambda: make_optimizer(config.train, construct, graph.matrices))
 
 
 def _require_memory(graph: GraphDefinition) -> None:

@@ -172,19 +172,17 @@ def make_train_step(
     # The update stands outside shard_map, where a norm is of the whole array and not of a shard.
     # As a program of its own, it is compiled once for all shapes of batch. It gets XLA's own
     # options: ours save it little time, and on some CPUs slow an optimizer's products a lot.
-    outputs = layout, NamedSharding(mesh, WHOLE)
-
-    def make_programs() -> tuple[Any, Any]:
-        options = cpu_options(once)
-        updating = jax.jit(
-            update,
-            donate_argnums=0,
-            out_shardings=outputs,
-            compiler_options=options if once else {},
-        )
-        return within_memory(jax.jit(spread, compiler_options=options)), updating
-
-    programs = reused("step", make_programs)
+    outputs, options = (layout, NamedSharding(mesh, WHOLE)), cpu_options(once)
+    summing = within_memory(jax.jit(spread, compiler_options=options))
+    updating = jax.jit(
+        update, donate_argnums=0, out_shardings=outputs, compiler_options=options if once else {}
+    )
+    both = graph, mesh, shard_state, once
+    settings = label_smoothing, microbatches, jnp.dtype(dtype), precision, *sorted(frozen)
+    programs = (
+        reused(("sum_gradients", *both, *settings), lambda: summing),
+        reused(("update", *both, optimizer), lambda: updating),
+    )
     return lambda state, batch: take_step(*programs, state, join_rows(batch, mesh), scalars)
 
 

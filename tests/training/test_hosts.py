@@ -25,8 +25,6 @@ from tests.support import (
     write_reversals,
 )
 
-QUICK_COMPILING = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
-
 
 def _host_flags(number, port):
     return [f"--coordinator=127.0.0.1:{port}", "--hosts=2", f"--host={number}"]
@@ -42,7 +40,7 @@ class Pair:
 
     def __init__(self, folder):
         self._folder, self._port = folder, _free_port()
-        self.processes = [start(module="host", environment=QUICK_COMPILING) for _ in range(2)]
+        self.processes = [start(module="host") for _ in range(2)]
 
     def run(self, *flags, second=(), status=(0, 0), faults=(None, None), last=False):
         """Returns each host's stdout and stderr."""
@@ -97,7 +95,7 @@ DESCENT = {
 @pytest.fixture(scope="module")
 def one_device(corpus, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("one_device")
-    environment = QUICK_COMPILING | {"JAX_NUM_CPU_DEVICES": "1"}
+    environment = {"JAX_NUM_CPU_DEVICES": "1"}
     finish(start(*tiny_flags(corpus, workdir, **DESCENT), environment=environment))
     return workdir
 

@@ -144,6 +144,7 @@ def test_the_rnn_preset_learns_to_reverse_from_files(tmp_path, change, optimised
     corpus = write_reversals(tmp_path / "pairs.tsv", count=3000, longest=6)
     smaller = {"model.features": 32, "model.embedding_features": 32, "train.batch_tokens": 256}
     overrides = {"data.train": corpus, "train.steps": 500, "train.eval_every": 500, **smaller}
+    overrides |= {"train.buckets": 1}
     overrides |= {"data.hold_out": 50, "search.beam_size": 1, "train.learning_rate": 0.01}
     overrides |= {key.replace("__", "."): value for key, value in change.items()}
     results = attnlab.train(attnlab.load_config("rnn", overrides), tmp_path / "run")
