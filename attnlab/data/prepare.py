@@ -110,9 +110,10 @@ class Preparation:
         """With their numbers. Blank pairs are counted, and held-out rows go to `held`."""
         data, watched = self._data, {row.source for rows in self._given.values() for row in rows}
         seen: dict[str, set[str]] = collections.defaultdict(set)
+        is_text = data.running_text
         for kept, row in enumerate(self._read("tokenised", held), start=1):
             number = kept + self._left_out  # as in the corpus
-            if data.running_text:
+            if is_text:
                 summary.add_text("train", row, data.paragraphs)
                 yield number, row
                 continue
@@ -135,7 +136,7 @@ class Preparation:
     def _read(self, done: str, held: Splits) -> Iterator[Pair]:
         """The training corpus, without what a dev or test set has. A text's end goes to `held`."""
         data, digest, size = self._data, hashlib.sha256(), 0
-        unit = "character" if data.running_text else "pair"
+        unit = "character" if (is_text := data.running_text) else "pair"
 
         def rows() -> Iterator[Pair]:
             nonlocal size
@@ -145,7 +146,7 @@ class Preparation:
                     self._left_out += not isinstance(row, Continued)
                     continue
                 digest.update(row.to_bytes())
-                progress.advance(count := len(row.target) if data.running_text else 1)
+                progress.advance(count := len(row.target) if is_text else 1)
                 size += count
                 yield row
             if self._left_out and not size:
@@ -155,7 +156,7 @@ class Preparation:
                 )
 
         with contextlib.closing(Progress(f"{unit} {done}", self._size)) as progress:
-            yield from without_the_end(rows(), data, held) if data.running_text else rows()
+            yield from without_the_end(rows(), data, held) if is_text else rows()
         self._digest, self._size = digest.hexdigest(), size
 
 
@@ -233,8 +234,9 @@ class Survey:
 def survey(rows: Iterable[Pair], data: ConfigDict, hold_out: list[str]) -> Survey:
     """Takes bounded memory. The result does not depend on `seed`, so runs share a vocabulary."""
     lowest, sample = LowestSources(data), _Sample(data.tokenizer_sample)
+    is_text = data.running_text
     for row in rows:
-        if data.running_text:
+        if is_text:
             for part in _SAMPLED_PART.findall(row.target):
                 sample.offer(Pair("", part))
         elif all(row):

@@ -135,7 +135,7 @@ class SymbolTokenizer(Tokenizer):
         if self._kind == "character":
             unseen = {*text} - self._ids.keys() if self.spare else ()
             return text.translate({ord(one): _as_bytes(one.encode()) for one in unseen})
-        return re.findall("[^ ]+" if self.tidies else r"\n|\S+", text)
+        return [*filter(None, text.split(" "))] if self.tidies else re.findall(r"\n|\S+", text)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return [[self._ids.get(symbol, UNKNOWN) for symbol in self._split(text)] for text in texts]

@@ -59,7 +59,7 @@ def next_words(
     rows = max(_FEWEST_ROWS, 1 << (2 * count).bit_length())
     steps = min(MOST_TOKENS, 3 * window // 4) if window else MOST_TOKENS
     context = prompt[-(window - steps + 1) :] if window else prompt
-    width = max(power_of_2(len(context) + steps), 128)
+    width = max(power_of_2(len(context) + steps), 64)
     width = min(width, window or width)
     text = fill_rows([[context[:-1]]], 1, width)
     states = run(compiled.prefill_copies, text, capacity=width, copies=rows)

@@ -15,7 +15,6 @@ from ml_collections import ConfigDict
 
 from attnlab.errors import UserError
 from attnlab.evaluation.evaluate import evaluate, examples_of
-from attnlab.reports.report import write_report
 from attnlab.runs.checkpoints import load_params
 from attnlab.runs.config import load_config
 from attnlab.runs.metrics_log import read_metrics
@@ -141,6 +140,8 @@ def _finish(run: Run, trainer: Trainer, facts: dict[str, Any]) -> dict[str, Any]
     results = {"split": split, **evaluation.metrics, **facts, "best_step": best_step}
 
     def write() -> None:
+        from attnlab.reports.report import write_report  # Matplotlib, which a study's runs spare
+
         for last in workdir.commands()[-1:]:
             results.update(command=last["command"], commit=last["commit"])
         records = evaluation.records(config.train.metric)

@@ -65,9 +65,22 @@ def study(folder: Path, data: Path) -> str:
 
 
 def first_train(folder: Path, data: Path) -> str:
-    settings = SMALL | {"model.decoder.mixers": "gated_delta", "train.steps": 5}
-    finished = attnlab(folder / "run", "--config=transformer", settings=settings)
-    return f"5 steps of two gated_delta layers take {finished.cpu_seconds:.0f} CPU-seconds"
+    settings = {
+        "model.encoder.kind": "none",
+        "model.decoder.layers": 2,
+        "model.decoder.mixers": "gated_delta",
+        "train.steps": 5,
+    }
+    lines = harness.read_multi30k(data, "train.en")[:6000]
+    corpora = {"text": harness.write_lines(folder / "text.txt", lines), "pairs": "reverse:train"}
+    seconds = {
+        name: attnlab(
+            folder / name, "--config=transformer", settings=settings | {"data.train": corpus}
+        ).cpu_seconds
+        for name, corpus in corpora.items()
+    }
+    each = " and ".join(f"{x:.0f} on {name}" for name, x in seconds.items())
+    return f"5 steps of two gated_delta layers take CPU-seconds: {each}"
 
 
 def rnn_compilation(folder: Path, data: Path) -> str:
