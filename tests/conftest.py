@@ -78,7 +78,7 @@ def shared_programs(request, monkeypatch):
     """Tests that change no code share what is traced, as the runs of a study do."""
     patches = "monkeypatch" in inspect.signature(request.function).parameters
     patches |= bool({"own_registries", "optimised", "small_stand_ins"} & {*request.fixturenames})
-    if patches or request.path.parent.name in ("attention", "models"):
+    if patches or {"attention", "models", "test_speed.py"} & {*request.path.parts[-2:]}:
         yield
         return
     monkeypatch.setattr("attnlab.training.preparing.reused", lambda key, make: make())

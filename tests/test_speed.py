@@ -1,23 +1,40 @@
 """What can be counted of speed. experiments/speed/ measures the rest."""
 
 import contextlib
+import functools
 import random
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import attnlab
+from attnlab.attention import initialisers
 from attnlab.batch import Batch, fill_rows
 from attnlab.config.layers import override
-from attnlab.inference import compiled
+from attnlab.inference import compiled, next_words
 from attnlab.models import transformer
 from attnlab.models.build import build_graph
 from attnlab.runs.config import resolve
 from attnlab.runs.workdir import Workdir
-from attnlab.runtime.compilation_cache import use_compilation_cache
+from attnlab.runtime.compilation_cache import reusing, use_compilation_cache
+from attnlab.runtime.devices import make_mesh
 from attnlab.training import loop, run
-from tests.support import LSTM, TRANSFORMER, finish, start, tiny_flags, write_reversals
+from attnlab.training.setup import build_optimizer
+from attnlab.training.state import new_state
+from attnlab.training.step import configured_step
+from tests.support import (
+    LSTM,
+    TRANSFORMER,
+    TRANSFORMER_TEXT,
+    batch_of,
+    config_of,
+    finish,
+    start,
+    tiny_flags,
+    write_reversals,
+)
 
 
 def _lines(count, longest=12):
@@ -49,7 +66,8 @@ def _compilations():
         (LSTM, {"temperature": 2, "n_best": 2}),
     ],
 )
-def test_refilling_rows_changes_no_result(workdir, options):
+def test_refilling_rows_changes_no_result(workdir, options, monkeypatch):
+    monkeypatch.setattr("attnlab.runtime.devices._LITTLE_WORK", 0)  # so that inputs are narrowed
     lines = _lines(64)
     few, many = (attnlab.load(workdir, batch_size=n).search(lines, **options) for n in (4, 64))
     for got, wanted in zip(few, many, strict=True):
@@ -131,6 +149,61 @@ def test_the_update_is_compiled_once_for_all_length_buckets(cli, tmp_path):
     with _compilations() as names:
         assert cli(*flags).status == 0
     assert (names.count("jit(sum_gradients)"), names.count("jit(update)")) == (2, 1)
+
+
+def test_a_run_reuses_programs_only_where_its_settings_allow():
+    changes = [
+        {},
+        {"seed": 1, "train__learning_rate": 0.1},
+        {"train__label_smoothing": 0.3},
+        {"train__microbatches": 2},
+        {"train__dtype": "bfloat16"},
+        {"train__freeze": "*.kernel"},
+        {"train__weight_decay": 5.0},
+        {"model__dropout": 0.5},
+    ]
+    small = {"model__encoder__kind": "none", "model__decoder__layers": 1, "model__features": 8}
+    batch, mesh = batch_of([([3, 4, 1], [5, 1])] * 4, width=4), make_mesh()
+
+    def stepped(change):
+        config = config_of(**small, train__warmup_steps=0, **change)
+        optimizer = build_optimizer(config, graph := build_graph(config, None, 9))
+        step = configured_step(config.train, config.seed, graph, optimizer, mesh)
+        state, metrics = step(new_state(graph.initialise(0), optimizer, mesh, False), batch)
+        return float(metrics.gradient_norm), float(optax.tree.norm(state.params))
+
+    alone = list(map(stepped, changes))
+    assert len(set(alone)) == len(changes)
+    with reusing("one code"), _compilations() as names:
+        assert list(map(stepped, changes)) == alone
+    assert names.count("jit(sum_gradients)") == len(changes) - 2
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (100, 200), (600, 500)])
+def test_first_weights_are_those_of_jax(shape):
+    key = jax.random.key(7)
+    for own, wanted in [
+        (initialisers.lecun_normal, jax.nn.initializers.lecun_normal()),
+        (functools.partial(initialisers.normal, stddev=0.3), jax.nn.initializers.normal(0.3)),
+    ]:
+        np.testing.assert_array_equal(own(key, shape), wanted(key, shape))
+        np.testing.assert_allclose(
+            jax.jit(own, static_argnums=1)(key, shape), own(key, shape), 1e-5
+        )
+
+
+def test_the_search_for_words_stops_when_no_other_could_count(monkeypatch):
+    model, found, call = attnlab.load(TRANSFORMER_TEXT), [], compiled.Compiled.__call__
+    monkeypatch.setattr(
+        compiled.Compiled, "__call__", lambda *a, **k: calls.append(1) or call(*a, **k)
+    )
+    for negligible in (next_words._NEGLIGIBLE, 0):
+        monkeypatch.setattr(next_words, "_NEGLIGIBLE", negligible)
+        calls = []
+        found.append((dict(model.next_words("The dog barks. The", 4)), len(calls)))
+    (early, few), (whole, many) = found
+    assert early == pytest.approx(whole, rel=1e-4)
+    assert few < many
 
 
 def test_a_brief_run_is_not_optimised_and_gives_the_same(cli, tmp_path, optimised, monkeypatch):

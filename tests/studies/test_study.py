@@ -143,10 +143,20 @@ def test_tuning_on_dev_and_a_test_set_that_is_added_later(cli, study, tmp_path, 
     assert 0 <= int(rows[2]["state_bytes"]) - 4 * 2 * 16 * (13 + 13) < 200
 
 
+def test_variants_share_prepared_data_only_if_it_is_the_same(cli, study, tmp_path, jobs):
+    variants = TWO | {"letters": {"data.tokenizer": "character"}}
+    outcome = cli(*study(variants=variants, metric="accuracy"), "--config.train.steps=2")
+    assert outcome.err.count("Making the vocabulary") == 2
+    sizes = {
+        path.name[0]: Workdir(path).read_vocabulary().sizes for path in tmp_path.glob("*/runs/*")
+    }
+    assert sizes["n"] == sizes["w"] != sizes["l"]
+
+
 @pytest.mark.figures
 def test_a_winner_at_the_edge_widens_the_grid_with_a_seed_that_is_not_judged(cli, study, tmp_path):
     command = study(variants=TWO, metric="accuracy", tune={"train.learning_rate": [1e-6, 1e-5]})
-    assert cli(*command).status == 0
+    assert cli(*command, "--jobs=1").status == 0
     runs = [name for state, name, _ in _listed(cli, *command) if state == "finished"]
     rates = "1e-06", "1e-05", "0.0001", "0.001", "0.01"
     assert runs[:5] == [f"narrow, learning_rate={rate}, seed 1000 (tuning)" for rate in rates]
