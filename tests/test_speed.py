@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import random
+import threading
 
 import jax
 import numpy as np
@@ -73,6 +74,21 @@ def test_refilling_rows_changes_no_result(workdir, options, monkeypatch):
     for got, wanted in zip(few, many, strict=True):
         assert [one.tokens for one in got] == [one.tokens for one in wanted]
         assert [one.score for one in got] == pytest.approx([one.score for one in wanted], abs=1e-4)
+
+
+def test_two_beam_searches_side_by_side_change_no_result(monkeypatch):
+    monkeypatch.setattr(compiled, "make_mesh", lambda: make_mesh(jax.devices()[:1]))
+    model, lines, threads = attnlab.load(TRANSFORMER, batch_size=4), _lines(40), set()
+    wanted, call = model.search(lines, beam_size=2), compiled.Compiled.__call__
+    monkeypatch.setattr("attnlab.inference.continuous_batching._LARGE_MODEL", 0)
+    monkeypatch.setattr(
+        compiled.Compiled,
+        "__call__",
+        lambda *a, **k: threads.add(threading.get_ident()) or call(*a, **k),
+    )
+    for (got,), (alone,) in zip(model.search(lines, beam_size=2), wanted, strict=True):
+        assert (got.tokens, got.score) == (alone.tokens, pytest.approx(alone.score, abs=1e-4))
+    assert len(threads) == 2
 
 
 def test_search_keeps_its_rows_busy_and_compiles_a_fixed_number_of_programs(monkeypatch):

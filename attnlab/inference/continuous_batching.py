@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from typing import Any, NamedTuple
 
 import jax
@@ -105,6 +106,9 @@ def search(
         queue = Queue(None, [one.prompt for one in requests], limits, numbers)
         options = dataclasses.replace(options, max_length=0)  # so that it needs no compilation
     rows, devices = run.given_batch_size or _usual_rows(run, options.width), run.mesh.size
+    # XLA leaves a CPU's cores idle between a step's many small operations, which a second search
+    # fills. That repays a large model's beam search.
+    threads = 2 if _is_large_for_a_cpu(run) and options.width > 1 and devices == 1 else 1
     found: list[list[TokenHypothesis]] = [[] for _ in requests]
     for own, indices in run.groups(len(requests)):
         # A step costs in proportion to the KV cache's capacity, and few outputs come near their
@@ -113,12 +117,13 @@ def search(
         while waiting:
             jobs = [
                 search_bucket(
-                    own, queue, x, capacity(x, ratio), devices, options, window, bool(on_step)
+                    own, queue, part, capacity(x, ratio), devices, options, window, bool(on_step)
                 )
                 for x in bucket_by_length(waiting, rows, devices)
+                for part in _parts(x, threads)
             ]
             with memory_errors(TO_SAVE_MEMORY):
-                for index, result, row in itertools.chain(*jobs):
+                for index, result, row in _side_by_side(jobs[::-1], threads):
                     start = 0 if sources else waiting[index]
                     if on_step:
                         on_step(_hypotheses(result, row, start)[0])
@@ -131,10 +136,38 @@ def search(
     return found
 
 
+def _parts(bucket: Bucket, most: int) -> list[Bucket]:
+    """With like lengths, and as many as can each keep their rows busy."""
+    count = max(min(most, len(bucket.indices) // (2 * bucket.batch_size)), 1)
+    return [bucket._replace(indices=bucket.indices[at::count]) for at in range(count)]
+
+
+def _side_by_side(jobs: Sequence[Iterator[Any]], threads: int) -> Iterator[Any]:
+    """The items of all jobs, of which so many run at a time."""
+    if min(threads, len(jobs)) == 1:
+        yield from itertools.chain(*jobs)
+        return
+    waiting, running = collections.deque(jobs), dict[futures.Future[Any], Iterator[Any]]()
+    with futures.ThreadPoolExecutor(threads) as executor:
+        while waiting or running:
+            while waiting and len(running) < threads:
+                job = waiting.popleft()
+                running[executor.submit(next, job, None)] = job
+            for future in futures.wait(running, return_when=futures.FIRST_COMPLETED).done:
+                job = running.pop(future)
+                if (item := future.result()) is not None:
+                    waiting.appendleft(job)
+                    yield item
+
+
+def _is_large_for_a_cpu(run: Compiled) -> bool:
+    size = sum(one.parameter_count for one in run.graphs)
+    return size > _LARGE_MODEL and jax.default_backend() == "cpu"
+
+
 def _usual_rows(run: Compiled, width: int) -> int:
     """A large model keeps a CPU busy with few hypotheses, and more would only cost memory."""
-    is_large = sum(one.parameter_count for one in run.graphs) > _LARGE_MODEL
-    if is_large and jax.default_backend() == "cpu":
+    if _is_large_for_a_cpu(run):
         return max(run.batch_size // width, 1)
     return run.batch_size * (2 if width == 1 else 1)
 
