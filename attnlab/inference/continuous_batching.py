@@ -107,8 +107,8 @@ def search(
         options = dataclasses.replace(options, max_length=0)  # so that it needs no compilation
     rows, devices = run.given_batch_size or _usual_rows(run, options.width), run.mesh.size
     # XLA leaves a CPU's cores idle between a step's many small operations, which a second search
-    # fills. That repays a large model's beam search.
-    threads = 2 if _is_large_for_a_cpu(run) and options.width > 1 and devices == 1 else 1
+    # fills.
+    threads = 2 if _is_large_for_a_cpu(run) and devices == 1 else 1
     found: list[list[TokenHypothesis]] = [[] for _ in requests]
     for own, indices in run.groups(len(requests)):
         # A step costs in proportion to the KV cache's capacity, and few outputs come near their
