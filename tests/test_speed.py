@@ -22,6 +22,7 @@ from attnlab.runs.workdir import Workdir
 from attnlab.runtime.compilation_cache import reusing, use_compilation_cache
 from attnlab.runtime.devices import make_mesh
 from attnlab.training import loop, run
+from attnlab.training.configuring import configure
 from attnlab.training.setup import build_optimizer
 from attnlab.training.state import new_state
 from attnlab.training.step import configured_step
@@ -33,6 +34,7 @@ from tests.support import (
     config_of,
     finish,
     start,
+    tiny_config,
     tiny_flags,
     write_reversals,
 )
@@ -80,6 +82,8 @@ def test_two_beam_searches_side_by_side_change_no_result(monkeypatch):
     monkeypatch.setattr(compiled, "make_mesh", lambda: make_mesh(jax.devices()[:1]))
     model, lines, threads = attnlab.load(TRANSFORMER, batch_size=4), _lines(40), set()
     wanted, call = model.search(lines, beam_size=2), compiled.Compiled.__call__
+    compiled.compile_function.cache_clear()  # so that the threads trace too
+    model = attnlab.load(TRANSFORMER, batch_size=4)
     monkeypatch.setattr("attnlab.inference.continuous_batching._LARGE_MODEL", 0)
     monkeypatch.setattr(
         compiled.Compiled,
@@ -193,6 +197,23 @@ def test_a_run_reuses_programs_only_where_its_settings_allow():
     with reusing("one code"), _compilations() as names:
         assert list(map(stepped, changes)) == alone
     assert names.count("jit(sum_gradients)") == len(changes) - 2
+
+
+def test_an_optimizer_that_is_given_the_rate_is_not_reused_at_another(own_registries):
+    @attnlab.register_optimizer("twice")
+    class Twice(attnlab.Optimizer):
+        def __init__(self, *, learning_rate):
+            self.rate = learning_rate
+
+        def __call__(self, schedule, matrices):
+            return optax.sgd(2 * self.rate)
+
+    with reusing("one code"):
+        for rate in (0.1, 0.3):
+            own = {"train__optimizer": "twice", "train__learning_rate": rate, "train__clip_norm": 0}
+            config = configure(tiny_config("a.tsv", **own))
+            optimizer, ones = build_optimizer(config, build_graph(config, None, 9)), {"x": 1.0}
+            assert optimizer.update(ones, optimizer.init(ones), ones)[0]["x"] == -2 * rate
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (100, 200), (600, 500)])

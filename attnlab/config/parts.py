@@ -149,6 +149,10 @@ class Parts:
         }
         return {**self._built_in, **of_others, **self.settings}
 
+    def takes(self, key: str) -> bool:
+        """Whether a chosen part's constructor is given that setting."""
+        return any(key in own.values() for own in self._keys.values())
+
     def is_for_parts(self, key: str) -> bool:
         """Whether a setting counts only if a constructor reads it."""
         return key.startswith("model.") or key not in SETTINGS or key in self._all_shared

@@ -81,7 +81,7 @@ def _load(
     for path in (plugins := list(map(locate, named))):
         run_plugin(path)
     overrides = {key: value for key, value in overrides.items() if key != "plugins"}
-    if overrides:
+    if overrides or plugins:
         config, graph = overridden(config, overrides, vocabulary.sizes, stored)
     if config.data.running_text and vocabulary.target.tidies and not config.data.paragraphs:
         raise UserError(

@@ -121,9 +121,11 @@ def _fitted_to_corpus(config: Config) -> Config:
     return with_origin(override(config, implied), implied, Origin.DEFAULT)
 
 
-def program_key(config: ConfigDict) -> str:
-    """All settings but the two that compiled programs take as arguments."""
-    return str(flatten(config) | {"seed": 0, "train.learning_rate": 0})
+def program_key(config: ConfigDict, choices: Choices) -> str:
+    """All settings but those that reach compiled programs only as arguments."""
+    parts = parts_of(config, choices)
+    arguments = [key for key in ("seed", "train.learning_rate") if not parts.takes(key)]
+    return str(flatten(config) | dict.fromkeys(arguments))
 
 
 # Settings that nothing reads
@@ -131,7 +133,7 @@ def program_key(config: ConfigDict) -> str:
 
 def unread_settings(config: ConfigDict, choices: Choices = CHOICES) -> list[str]:
     """Those of a resolved config that have no effect. It builds the model and the optimizer."""
-    key = "unread", program_key(config), *choices
+    key = "unread", program_key(config, choices), *choices
     return reused(key, lambda: _unread_settings(config, choices))
 
 

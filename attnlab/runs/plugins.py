@@ -5,6 +5,7 @@ import hashlib
 import sys
 import types
 from collections.abc import Iterator
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from attnlab.attention.registry import Registry
@@ -28,6 +29,14 @@ def run_plugin(path: Path) -> None:
         raise failure_in(path, error) from error
 
 
+def restore_gallery() -> None:
+    """Before a run's own plugins: another run's may have replaced a part of the gallery."""
+    for registry in Registry.instances:
+        for name, own in registry.built_in().items():
+            if registry[name].__module__.startswith(PLUGIN_MODULE):
+                registry.classes[name] = own
+
+
 def run_stored_plugins(workdir: Workdir, trust_code: bool) -> None:
     workdir.require_trained()
     if (plugins := workdir.plugin_copies()) and not trust_code:
@@ -35,15 +44,20 @@ def run_stored_plugins(workdir: Workdir, trust_code: bool) -> None:
             f"{workdir} needs the Python code in {', '.join(map(str, plugins))}. If you trust it, "
             f"add --trust_code (in Python, trust_code=True)."
         )
+    restore_gallery()
     for plugin in plugins:
         run_plugin(plugin)
 
 
 @contextlib.contextmanager
 def registries_restored() -> Iterator[None]:
-    """What plugins register inside is forgotten afterwards."""
+    """What plugins register inside is forgotten afterwards.
+
+    So are the folders that they add to `sys.path`, and the modules from there: the next plugin may
+    have others of the same names.
+    """
     before = {registry: dict(registry.classes) for registry in Registry.instances}
-    tasks = dict(TASKS)
+    tasks, path, modules = dict(TASKS), list(sys.path), set(sys.modules)
     try:
         yield
     finally:
@@ -51,3 +65,9 @@ def registries_restored() -> Iterator[None]:
             registry.classes = before.get(registry) or registry.built_in()
         TASKS.clear()
         TASKS.update(tasks)
+        added, sys.path[:] = [str(entry) for entry in sys.path if entry not in path], path
+        new = sys.modules.keys() - modules
+        theirs = {name for name in new if "." not in name and PathFinder.find_spec(name, added)}
+        for name in new:
+            if name.partition(".")[0] in theirs:
+                del sys.modules[name]

@@ -88,7 +88,7 @@ class Contents:
 
     def identity(self, config: ConfigDict) -> Identity:
         plugins = file_hashes([locate(name) for name in config.plugins])
-        if (key := f"{config.data} {config.train.init_from} {plugins}") not in self._known:
+        if (key := f"{config.data} {config.train.init_from} {config.plugins}") not in self._known:
             stamp = stamp_of(config)
             self._known[key] = Preparation(config.data).hashes | input_hashes(config), stamp
         hashes, stamp = self._known[key]

@@ -49,6 +49,7 @@ class PlannedRun:
     seed: int = 0
     is_trial: bool = False  # of tuning, which is scored on dev alone
     shape: str = ""  # runs with the same one share their compiled programs
+    plugins: tuple[str, ...] = ()  # the variant's. Only runs with the same ones share a process
     stamp: str = ""  # of its files, when they were planned
     model: str = ""  # the workdir that is scored, in a study without training
     cost_at: Sequence[int] = ()
@@ -134,6 +135,7 @@ def plan_on_one_model(
                 {},
                 frozenset(),
                 checked,
+                plugins=tuple(map(str, plugins)),
                 model=model,
             )
         ]
@@ -144,6 +146,8 @@ def _tests_of(given: Mapping[str, Any]) -> dict[str, Test]:
     tests = {}
     for name, test in given.items():
         own = dict(test) if isinstance(test, Mapping) else {"data.test": test}
+        if name and "plugins" in own:
+            raise UserError(f"Test {name!r} names plugins. List them in the variants instead.")
         tests[name] = Test(str(own.pop("data.test", "")), own, "")
     return tests
 
@@ -185,7 +189,7 @@ class Planner:
         stored = list(map(Workdir, subfolders(self._folder)))
         self._configs = {name: with_presets_of(own, stored) for name, own in configs.items()}
         self._tests, self._trust_code = _tests_of(tests or {}), trust_code
-        self._contents, self._alike = Contents(), dict[str, PlannedRun]()
+        self._contents, self._alike = Contents(), dict[tuple[str, ...], PlannedRun]()
         self._id = uuid.uuid4()
         self._names: dict[str, str] = {}  # of the variants, by their settings
         self._test_sets: dict[str, list[Any]] = {}
@@ -223,14 +227,17 @@ class Planner:
         identity = self._contents.identity(config)
         self._test_sets[name] = _test_set(config, identity)
         layers, digest = with_origin(given, unread, Origin.PRESET), identity.digest
-        if alike := self._alike.get(digest):
+        # Copies of a plugin in two folders may import other modules.
+        if alike := self._alike.get((digest, *config.plugins)):
             return dataclasses.replace(alike, variant=name, point=point)
         stem = self._folder / _slug(name)
         stored, taken = stored_runs(stem, config, identity, self._trust_code)
         tests = {"": Test("", {}, ""), **_checked_tests(self._tests, config, self._contents)}
         run = PlannedRun(name, point, layers, config, stem, digest, stored, taken, tests)
-        run = dataclasses.replace(run, shape=identity.shape, stamp=identity.stamp)
-        return self._alike.setdefault(digest, run)
+        run = dataclasses.replace(
+            run, shape=identity.shape, plugins=tuple(config.plugins), stamp=identity.stamp
+        )
+        return self._alike.setdefault((digest, *config.plugins), run)
 
     def _require_comparable(self) -> None:
         for setting, (name, given, key) in self._unread.items():
@@ -261,7 +268,7 @@ def twin_notes(variants: Mapping[str, Sequence[PlannedRun]]) -> list[str]:
     """Names the variants that differ only in settings that they do not read."""
     groups: dict[str, list[str]] = {}
     for name, runs in variants.items():
-        groups.setdefault(str([run.digest for run in runs]), []).append(repr(name))
+        groups.setdefault(str([(x.digest, x.plugins) for x in runs]), []).append(repr(name))
     notes = [
         f"The variants {' and '.join(names)} build the same model and train it alike."
         for names in groups.values()

@@ -116,9 +116,12 @@ class Workers:
             if self._stopped or not waiting:
                 return None
             taken = {shape for one in self._workers for shape in one.shapes}
-            costs = [(x.shape not in worker.shapes) * (1 + (x.shape in taken)) for x in waiting]
+            costs = [
+                (x.shape not in worker.shapes, x.shape in taken, x.plugins != worker.plugins)
+                for x in waiting
+            ]
             run = waiting.pop(costs.index(min(costs)))
-            worker.start(run.shape)
+            worker.start(run)
             return run
 
     def _show(self, progress: Progress, run: PlannedRun, line: str) -> None:
@@ -140,13 +143,16 @@ class Workers:
 class _Worker:
     def __init__(self, share: Share) -> None:
         self._share, self.shapes = share, list[str]()
+        self.plugins: tuple[str, ...] = ()
         self._process: Any = None
         self._is_busy = False
 
-    def start(self, shape: str) -> None:
-        """Has a process ready for a run of this shape."""
+    def start(self, run: PlannedRun) -> None:
+        """Has a process ready in which no other plugins have run: they may change anything."""
+        if run.plugins != self.plugins:
+            self.end()
         if self._process is None or self._process.poll() is not None:
-            self.shapes = []
+            self.shapes, self.plugins = [], run.plugins
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "attnlab.studies.worker"],
                 stdin=subprocess.PIPE,
@@ -156,7 +162,7 @@ class _Worker:
                 errors="replace",
                 env=os.environ | self._share.environment,
             )
-        self.shapes.append(shape)
+        self.shapes.append(run.shape)
         self._is_busy = True
 
     def run(self, run: PlannedRun, on_line: Callable[[str], None]) -> str | None:

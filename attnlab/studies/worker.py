@@ -1,4 +1,4 @@
-"""A process that does one run of a study after another, until one fails.
+"""A process that does one run of a study after another, until one fails. All have the same plugins.
 
 Each line of standard input holds a run's config and where its files go, as JSON.
 """
@@ -23,7 +23,6 @@ def work(job: dict[str, Any]) -> None:
 
     from attnlab.config.layers import from_layers
     from attnlab.model import load
-    from attnlab.runs.plugins import registries_restored
     from attnlab.runtime.devices import run_steps_in_turn
     from attnlab.studies.cost import cost_at
     from attnlab.studies.identity import stamp_of
@@ -33,7 +32,7 @@ def work(job: dict[str, Any]) -> None:
 
     run_steps_in_turn()
     config, workdir = from_layers(**job["config"]), Workdir(job["model"] or job["workdir"])
-    with registries_restored(), reusing(job["stamp"]):
+    with reusing(job["stamp"]):
         facts = None
         if job["stamp"] and stamp_of(configure(config, needs_effect=False)) != job["stamp"]:
             raise UserError(

@@ -20,7 +20,7 @@ from attnlab.models.graph import Params
 from attnlab.runs.checkpoints import load_history
 from attnlab.runs.config import parts_of, require_effect, resolve, resolve_stored, with_defaults
 from attnlab.runs.migrations import read_config, read_params, with_presets_of
-from attnlab.runs.plugins import run_plugin
+from attnlab.runs.plugins import restore_gallery, run_plugin
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import locate
 from attnlab.training.optimizer import CHOICES, make_schedule
@@ -39,6 +39,7 @@ def configure(
     config = with_defaults(config)
     # The config of a loaded model may serve as a preset.
     config = with_origin(config, layer(config, Origin.STORED), Origin.PRESET)
+    restore_gallery()
     plugins = run_plugins(config)
     if resumed:
         config = _resumed(config, resumed, plugins)

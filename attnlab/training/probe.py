@@ -43,7 +43,7 @@ def probe(config: ConfigDict) -> list[float]:
     graph = build_graph(config, None, _VOCAB)
     facts = config.data.running_text, config.train.label_smoothing
     outputs, few = reused(("outputs", str(config.model), *facts), lambda: _outputs(graph, *facts))
-    key = "updates", program_key(config)
+    key = "updates", program_key(config, CHOICES)
     return [*outputs, *reused(key, lambda: _updates(config, graph, few))]
 
 

@@ -157,7 +157,7 @@ def _make_run(config: ConfigDict, workdir: Workdir, data: PreparedData) -> Run:
 
 def build_optimizer(config: ConfigDict, graph: GraphDefinition) -> optax.GradientTransformation:
     (construct,) = parts_of(config, CHOICES).constructors("train.optimizer", config)
-    key = "optimizer", graph, program_key(config)
+    key = "optimizer", graph, program_key(config, CHOICES)
     return reused(key, lambda: make_optimizer(config.train, construct, graph.matrices))
 
 

@@ -17,6 +17,7 @@ import attnlab
 from attnlab.errors import UserError
 from attnlab.evaluation.metrics import Item, Units
 from attnlab.pretrained.importing import import_model
+from attnlab.runs.plugins import registries_restored
 from attnlab.runs.workdir import Workdir
 from attnlab.studies import running, tables, worker
 from attnlab.studies.comparison import Findings, compare
@@ -101,7 +102,8 @@ def jobs(monkeypatch, own_registries):
     def in_this_process(_, run, on_line):
         jobs.append(running._job(run, running.Share([], {})))
         try:
-            worker.work(json.loads(json.dumps(jobs[-1], default=os.fspath)))
+            with registries_restored():
+                worker.work(json.loads(json.dumps(jobs[-1], default=os.fspath)))
         except UserError as error:
             return str(error)
 
@@ -288,6 +290,21 @@ def test_changed_code_warnings_and_foreign_plugins(cli, study, tmp_path, jobs, m
     assert "--trust_code" in cli(*command).refusal
 
 
+def test_no_variant_is_touched_by_the_plugins_of_another(cli, study, tmp_path, own_registries):
+    variants, find = {}, "import os, sys\nsys.path.insert(0, os.path.dirname(__file__))\n"
+    for name, scale in {"a": 1, "b": 20}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "formula.py").write_text(f"SCALE = {scale}\n")
+        (plugin := tmp_path / name / "mine.py").write_text(find + IMPORTS_ITS_FORMULA)
+        variants[name] = {"plugins": [str(plugin)], "model.attention.score": "mine"}
+    command = *study(variants=variants, metric="accuracy"), "--config.train.steps=2", "--jobs=1"
+    assert cli(*command).status == 0
+    a, b = (Outcome.read(x).metrics["loss"] for x in tmp_path.glob("out/runs/*/outcome.json"))
+    assert a != pytest.approx(b, rel=1e-3)
+    own_registries()
+    assert [state for state, *_ in _listed(cli, *command)] == ["finished"] * 2
+
+
 def test_only_finished_seeds_of_one_config_are_compared(cli, tmp_path):
     flags = "study", f"--workdir={tmp_path}", f"--compare=a={LSTM}"
     assert "no seeds of one" in cli(*flags, f"--compare=b={LSTM},{TRANSFORMER}").refusal
@@ -314,6 +331,7 @@ def test_a_grid_and_its_shards(cli, study):
         ({"variants": TWO | {"other": {"data.test": "copy:dev"}}}, "", "different items"),
         ({"variants": TWO | {"a\nb": {"model.features": 8}}}, "", "one line of text"),
         ({"variants": BORROWED}, "", "Variant 'b': model.attention.normaliser"),
+        ({"variants": TWO, "tests": {"x": BORROWED["a"]}}, "", "Test 'x' names plugins"),
         ({"variants": {"one": {}}}, "", "two variants or more"),
         ({"variants": ["a", "b"]}, "", "must be dicts"),
         ({"grid": {"model.features": 8}}, "", "list of different values"),

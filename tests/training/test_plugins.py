@@ -1,13 +1,14 @@
 import pytest
 
 import attnlab
+from attnlab.attention.normalisers import NORMALISERS
 from attnlab.attention.scores import SCORES
 from attnlab.conformance.suite import cases_of_model
 from attnlab.runs.metrics_log import read_metrics
 from attnlab.runs.plugins import run_plugin
 from attnlab.runs.workdir import Workdir
 from attnlab.training.configuring import configure
-from tests.support import tiny_flags
+from tests.support import ROOT, TRANSFORMER, tiny_config, tiny_flags
 
 PLUGIN = """
 import jax
@@ -253,3 +254,20 @@ def test_a_mixer_a_task_a_metric_and_an_optimizer_of_ones_own(
     own_registries()
     weights = attnlab.load(tmp_path / "run", trust_code=True).attention("a b", "a").weights
     assert weights["decoder"].any(axis=(1, 2, 3)).tolist() == [False, True, False]
+
+
+def test_a_changed_copy_from_the_gallery_serves_only_those_who_name_it(tmp_path, own_registries):
+    original = (ROOT / "attnlab/mechanisms/sigmoid.py").read_text()
+    (copy := tmp_path / "copy.py").write_text(original.replace("return jax", "return 5 * jax"))
+    attnlab.load(TRANSFORMER, overrides={"model.attention.normaliser": "sigmoid"}).save(
+        run := tmp_path / "run"
+    )
+
+    def score(**overrides):
+        return attnlab.load(run, overrides=overrides).score("a b c", "c b a").log_prob
+
+    plain, changed, plain_again = score(), score(plugins=copy), score()
+    assert plain == plain_again != pytest.approx(changed, rel=0.01)
+    configure(tiny_config("a.tsv", plugins=[str(copy)]))
+    configure(tiny_config("a.tsv"))
+    assert NORMALISERS["sigmoid"] is NORMALISERS.built_in()["sigmoid"]
