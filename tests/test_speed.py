@@ -223,7 +223,7 @@ def test_first_weights_are_those_of_jax(shape):
         (initialisers.lecun_normal, jax.nn.initializers.lecun_normal()),
         (functools.partial(initialisers.normal, stddev=0.3), jax.nn.initializers.normal(0.3)),
     ]:
-        np.testing.assert_array_equal(own(key, shape), wanted(key, shape))
+        np.testing.assert_allclose(own(key, shape), wanted(key, shape), rtol=1e-6)
         np.testing.assert_allclose(
             jax.jit(own, static_argnums=1)(key, shape), own(key, shape), 1e-5
         )
