@@ -5,8 +5,11 @@ import os
 import random
 import subprocess
 import sys
+import tarfile
+import zlib
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pytest
 
@@ -22,7 +25,25 @@ from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
 
 ROOT = Path(__file__).parents[1]
-STORED = ROOT / "tests/fixtures/workdirs/format_1"
+RELEASES = ROOT / "tests/fixtures/releases"  # an archive of what each release stored
+
+
+def _unpack_releases():
+    """The folder with the contents of all the archives. It is kept from one run to the next."""
+    archives = sorted(RELEASES.glob("*.tar.xz"))
+    checksum = zlib.crc32(b"".join(archive.read_bytes() for archive in archives))
+    folder = ROOT / f".pytest_cache/releases-{checksum:x}"
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            for archive in archives:
+                with tarfile.open(archive) as tar:
+                    tar.extractall(folder.with_suffix(".partial"), filter="data")
+            folder.with_suffix(".partial").rename(folder)
+    return folder
+
+
+UNPACKED = _unpack_releases()
+STORED = UNPACKED / "workdirs/format_1"
 # Both reverse lines of the letters a to t, and they share a vocabulary.
 TRANSFORMER, LSTM = STORED / "transformer", STORED / "lstm"
 # Both write `story`: an LSTM by pieces, and a Transformer by characters.
@@ -133,15 +154,16 @@ def model(workdir):
     return attnlab.load(workdir, trust_code=True)
 
 
-def random_language_model(**values):
-    """On the letters a and b and the space, with weights so large that everything matters."""
+def random_language_model(tokenizer=None, **values):
+    """By default on a, b and the space. Its weights are so large that everything matters."""
     from attnlab.inference.compiled import Compiled
     from attnlab.model import Model
     from attnlab.models.build import build_graph
 
     sizes = {"model__features": 8, "model__decoder__layers": 2}
     config = config_of(model__encoder__kind="none", **sizes | values)
-    tokenizer, random = SymbolTokenizer("character", "ab ", verbatim=True), np.random.default_rng(0)
+    tokenizer = tokenizer or SymbolTokenizer("character", "ab ", verbatim=True)
+    random = np.random.default_rng(0)
     graph = build_graph(config, None, tokenizer.size)
     params = {n: np.float32(0.4 * random.normal(size=x.shape)) for n, x in graph.shapes.items()}
     return Model(config, Vocabulary(tokenizer, tokenizer), Compiled([graph], [params]))

@@ -16,16 +16,15 @@ from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import FORMAT_VERSION, Workdir
 from attnlab.runtime.devices import make_mesh
 from attnlab.training.configuring import configure
-from tests.fixtures.make_workdirs import next_losses, says, write_inputs
-from tests.support import STORED, TRANSFORMER, model, stored_params, tiny_config
+from tests.fixtures.make_workdirs import SCORECARD, next_losses, says, write_inputs
+from tests.support import STORED, TRANSFORMER, UNPACKED, model, stored_params, tiny_config
 
 WORKDIRS = sorted(path for path in STORED.parent.glob("*/*") if path.is_dir())
 
 
 def test_every_earlier_format_has_stored_workdirs():
-    assert {w.parent.name for w in WORKDIRS} == {
-        f"format_{n + 1}" for n in range(FORMAT_VERSION - 1)
-    }
+    formats = {workdir.parent.name for workdir in WORKDIRS}
+    assert formats >= {f"format_{number}" for number in range(1, FORMAT_VERSION)}
 
 
 @pytest.mark.parametrize("workdir", WORKDIRS, ids=lambda path: f"{path.parent.name}-{path.name}")
@@ -38,8 +37,8 @@ class TestStored:
         }
 
     def test_trains_on_as_its_release_did(self, workdir, tmp_path, monkeypatch, own_registries):
-        if workdir.name.startswith("imported"):
-            pytest.skip("An import has no training to go on with.")
+        if workdir.name.startswith(("imported", "saved")):
+            pytest.skip("An imported or saved model has no training to go on with.")
         monkeypatch.chdir(tmp_path)
         write_inputs()
         if workdir.name == "flat_plugin":  # it has dropout, whose masks depend on the devices
@@ -75,11 +74,19 @@ def test_a_resumed_workdir_takes_the_new_format_and_keeps_its_meaning(tmp_path, 
     )
 
 
-@pytest.mark.parametrize("name", ["lstm_text", "flat_plugin", "half_fine_tune"])
-def test_a_run_resumes_by_its_own_command(cli, tmp_path, monkeypatch, own_registries, name):
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [
+        *((2, name) for name in ("lstm_text", "flat_plugin", "half_fine_tune")),
+        *((3, name) for name in ("half_muon", "half_fine_tune", "gated_delta_channel", "labels")),
+    ],
+)
+def test_a_run_resumes_by_its_own_command(
+    cli, tmp_path, monkeypatch, own_registries, release, name
+):
     monkeypatch.chdir(tmp_path)
     write_inputs()
-    workdir = Workdir(shutil.copytree(STORED.with_name("format_2") / name, name))
+    workdir = Workdir(shutil.copytree(STORED.with_name(f"format_{release}") / name, name))
     before, (*_, last) = workdir.read_results(), workdir.commands()
     command = shlex.split(last["command"])[1:]
     if name == "flat_plugin":
@@ -87,7 +94,7 @@ def test_a_run_resumes_by_its_own_command(cli, tmp_path, monkeypatch, own_regist
         command = [flag.replace("attention.warmth", "cool.warmth") for flag in command]
     assert cli(*command).status == 0
     after = workdir.read_results()
-    assert after["step"] == before.get("step", 20)
+    assert after["step"] == before.get("step", read_config(workdir).train.steps)
     assert after["loss"] == pytest.approx(before.get("loss", after["loss"]), rel=1e-4)
 
 
@@ -103,20 +110,38 @@ def test_a_run_keeps_its_optimizer_when_its_preset_has_another(tmp_path):
     assert config.train.optimizer == "adamw"
 
 
-def test_a_stored_study_gives_its_table_without_training(cli, tmp_path, monkeypatch):
+def _scores_by_seed(study):
+    rows = csv.DictReader((study / "results.csv").read_text().splitlines())
+    return [(row["variant"], row["test"], row["scores"]) for row in rows]
+
+
+@pytest.mark.parametrize("release", ["format_2", "format_3"])
+def test_a_stored_study_gives_its_table_without_training(cli, tmp_path, monkeypatch, release):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("subprocess.Popen", None)
     write_inputs()
-    stored = STORED.parents[1] / "studies/format_2"
-    shutil.copytree(stored, "study")
+    shutil.copytree(stored := UNPACKED / "studies" / release, "study")
     assert cli("study", "--config=study.py", "--workdir=study").status == 0
-    old, new = (
-        [(row["variant"], row["test"], row["scores"]) for row in csv.DictReader(text.splitlines())]
-        for text in (
-            (folder / "results.csv").read_text() for folder in (stored, tmp_path / "study")
-        )
-    )
-    assert new == old
+    assert _scores_by_seed(tmp_path / "study") == _scores_by_seed(stored)
+
+
+def test_a_stored_scorecard_gives_its_table_without_training(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("subprocess.Popen", None)
+    shutil.copytree(stored := UNPACKED / "scorecards/format_3", "scorecard")
+    assert cli(*SCORECARD).status == 0
+    probe = "selective_copy"
+    assert _scores_by_seed(tmp_path / "scorecard" / probe) == _scores_by_seed(stored / probe)
+
+
+def test_a_saved_model_can_be_fine_tuned(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_inputs()
+    parent = STORED.with_name("format_3") / "saved"
+    settings = {"train.init_from": str(parent), "data.train": "story.txt", "train.steps": 2}
+    attnlab.train(attnlab.load_config("transformer_lm", settings), "tuned")
+    for name, weights in stored_params(tmp_path / "tuned").items():
+        np.testing.assert_allclose(weights, stored_params(parent)[name], atol=0.05)
 
 
 @pytest.mark.parametrize("command", ["translate", "train"])

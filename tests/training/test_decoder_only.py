@@ -9,9 +9,9 @@ import pytest
 import attnlab
 from attnlab.batch import START, text_batch
 from attnlab.models.build import build_graph
-from tests.support import ROOT, batch_of, config_of, model
+from tests.support import UNPACKED, batch_of, config_of, model
 
-WORKDIR = ROOT / "tests/fixtures/workdirs/format_2/decoder_only"
+WORKDIR = UNPACKED / "workdirs/format_2/decoder_only"
 
 
 @pytest.mark.parametrize("kind", ["transformer", "gru"])
