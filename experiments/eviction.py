@@ -23,5 +23,5 @@ def get_study():
         settings={"data.window": 256},
         variants={"no limit": {}, **bounded},
         metric="perplexity",
-        tests={"needle": {"data.test": "needle/44:test", "train.test_items": 16}},
+        tests={"needle": {"data.test": "needle/44:test", "train.test_items": 64}},
     )

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from attnlab.attention.eviction import CachedKeys, Eviction
 from attnlab.attention.heads import Extras, Heads
 from attnlab.attention.masks import Visibility
 
@@ -100,60 +99,15 @@ class AttentionCache(NamedTuple):
             seen = slots = _appended(self.slots, new[:3], self.length)
             held, window = indices, 0
         segments = jnp.ones_like(positions), (held >= 0).astype(jnp.int32)
-        visibility = Visibility(positions, held, *segments, causal=True, window=window)
+        visibility = Visibility(
+            positions, held, *segments, causal=True, window=window, shuffled=bool(window)
+        )
         return AttentionMemory._make([*seen, visibility]), AttentionCache(slots, length)
 
     def _in_ring(self, length: Int[Array, "batch"]) -> Int[Array, "batch capacity"]:
         """The position in each slot of a ring that has read so many. Negative if none."""
         last = length[:, None] - 1
         return last - (last - jnp.arange(self.capacity)) % self.capacity
-
-
-class BoundedCache(NamedTuple):
-    """A KV cache with a budget of slots. Once it is full, each token takes an evicted one's."""
-
-    slots: tuple[Heads, Heads, Extras]
-    length: Int[Array, "batch"]
-    positions: Int[Array, "batch budget"]  # of each slot's token in the text
-    last_weights: Float[Array, "batch budget"]
-    summed_weights: Float[Array, "batch budget"]
-
-    @classmethod
-    def like(cls, new: AttentionMemory, budget: int) -> "BoundedCache":
-        empty = AttentionCache.like(new, budget)
-        zeros = jnp.zeros((len(new.keys), empty.capacity))
-        return cls(empty.slots, empty.length, zeros.astype(jnp.int32), zeros, zeros)
-
-    def extend(
-        self, new: AttentionMemory, position: Int[Array, "batch 1"], policy: Eviction
-    ) -> tuple[AttentionMemory, "BoundedCache"]:
-        """What one new token attends to, itself included, and the cache that holds it."""
-        (_, budget), window = self.positions.shape, new.visibility.window
-        ages, stats = position - self.positions, (self.last_weights, self.summed_weights)
-        scores = policy.score(CachedKeys(*self.slots[:2], self.positions, ages, *stats))
-        if jnp.shape(scores) != ages.shape:
-            raise ValueError(
-                f"An eviction policy must give one score a key, (batch, budget) = {ages.shape}, "
-                f"not {jnp.shape(scores)}. Take the mean over the heads."
-            )
-        scores = jnp.where((ages >= window) & bool(window), -jnp.inf, scores)
-        evicted = jnp.where(scores == scores.min(axis=1, keepdims=True), ages, 0).argmax(axis=1)
-        slot = jnp.where(self.length < budget, self.length, evicted)
-        rows, is_new = jnp.arange(len(slot)), jnp.arange(budget) == slot[:, None]
-        slots = jax.tree.map(lambda x, y: x.at[rows, :, slot].set(y[:, :, 0]), self.slots, new[:3])
-        positions = jnp.where(is_new, position, self.positions)
-        filled = (jnp.arange(budget) <= self.length[:, None]).astype(jnp.int32)
-        visibility = Visibility(
-            position, positions, jnp.ones_like(position), filled, None, True, window
-        )
-        summed = jnp.where(is_new, 0, self.summed_weights)
-        cache = BoundedCache(slots, self.length + 1, positions, self.last_weights, summed)
-        return AttentionMemory._make([*slots, visibility]), cache
-
-    def weighted(self, weights: Float[Array, "batch heads 1 budget"]) -> "BoundedCache":
-        """After the new token has attended so. A signed weight counts by its size."""
-        last = jax.lax.stop_gradient(jnp.abs(weights).mean(axis=(1, 2), dtype=jnp.float32))
-        return self._replace(last_weights=last, summed_weights=self.summed_weights + last)
 
 
 def _resized(x: Array, length: int) -> tuple[int, ...]:

@@ -10,17 +10,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from attnlab.attention.dependence import is_pairwise, mixes_key_heads
 from attnlab.attention.dropout import DropoutKey, dropout
 from attnlab.attention.heads import Extras, Heads, WithExtras, weighted_sum
 from attnlab.attention.kernels import blocked, fused
 from attnlab.attention.masks import HIDDEN_SCORE, Visibility
-from attnlab.attention.normalisers import Normaliser, Softmax, normalise, soft_capped
-from attnlab.attention.scores import DotScore, ScaledDotScore, Score, is_pairwise, of_all_heads
+from attnlab.attention.normalisers import NORMALISERS, Normaliser, Softmax, normalise, soft_capped
+from attnlab.attention.scores import SCORES, DotScore, ScaledDotScore, Score, of_all_heads
 
 Weights = Float[Array, "batch heads query key"]
 Distances = Int[Array, "#batch query key"]
 PositionBias = Callable[[Distances], Float[Array, "#batch heads query key"]]
 ScoreMod = Callable[[Weights, Extras, Extras, Distances], Weights]
+# The parts of a core that a user may have written.
+Parts = tuple[Score, Normaliser, ScoreMod | None]
 
 _paths: contextvars.ContextVar[set[str]] = contextvars.ContextVar("paths")
 
@@ -38,24 +41,71 @@ class AttentionCore:
     dropout: float = 0.0
     dropout_key: DropoutKey = None
     fused: bool = True
-    score_mod: ScoreMod | None = None
+    score_mod: ScoreMod | None = None  # as a pytree, if it has parameters
     query_extras: Extras = dataclasses.field(default_factory=dict)  # for `score_mod`
     key_extras: Extras = dataclasses.field(default_factory=dict)
 
-    def scores(self, q: WithExtras, k: WithExtras, distance: Distances) -> Weights:
+    def scores(
+        self, q: WithExtras, k: WithExtras, distance: Distances, shuffled: bool = False
+    ) -> Weights:
+        """`shuffled` says that the keys are not in the order of the text."""
         scores = soft_capped(of_all_heads(self.score, q.vectors, k.vectors), self.soft_cap)
         if self.position_bias:
             scores += self.position_bias(distance)
         if self.score_mod:
-            scores = _modified(self.score_mod, scores, q.extras, k.extras, distance)
+            modify = _modified_in_order if shuffled else _modified
+            scores = modify(self.score_mod, scores, q.extras, k.extras, distance)
         return scores if self.bias is None else scores + self.bias
 
     def weights(self, q: WithExtras, k: WithExtras, visibility: Visibility) -> Weights:
-        mask, distance = visibility.mask()[:, None], visibility.distance()
-        scores = self.scores(q, k, distance)
+        if visibility.differs_by_head:
+            return self._weights_by_head(q, k, visibility)
+        distance = visibility.distance()
+        scores = self.scores(q, k, distance, visibility.shuffled)
+        return self._normalised(scores, visibility.mask()[:, None], distance)
+
+    def _normalised(self, scores: Weights, mask: Array, distance: Distances) -> Weights:
         if self.score_mod:  # it hides a key with -inf
             mask &= ~(scores < HIDDEN_SCORE / 2)
         return normalise(self.normaliser, scores, mask, distance[:, None], self.sink)
+
+    def _weights_by_head(self, q: WithExtras, k: WithExtras, visibility: Visibility) -> Weights:
+        """The weights when each key-value head has kept other tokens.
+
+        A position bias, a score_mod and a normaliser expect distances that all heads share. So
+        they run once with each key-value head's distances, and that head's weights are kept.
+        """
+        if self._mixes_key_heads(q, k):
+            raise ValueError(
+                "This attention mixes the scores of its heads, so all heads must hold the same "
+                "tokens. Choose the eviction recent, streaming or tova."
+            )
+
+        def with_positions(key_positions: Array) -> Weights:
+            return self.weights(q, k, dataclasses.replace(visibility, key_positions=key_positions))
+
+        by_key_head = jax.vmap(with_positions, in_axes=1, out_axes=1)(visibility.key_positions)
+        key_heads, heads = by_key_head.shape[1:3]
+        return by_key_head[:, jnp.arange(heads) // (heads // key_heads), jnp.arange(heads)]
+
+    def _is_pairwise(self, q: WithExtras, k: WithExtras) -> bool:
+        if not self.score_mod and type(self.score) in SCORES.built_in().values():
+            return True
+
+        def scores(parts: Parts, q: WithExtras, k: WithExtras, distance: Distances) -> Weights:
+            return _core_of(parts).scores(q, k, distance)
+
+        return is_pairwise(scores, (self.score, self.normaliser, self.score_mod), q, k)
+
+    def _mixes_key_heads(self, q: WithExtras, k: WithExtras) -> bool:
+        if not self.score_mod and type(self.normaliser) in NORMALISERS.built_in().values():
+            return False
+
+        def weights(parts: Parts, q: WithExtras, k: WithExtras, distance: Distances) -> Weights:
+            core = _core_of(parts)
+            return core._normalised(core.scores(q, k, distance), distance[:, None] <= 0, distance)
+
+        return mixes_key_heads(weights, (self.score, self.normaliser, self.score_mod), q, k)
 
     def attend(
         self,
@@ -99,7 +149,7 @@ class AttentionCore:
 
         is_long = blocked.pays(queries.shape[2], keys.shape[2], visibility.window)
         if is_long and not (reason := _first(to_both)):
-            if is_pairwise(self.score, queries.shape[-1], keys.shape[-1]):
+            if self._is_pairwise(q, k):
                 paths.add("in blocks")
                 is_product = issubclass(kind, DotScore) or kind.rotates_prepared_keys
                 drop = self.dropout, self.dropout_key
@@ -112,6 +162,22 @@ class AttentionCore:
             reason = "the score depends on more than its own query and key"
         paths.add(f"plain, because {reason}")
         return None
+
+
+def _core_of(parts: Parts) -> AttentionCore:
+    score, normaliser, score_mod = parts
+    return AttentionCore(score, normaliser, score_mod=score_mod)
+
+
+def _modified_in_order(
+    score_mod: ScoreMod, scores: Weights, q: Extras, k: Extras, distance: Distances
+) -> Weights:
+    """Sorts the keys by position for `score_mod`, which may count along a row as CoPE does."""
+    order = jnp.argsort(distance[:, :1], axis=-1)  # (batch, 1, key)
+    scores = jnp.take_along_axis(scores, order[:, None], axis=-1)
+    k = {name: jnp.take_along_axis(x, order[..., None], axis=2) for name, x in k.items()}
+    scores = _modified(score_mod, scores, q, k, jnp.take_along_axis(distance, order, axis=-1))
+    return jnp.take_along_axis(scores, jnp.argsort(order, axis=-1)[:, None], axis=-1)
 
 
 def _modified(

@@ -9,12 +9,18 @@ from jaxtyping import Array, Float, Int
 from attnlab.attention.registry import Registry, setting
 
 PerKey = Float[Array, "batch budget"]
+PerHeadAndKey = Float[Array, "batch heads budget"]
 
 
 class CachedKeys(NamedTuple):
-    """What a layer's cache holds, in no particular order. Weights are means over its heads."""
+    """What a layer's cache holds, in no particular order.
 
-    keys: Float[Array, "batch heads budget features"]  # after QK-norm and rotation
+    A policy whose scores have a head axis is shown one key-value head at a time. The weights are
+    means over the query heads that read the keys shown.
+    """
+
+    # After QK-norm and rotation. A policy that sets `renumbers` gets them before rotation.
+    keys: Float[Array, "batch heads budget features"]
     values: Float[Array, "batch heads budget features"]
     positions: Int[Array, "batch budget"]  # in the text
     ages: Int[Array, "batch budget"]  # 1 for the last token's key
@@ -30,11 +36,17 @@ class Eviction(nnx.Module):
     """Ranks the cached keys. A subclass's keyword-only arguments are its settings."""
 
     least_budget: int = 1  # the keys that it always keeps, the new token's included
+    # Whether a key's position for attention is its place among the kept keys, and not in the text.
+    renumbers: bool = False
 
     def __init__(self) -> None: ...
 
-    def score(self, cache: CachedKeys) -> PerKey:
-        """The key with the lowest score leaves all heads of the layer; among equals, the oldest."""
+    def score(self, cache: CachedKeys) -> PerKey | PerHeadAndKey:
+        """The key with the lowest score leaves the cache; among equals, the oldest does.
+
+        If the scores have a head axis, each key-value head drops its own key. Otherwise all heads
+        of the layer drop the same one.
+        """
         raise NotImplementedError
 
 
@@ -52,7 +64,12 @@ class Recent(Eviction):
 
 @register_eviction("streaming")
 class Streaming(Eviction):
-    """StreamingLLM (Xiao et al., 2023) keeps the first keys, which are attention sinks, too."""
+    """StreamingLLM (Xiao et al., 2023) keeps the last keys, and the first as attention sinks.
+
+    It numbers the keys by their place in the cache, so no distance exceeds the budget.
+    """
+
+    renumbers = True
 
     def __init__(
         self, *, sinks: Annotated[int, setting("The first keys, which stay.", at_least=1)] = 4
@@ -65,17 +82,23 @@ class Streaming(Eviction):
 
 @register_eviction("h2o")
 class HeavyHitters(Eviction):
-    """H2O (Zhang et al., 2023) keeps the most recent half, and the half with the most weight."""
+    """H2O (Zhang et al., 2023): each head keeps its latest keys, and those with the most weight.
+
+    The two kinds share the budget equally.
+    """
 
     least_budget = 2
 
-    def score(self, cache: CachedKeys) -> PerKey:
-        return jnp.where(cache.ages < cache.budget // 2, jnp.inf, cache.summed_weights)
+    def score(self, cache: CachedKeys) -> PerHeadAndKey:
+        return jnp.where(cache.ages < cache.budget // 2, jnp.inf, cache.summed_weights)[:, None]
 
 
 @register_eviction("tova")
 class Tova(Eviction):
-    """TOVA (Oren et al., 2024) drops the key to which the last query gave the least weight."""
+    """TOVA (Oren et al., 2024) drops the key to which the last query gave the least weight.
+
+    As in the paper, the weight is the mean over the layer's heads.
+    """
 
     def score(self, cache: CachedKeys) -> PerKey:
         return cache.last_weights
@@ -83,7 +106,7 @@ class Tova(Eviction):
 
 @register_eviction("key_norm")
 class KeyNorm(Eviction):
-    """Keeps the keys of least norm (Devoto et al., 2024)."""
+    """Each head keeps its keys of least norm (Devoto et al., 2024)."""
 
-    def score(self, cache: CachedKeys) -> PerKey:
-        return -jnp.linalg.norm(cache.keys.astype(jnp.float32), axis=-1).mean(axis=1)
+    def score(self, cache: CachedKeys) -> PerHeadAndKey:
+        return -jnp.linalg.norm(cache.keys.astype(jnp.float32), axis=-1)

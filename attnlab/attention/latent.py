@@ -11,7 +11,7 @@ from attnlab.attention.core import Weights
 from attnlab.attention.heads import HeadOutputs, Heads, split_heads
 from attnlab.attention.initialisers import normal
 from attnlab.attention.kernels.matmul import Linear
-from attnlab.attention.layer import States
+from attnlab.attention.layer import Positions, States
 from attnlab.attention.mixers import Attend, MixerSpec, SelfAttention, register_mixer
 from attnlab.attention.registry import setting
 from attnlab.attention.rotary import rotate
@@ -48,7 +48,7 @@ class LatentAttention(SelfAttention):
             raise ValueError(f"rotary_features must be even, not {rotary}.")
         self.causal, self.fused = spec.causal, attention.fused
         self.dropout, self.soft_cap = attention.dropout, attention.soft_cap
-        self.base, self.rotary_base = spec.rotary_base, None  # the steps rotate a part themselves
+        self.rotary_base = spec.rotary_base
         self.query_norm, self.key_norm, self.rotate_first = None, None, True
 
         linear = partial(Linear, use_bias=spec.use_bias, rngs=rngs)
@@ -66,14 +66,18 @@ class LatentAttention(SelfAttention):
 
     def queries(self, x: States, call: Call) -> Heads:
         q = split_heads(self.query(x), self.head_features + self.rotary_features)
-        for_c, for_r = jnp.split(q * q.shape[-1] ** -0.5, [self.head_features], axis=-1)
-        return jnp.concatenate([for_c, rotate(for_r, call.positions, self.base)], axis=-1)
+        return q * q.shape[-1] ** -0.5
 
     def keys_values(self, x: States, call: Call) -> tuple[Heads, Heads]:
         """One head with the key [c; r]. Its values are empty, since c serves as those too."""
         c, r = jnp.split(self.down(x)[:, None], [self.rank], axis=-1)
-        keys = jnp.concatenate([self.norm(c), rotate(r, call.positions, self.base)], axis=-1)
+        keys = jnp.concatenate([self.norm(c), r], axis=-1)
         return keys, keys[..., :0]
+
+    def rotated(self, x: Heads, positions: Positions) -> Heads:
+        """Only r, and the part of a query that meets r, is rotated."""
+        fixed, r = jnp.split(x, [x.shape[-1] - self.rotary_features], axis=-1)
+        return jnp.concatenate([fixed, rotate(r, positions, self.rotary_base)], axis=-1)
 
     def combine(self, attend: Attend, q: Heads, k: Heads, v: Heads) -> tuple[Heads, Weights]:
         c, r = jnp.split(k, [self.rank], axis=-1)

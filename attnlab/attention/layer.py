@@ -116,16 +116,24 @@ class AttentionLayer(nnx.Module):
         """The layer's score function on every pair, without a cap, a bias or a mask."""
         return of_all_heads(self.score, queries, keys)
 
+    def rotated(self, x: Heads, positions: Positions) -> Heads:
+        """Applies rotary positions to queries or keys. Override it to rotate only a part."""
+        return rotate(x, positions, self.rotary_base)
+
     def _placed_queries(self, queries: Heads, positions: Positions) -> Heads:
-        queries = self.query_norm(queries) if self.query_norm else queries
-        return rotate(queries, positions, self.rotary_base)
+        return self.rotated(self.query_norm(queries) if self.query_norm else queries, positions)
 
     def _placed_keys(self, keys: Heads, positions: Positions) -> Heads:
-        keys = self.key_norm(keys) if self.key_norm else keys
+        return self._rotated_and_prepared(self._normed_keys(keys), positions)
+
+    def _normed_keys(self, keys: Heads) -> Heads:
+        return self.key_norm(keys) if self.key_norm else keys
+
+    def _rotated_and_prepared(self, keys: Heads, positions: Positions) -> Heads:
         prepare = partial(per_head, self.score, type(self.score).prepare)
         if self.rotate_first:
-            return prepare(rotate(keys, positions, self.rotary_base))
-        return rotate(prepare(keys), positions, self.rotary_base)
+            return prepare(self.rotated(keys, positions))
+        return self.rotated(prepare(keys), positions)
 
     def _core(self, **of_this_call: Any) -> AttentionCore:
         return AttentionCore(

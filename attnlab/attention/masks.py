@@ -21,13 +21,17 @@ class Visibility:
     """Which keys each query may see, as a rule. A fast path reads it without building the mask."""
 
     query_positions: Int[Array, "#batch query"]
-    key_positions: Int[Array, "#batch key"]
+    # With a head axis if the key-value heads of a bounded cache hold different tokens.
+    key_positions: Int[Array, "#batch key"] | Int[Array, "batch key_heads key"]
     query_segments: Int[Array, "#batch query"]  # a query sees its own segment, and 0 is padding
     key_segments: Int[Array, "#batch key"]
     allowed: Bool[Array, "#batch #query #key"] | None = None  # any further mask
     causal: bool = _static(False)
     window: int = _static(0)  # keys at this distance or more are hidden; 0: none are
     in_order: bool = _static(False)  # query i and key i are both at position i
+    # The keys are those that a ring or a bounded cache still holds: they come in any order, and
+    # their positions may have gaps.
+    shuffled: bool = _static(False)
     packed: bool = _static(True)  # False promises one sequence a row, and then its padding
 
     @classmethod
@@ -36,7 +40,16 @@ class Visibility:
         slots = jnp.arange(segments.shape[1])[None]
         return cls(slots, slots, segments, segments, in_order=True, **rules)
 
+    @property
+    def differs_by_head(self) -> bool:
+        return self.key_positions.ndim == 3
+
     def distance(self) -> Int[Array, "#batch query key"]:
+        if self.differs_by_head:
+            raise ValueError(
+                "Under this eviction policy each head holds other tokens, so the heads share no "
+                "distances. Read them in score_mod, or choose recent, streaming or tova."
+            )
         return distances(self.query_positions, self.key_positions)
 
     def mask(self) -> Bool[Array, "#batch query key"]:

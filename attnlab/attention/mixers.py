@@ -13,7 +13,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from attnlab.attention.cache import AttentionCache, AttentionMemory, BoundedCache, KeyValueCache
+from attnlab.attention.bounded_cache import BoundedCache
+from attnlab.attention.cache import AttentionCache, AttentionMemory, KeyValueCache
 from attnlab.attention.call import Call
 from attnlab.attention.core import PositionBias, Weights
 from attnlab.attention.dropout import DropoutKey
@@ -22,7 +23,7 @@ from attnlab.attention.heads import Extras, Heads
 from attnlab.attention.layer import AttentionLayer, States
 from attnlab.attention.masks import Visibility
 from attnlab.attention.registry import Registry, setting
-from attnlab.attention.rotary import Base
+from attnlab.attention.rotary import Base, rotation_refused
 from attnlab.attention.spec import AttentionSpec
 
 Tokens = Int[Array, "batch length"]
@@ -216,33 +217,66 @@ class SelfAttention(AttentionLayer, Mixer):
 
         The extras that are set by now are cached with them. Later ones are only the queries'.
         """
+        if self._renumbers(call):
+            return self._renumbered_memory(x, call)
+        new = self._new_tokens(x, call)
+        new = new._replace(keys=self._placed_keys(new.keys, call.positions))
+        return new if call.state is None else self._through_cache(new, call, call.state)
+
+    def _new_tokens(self, x: States, call: Call) -> AttentionMemory:
         keys, values = (y.astype(x.dtype) for y in self.keys_values(x, call))
         rules = {"causal": self.causal, "window": self.window, "packed": call.packed}
-        new = AttentionMemory(
-            self._placed_keys(keys, call.positions),
-            values,
-            call._checked_extras(),
-            Visibility.within(call.segments, **rules),
-        )
-        if call.state is None:
-            return new
-        is_bounded = 0 < self._budget < call.capacity
-        cache = call.state.get("cache") or (
-            BoundedCache.like(new, self._budget)
-            if is_bounded
-            else AttentionCache.like(new, call.capacity)
-        )
-        policy = [self._eviction] if isinstance(cache, BoundedCache) else []
-        memory, call.state["cache"] = cache.extend(new, call.positions, *policy)
+        visibility = Visibility.within(call.segments, **rules)
+        return AttentionMemory(keys, values, call._checked_extras(), visibility)
+
+    def _through_cache(
+        self, new: AttentionMemory, call: Call, state: dict[str, object]
+    ) -> AttentionMemory:
+        """Adds the new tokens to the cache in `state`, and returns what they attend to."""
+        cache = state.get("cache")
+        if cache is None and 0 < self._budget < call.capacity:
+            cache = BoundedCache.like(new, self._budget, self._eviction, call.queries.shape[1])
+        if isinstance(cache, BoundedCache):
+            memory, state["cache"] = cache.extend(new, call.positions, self._eviction)
+            return memory
+        if not isinstance(cache, AttentionCache):
+            cache = AttentionCache.like(new, call.capacity)
+        memory, state["cache"] = cache.extend(new, call.positions)
         return memory
+
+    def _renumbers(self, call: Call) -> bool:
+        """Whether this call numbers tokens by their place in the cache, as StreamingLLM does."""
+        return call.state is not None and self._budget > 0 and self._eviction.renumbers
+
+    def _renumbered_memory(self, x: States, call: Call) -> AttentionMemory:
+        """A key's place changes as others leave, so keys are cached first and rotated after."""
+        assert call.state is not None
+        with rotation_refused(
+            f"{type(self).__name__} rotates its keys in keys_values, so this eviction policy "
+            f"cannot renumber them. Override `rotated` instead, or choose another eviction."
+        ):
+            new = self._new_tokens(x, call)
+        new = new._replace(keys=self._normed_keys(new.keys))
+        memory = self._through_cache(new, call, call.state)
+        evicted_count = jnp.maximum(call.positions[:, :1] - (self._budget - 1), 0)
+
+        def at_places(key_positions: Int[Array, "#batch key"]) -> Heads:
+            return self._rotated_and_prepared(memory.keys, key_positions - evicted_count)
+
+        key_positions = memory.visibility.key_positions
+        if not memory.visibility.differs_by_head:
+            return memory._replace(keys=at_places(key_positions))
+        heads = jnp.arange(memory.keys.shape[1])
+        return memory._replace(keys=jax.vmap(at_places, 1, 1)(key_positions)[:, heads, heads])
 
     def score_mod(
         self, scores: Weights, q: Extras, k: Extras, distance: Int[Array, "1 query key"]
     ) -> Weights:
         """Changes the scores, after any cap and position bias. A score of -inf hides its key.
 
-        It may be given any block of queries and keys, so each result must depend on its own pair
-        alone. No fused kernel runs if it is overridden.
+        If each result depends on its own query and key alone, long rows are computed in blocks.
+        If it reads a whole row, it gets whole rows with the keys in order, hidden ones included.
+        No fused kernel runs if it is overridden.
 
         Args:
             scores: float32.
@@ -276,7 +310,7 @@ class SelfAttention(AttentionLayer, Mixer):
             core = self._core(
                 position_bias=context.position_bias,
                 dropout_key=jax.random.fold_in(key, number) if number and key is not None else key,
-                score_mod=self.score_mod if modifies else None,
+                score_mod=jax.tree_util.Partial(type(self).score_mod, self) if modifies else None,
                 query_extras=call._checked_extras() if modifies else {},
                 key_extras=memory.extras if modifies else {},
             )
@@ -289,7 +323,10 @@ class SelfAttention(AttentionLayer, Mixer):
 
     def _read(self, x: States, call: Call) -> AttentionMemory:
         """The steps that get `call`, and so decide what the state holds."""
-        call.queries = self._placed_queries(self.queries(x, call).astype(x.dtype), call.positions)
+        positions = call.positions
+        if self._renumbers(call):  # the query has the last place in the cache
+            positions = jnp.minimum(positions, self._budget - 1)
+        call.queries = self._placed_queries(self.queries(x, call).astype(x.dtype), positions)
         return self.memory(x, call)
 
 

@@ -1,6 +1,9 @@
 """Rotary positions (Su et al., 2021)."""
 
+import contextlib
+import contextvars
 import dataclasses
+from collections.abc import Iterator
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,6 +42,18 @@ class ScaledBase:
 
 Base = float | ScaledBase
 
+_refusal: contextvars.ContextVar[str] = contextvars.ContextVar("refusal", default="")
+
+
+@contextlib.contextmanager
+def rotation_refused(message: str) -> Iterator[None]:
+    """Inside this block, `rotate` raises a ValueError with the message."""
+    token = _refusal.set(message)
+    try:
+        yield
+    finally:
+        _refusal.reset(token)
+
 
 def position_angles(
     positions: Int[Array, "*shape"], pairs: int, base: Base = 10000.0
@@ -60,6 +75,8 @@ def rotate(
     """
     if base is None:
         return inputs
+    if message := _refusal.get():
+        raise ValueError(message)
     angles = position_angles(positions, inputs.shape[-1] // 2, base)[:, None]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     if isinstance(base, ScaledBase):

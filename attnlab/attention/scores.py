@@ -6,7 +6,6 @@ from typing import Annotated, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -75,25 +74,6 @@ def of_all_heads(
     """There may be fewer heads of keys than of queries."""
     scores = per_head(stacked, type(stacked).__call__, grouped(queries, keys.shape[1]), keys)
     return scores.reshape(*queries.shape[:3], -1)
-
-
-def is_pairwise(stacked: Score, query_features: int, key_features: int) -> bool:
-    """Whether a score depends on its own query and key alone, as blockwise attention needs.
-
-    A user's score is tried on a block and on the whole. Its parameters are drawn at random, since
-    one that starts at zero could hide a dependence.
-    """
-    if type(stacked) in SCORES.built_in().values():
-        return True
-    draw = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    with jax.ensure_compile_time_eval(), jax.default_matmul_precision("highest"):
-        score = jax.tree.map(lambda x: jnp.asarray(0.3 * draw(x.shape[1:])), stacked)
-        queries, keys = (
-            jnp.asarray(draw((90, query_features))),
-            jnp.asarray(draw((90, key_features))),
-        )
-        whole, block = score(queries[None], keys[None]), score(queries[None, 50:], keys[None, 7:40])
-        return np.allclose(block, whole[:, 50:, 7:40], rtol=1e-3, atol=1e-3)
 
 
 def _dot(queries: Queries, keys: Keys) -> Scores:

@@ -26,14 +26,18 @@ class BlockSparse(SelfAttention):
     def memory(self, x, call):
         call.extras["block"] = own = call.positions[:, None, :, None] // self.size
         memory = super().memory(x, call)
-        blocks = jnp.arange(memory.keys.shape[2] // self.size + 1)
-        members = jnp.float32(memory.extras["block"] == blocks)  # (batch, 1, key, block)
+        key_blocks = memory.extras["block"]
+        blocks = jnp.arange(memory.keys.shape[2] // self.size + 1)[None, None, None]
+        if memory.visibility.shuffled:  # a cache that evicts may hold keys of any block
+            blocks = jnp.sort(key_blocks.mT)
+            blocks = jnp.where(jnp.diff(blocks, prepend=-1) > 0, blocks, -1)  # each block once
+        members = jnp.float32(key_blocks == blocks)  # (batch, heads, key, block)
         seen, scores = memory.visibility.mask()[:, None], self.scores(call.queries, memory.keys)
         with in_float32():
             sums, counts = (scores * seen) @ members, jnp.float32(seen) @ members
         means = jnp.where((counts > 0) & (blocks != own), sums / counts, -jnp.inf)
-        best = jax.lax.top_k(jax.lax.stop_gradient(means), min(self.top_k, len(blocks)))[1]
-        call.extras["best"] = best
+        best = jax.lax.top_k(jax.lax.stop_gradient(means), min(self.top_k, blocks.shape[-1]))[1]
+        call.extras["best"] = jnp.take_along_axis(blocks, best, axis=-1)
         return memory
 
     def score_mod(self, scores, q, k, distance):

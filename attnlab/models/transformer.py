@@ -21,10 +21,11 @@ from attnlab.attention import (
     SelfAttention,
     in_float32,
 )
-from attnlab.attention.cache import BoundedCache
+from attnlab.attention.bounded_cache import BoundedCache
 from attnlab.attention.core import PositionBias
 from attnlab.attention.dropout import DropoutKey, dropout, split_key
 from attnlab.attention.gated_linear import short_convolution
+from attnlab.attention.heads import weighted_sum
 from attnlab.attention.initialisers import normal
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.attention.masks import Visibility
@@ -368,7 +369,8 @@ class Stack(nnx.Module):
                 mixers, decoded.carry, decoded.self_weights, strict=True
             ):
                 for cache in _bounded_caches(state):
-                    places = jax.nn.one_hot(cache.positions + (index - position)[:, None], length)
+                    start = (index - position)[:, None, None]
+                    places = jax.nn.one_hot(start + cache.positions, length)
                 attends = (
                     isinstance(mixer, SelfAttention) and by_slot is not None and places is not None
                 )
@@ -385,8 +387,11 @@ class Stack(nnx.Module):
 
 
 @in_float32()
-def _spread(weights: Any, places: Any) -> Float[Array, "batch heads 1 length"]:
-    return weights @ places[:, None]
+def _spread(
+    weights: Float[Array, "batch heads 1 slot"], places: Float[Array, "batch groups slot length"]
+) -> Float[Array, "batch heads 1 length"]:
+    """Moves each weight from its key's slot in the cache to that key's place in the row."""
+    return weighted_sum(weights, places)
 
 
 def _bounded_caches(state: Any) -> list[BoundedCache]:

@@ -115,6 +115,55 @@ def test_blockwise_outputs_and_gradients_equal_the_plain_path():
         np.testing.assert_allclose(ours, plain, atol=1e-4, rtol=1e-4, equal_nan=False)
 
 
+class Contextual(SelfAttention):
+    """As in CoPE, a key's position is a sum of gates from that key to the query."""
+
+    def __init__(self, features, spec, *, rngs):
+        super().__init__(features, spec, rngs=rngs)
+        self.slope = nnx.Param(jnp.zeros(()))  # so a new layer does not show that it reads rows
+
+    def score_mod(self, scores, q, k, distance):
+        gates = jax.nn.sigmoid(scores) * (distance <= 0)
+        return scores - self.slope[...] * jax.lax.cumsum(gates, scores.ndim - 1, reverse=True)
+
+
+class BestOfTheFarKeys(Contextual):
+    """Keys within 25 positions always count, and of the others only the best three."""
+
+    def score_mod(self, scores, q, k, distance):
+        is_far = distance < -25
+        third_best = jnp.sort(jnp.where(is_far, scores, -jnp.inf), axis=-1)[..., -3, None]
+        return jnp.where(is_far & (scores < third_best), -jnp.inf, scores)
+
+
+@pytest.mark.parametrize("cls", [Contextual, BestOfTheFarKeys])
+def test_a_score_mod_that_reads_whole_rows_is_right_on_long_rows(cls):
+    x = np.concatenate([X[:1], X[1:2]], axis=1)
+    fast, plain = (_made(cls, fused=is_fused) for is_fused in (True, False))
+    with blocks_of(8), paths_taken() as paths:
+        fast(x)
+    assert paths == {"plain, because the score depends on more than its own query and key"}
+    fast.slope[...] = plain.slope[...] = 1.0
+    with blocks_of(8):
+        np.testing.assert_allclose(fast(x), plain(x), atol=1e-5)
+
+
+def test_a_score_mod_gets_the_keys_of_a_ring_cache_in_order():
+    mixer, x = _made(type("Windowed", (Contextual,), {"window": 5})), X[:1, :14]
+    mixer.slope[...] = 1.0
+
+    @jax.jit
+    def step(*inputs):
+        mixed = mixer.mix(*inputs, MixerContext())
+        return mixed.output, mixed.state
+
+    state, outputs = mixer.initial_state(1, 14, jnp.float32), []
+    for at in range(14):
+        output, state = step(x[:, at, None], np.ones((1, 1), int), np.full((1, 1), at), state)
+        outputs.append(output)
+    np.testing.assert_allclose(np.concatenate(outputs, axis=1), mixer(x), atol=1e-5)
+
+
 def test_each_call_of_attend_drops_other_weights():
     class Twice(SelfAttention):
         def combine(self, attend, q, k, v):
