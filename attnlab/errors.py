@@ -1,6 +1,7 @@
 """The exceptions that end a command with one message and no traceback."""
 
 import difflib
+import textwrap
 import traceback
 from collections.abc import Iterable
 
@@ -17,7 +18,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 def first_line(error: Exception) -> str:
     """A library's error, short enough to stand inside a message of ours."""
-    return str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
+    line = str(error).strip().partition("\n")[0].rstrip(".")
+    return textwrap.shorten(line, 400, placeholder=" ...") or type(error).__name__
 
 
 class Interrupted(KeyboardInterrupt):

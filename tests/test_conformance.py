@@ -191,8 +191,10 @@ class LeaksAboveTheFirstLayer(SelfAttention):
 
 
 class NotPairwise(SelfAttention):
+    """Only in blocks as small as the check's, so that the trial on random inputs misses it."""
+
     def score_mod(self, scores, q, k, distance):
-        return scores + 0.1 * jnp.arange(scores.shape[-1])
+        return scores + 0.1 * jnp.arange(scores.shape[-1]) * (scores.shape[-1] == 8)
 
 
 class LogsFromInside(SelfAttention):
@@ -287,6 +289,14 @@ def test_a_mixer_on_the_bare_interface_conforms_and_is_told_what_was_skipped(own
     assert outcomes.pop("blocks_equal_the_plain_path").startswith("skipped: no block ran")
     assert set(outcomes.values()) == {"passed"}
     assert "never calls context.position_bias" in _case(cases, "alibi-can_be_built").run()
+
+
+def test_grouped_heads_are_skipped_for_a_mixer_that_ignores_them(own_registries):
+    run_plugin(ROOT / "tests/fixtures/smeared_from_nothing.py")
+    check = "grouped-packed_equals_unpacked"
+    outcome = _case(conformance.cases("smeared"), check).run()
+    assert outcome == "skipped: the mixer ignores model.attention.key_value_heads"
+    assert _case(conformance.cases("value_residual"), check).run() == "passed"
 
 
 def test_an_unknown_name_is_refused():

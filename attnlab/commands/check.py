@@ -7,7 +7,7 @@ from absl import flags
 from attnlab.commands import cluster
 from attnlab.commands.train import chosen_config
 from attnlab.commands.train import settings_help as settings_help
-from attnlab.errors import UserError, first_line, place_in_plugin
+from attnlab.errors import UserError, place_in_plugin
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -58,8 +58,7 @@ def _check_parts(files: list[str], overrides: dict[str, str]) -> None:
         try:
             outcome = case.run()
         except Exception as error:  # a user's part may raise anything
-            kind = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
-            outcome = f"FAILED: {place_in_plugin(error)}{kind}{first_line(error)}"
+            outcome = f"FAILED: {_described(error)}"
         counts[outcome.partition(":")[0]] += 1
         print(f"  {case.check:<32}{outcome}", flush=True)
     print(f"{counts['passed']} passed, {counts['skipped']} skipped, {counts['FAILED']} failed")
@@ -68,6 +67,15 @@ def _check_parts(files: list[str], overrides: dict[str, str]) -> None:
             f"{counts['FAILED']} of the checks failed. Mend the part before you train it. For a "
             f"traceback, run the cases of attnlab.conformance.cases in Python."
         )
+
+
+def _described(error: Exception) -> str:
+    """The error's whole message, after its place in the plugin. Further lines are indented."""
+    message = str(error).strip().replace("\n", "\n    ")
+    if isinstance(error, UserError):  # such a message names the place itself
+        return message
+    kind = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
+    return f"{place_in_plugin(error)}{kind}{message}"
 
 
 def _parts_in(files: list[str]) -> list[str]:

@@ -20,7 +20,7 @@ from attnlab.attention.masks import Visibility
 from attnlab.batch import Batch, fill_rows, round_up
 from attnlab.config.layers import override
 from attnlab.conformance.checks import stepwise_logits
-from attnlab.data.batching import Batcher, Cursor
+from attnlab.data.batching import Batcher, Cursor, StreamBatcher
 from attnlab.data.token_store import Sequences
 from attnlab.errors import UserError, first_line
 from attnlab.models.build import build_graph
@@ -158,23 +158,33 @@ _SENTENCE = 25  # tokens
 _STEPS = 20
 
 
+def _random_batcher(
+    config: ConfigDict, graph: GraphDefinition, devices: int
+) -> Batcher | StreamBatcher:
+    """Random tokens in the shapes of training: a language model's windows, or short sentences."""
+    train, random = config.train, np.random.default_rng(0)
+    options = {
+        "batch_tokens": train.batch_tokens,
+        "seed": 0,
+        "row_multiple": devices * train.microbatches,
+        "host": hosts.index(),
+        "hosts": hosts.count(),
+    }
+    if config.data.running_text:
+        count = _STEPS * max(train.batch_tokens, config.data.window)
+        tokens = random.integers(1, config.data.vocab_size, count)
+        return StreamBatcher(tokens, window=config.data.window, **options)
+    pairs = 8 * -(-train.batch_tokens // _SENTENCE)
+    side = Sequences.of(random.integers(1, config.data.vocab_size, (pairs, _SENTENCE)).tolist())
+    return Batcher(side, side, packed=graph.takes_packed_rows, **options)
+
+
 def tokens_per_second(config: ConfigDict) -> float:
     """Real target tokens, over all devices of all hosts, without compilation."""
     train, vocab, mesh = config.train, config.data.vocab_size, make_mesh(jax.devices())
     graph = build_graph(config, None, vocab)
     optimizer = build_optimizer(config, graph)
-    pairs = 8 * -(-train.batch_tokens // _SENTENCE)
-    side = Sequences.of(np.random.default_rng(0).integers(1, vocab, (pairs, _SENTENCE)).tolist())
-    batcher = Batcher(
-        side,
-        side,
-        batch_tokens=train.batch_tokens,
-        packed=graph.takes_packed_rows,
-        seed=0,
-        row_multiple=mesh.size * train.microbatches,
-        host=hosts.index(),
-        hosts=hosts.count(),
-    )
+    batcher = _random_batcher(config, graph, mesh.size)
     batches = [batch for batch, _ in itertools.islice(batcher.batches(Cursor()), _STEPS)]
     step, params = (
         configured_step(train, config.seed, graph, optimizer, mesh),

@@ -1,8 +1,11 @@
 """Which small models are built around each part, and which checks each gets."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from attnlab.attention import StatefulScore
 from attnlab.attention.mixers import MIXERS
@@ -150,15 +153,35 @@ def cases_of_model(
     )
     other_way = override(config, {"model.remat": not model.remat})
     subject = Subject(graph, length, lambda: build_graph(other_way, None, VOCAB))
+
+    @functools.cache
+    def ignores_groups() -> bool:
+        """Whether the model is the same as one in which each query head has its own keys."""
+        attention = model.attention
+        if checks is None or attention.key_value_heads in (None, attention.heads):
+            return False
+        settings = {"model.attention.key_value_heads": attention.heads}
+        ungrouped = build_graph(override(config, settings), None, VOCAB)
+        if ungrouped.shapes != graph.shapes:
+            return False
+        batch = subject.unpacked(subject.pairs)
+        other = Subject(ungrouped, length, subject.with_remat)
+        return np.array_equal(other.logits(batch), subject.logits(batch))
+
+    def run(check: Check) -> None:
+        if ignores_groups():
+            raise DoesNotApply("the mixer ignores model.attention.key_value_heads")
+        check(subject)
+
     return [
-        Case(_name(settings), check.__name__, lambda check=check: check(subject))
+        Case(_name(settings), check.__name__, functools.partial(run, check))
         for check in checks or (*EVERY_CHECK, learning_check(graph))
     ]
 
 
 def _is_refusal(error: Exception) -> bool:
     """As opposed to a crash. A part may refuse a partner or an option when it is built."""
-    return isinstance(error, UserError) and not isinstance(error.__cause__, MixerFailure)
+    return isinstance(error, UserError) and not isinstance(error, MixerFailure)
 
 
 def _unbuilt(settings: Mapping[str, Any], error: Exception) -> Case:

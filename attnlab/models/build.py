@@ -18,6 +18,7 @@ from attnlab.config.settings import SETTINGS, Setting
 from attnlab.errors import UserError, place_in_plugin
 from attnlab.models.graph import GraphDefinition
 from attnlab.models.interfaces import DECODERS, ENCODERS, AttentionSpec
+from attnlab.models.mixer_checks import MixerFailure
 from attnlab.models.seq2seq import NO_MEMORY, Seq2Seq
 from attnlab.runtime.compilation_cache import reused
 
@@ -97,6 +98,8 @@ def build_graph(
 
     try:
         graph = GraphDefinition(make, names_in(config.model.without_parameters))
+    except MixerFailure:
+        raise
     except ValueError as error:
         message = f"The settings under `model` cannot work. {place_in_plugin(error)}{error}"
         raise UserError(message) from error

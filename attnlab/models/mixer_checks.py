@@ -8,10 +8,11 @@ from flax import nnx
 from jaxtyping import Array
 
 from attnlab.attention import Mixer, MixerContext, SelfAttention
+from attnlab.errors import UserError, place_in_plugin
 from attnlab.models.transformer import Stack
 
 
-class MixerFailure(ValueError):
+class MixerFailure(UserError):
     """A mixer was built, and then raised a ValueError when it ran."""
 
 
@@ -47,7 +48,8 @@ def _reads_bias(mixer: Mixer, x: Any, position_bias: Any, shared: dict[str, Any]
     try:
         after, calls = _mix.eval_shape(mixer, x, position_bias, shared)
     except ValueError as error:
-        raise MixerFailure(str(error)) from error
+        failure = f"The mixer {type(mixer).__name__} fails when it runs."
+        raise MixerFailure(f"{failure} {place_in_plugin(error)}{error}") from error
     shared.update(after)
     return bool(calls)
 

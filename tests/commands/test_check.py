@@ -1,11 +1,15 @@
 import re
+import types
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
+import attnlab
 from attnlab import conformance
 from attnlab.attention.kernels import blocked, fused
 from attnlab.conformance import accelerator
+from attnlab.training.configuring import configure
 
 SMALL = ["--config.model.features=16", "--config.data.vocab_size=50"]
 SMALL += [f"--config.model.{side}.layers=1" for side in ("encoder", "decoder")]
@@ -29,6 +33,23 @@ def test_it_passes_and_gives_a_speed(cli):
         "fused (cuDNN, without a mask)",
     ]
     assert re.fullmatch(r"transformer in float32 trains on [1-9][\d,]* target tokens/s\.", speed)
+
+
+def test_a_language_model_is_timed_on_whole_windows(monkeypatch):
+    widths = set()
+
+    def noting_step(*arguments):
+        def step(state, batch):
+            widths.add(np.count_nonzero(batch.target.segments == 1, axis=1).min())
+            return state, types.SimpleNamespace(tokens=1)
+
+        return step
+
+    monkeypatch.setattr(accelerator, "configured_step", noting_step)
+    sizes = {"model.features": 16, "model.decoder.layers": 1, "data.window": 96}
+    config = attnlab.load_config("transformer_lm", sizes)
+    assert accelerator.tokens_per_second(configure(config, needs_corpus=False)) > 0
+    assert widths == {96}
 
 
 def test_a_wrong_kernel_and_a_crash_are_found(cli, monkeypatch):
@@ -91,6 +112,29 @@ def test_a_faulty_plugin_fails(cli, plugin, fault, told):
     outcome = cli("check", plugin, f"--config.model.mine.fault={fault}")
     assert "1 of the checks failed" in outcome.refusal
     assert told in outcome.out
+
+
+WRONG_SHAPES = """
+from attnlab.attention import Mixer, linear_attention, register_mixer
+
+
+@register_mixer("mine")
+class Mine(Mixer):
+    def mix(self, x, segments, positions, state, context):
+        return linear_attention(x, x, x, x)
+"""
+
+
+def test_an_error_in_a_mixer_is_shown_whole_and_not_blamed_on_settings(
+    cli, tmp_path, own_registries
+):
+    (tmp_path / "mine.py").write_text(WRONG_SHAPES)
+    failures = re.findall("FAILED: .*", cli("check", f"--plugins={tmp_path / 'mine.py'}").out)
+    assert failures
+    for failure in failures:
+        assert failure.startswith("FAILED: The mixer Mine fails when it runs.")
+        assert failure.count("mine.py, line 8") == 1
+        assert failure.endswith("None, None].")
 
 
 def test_a_file_without_a_part_is_refused(cli, tmp_path):
