@@ -25,7 +25,7 @@ _PACKED_WIDTH, _FEWEST_TO_PACK = 256, 8
 
 class TokenScores(NamedTuple):
     log_probs: np.ndarray
-    likeliest: np.ndarray  # whether each token was the model's first choice
+    likeliest: np.ndarray  # whether each token was the model's first choice, and not <unk>
 
 
 def score(
@@ -47,6 +47,7 @@ def score(
     for places, (tokens, *states) in _in_blocks(run, positions(), ends[-1]):
         found = output_layer.fetch(compiled.score_states, states, tokens)
         log_probs[places], likeliest[places] = (x[: len(places)] for x in found)
+        likeliest[places] &= tokens[: len(places)] != UNKNOWN  # <unk> is never the right word
     return [TokenScores(log_probs[a:b], likeliest[a:b]) for a, b in itertools.pairwise(ends)]
 
 
