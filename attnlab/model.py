@@ -33,7 +33,7 @@ from attnlab.models.seq2seq import Seq2Seq
 from attnlab.runs.checkpoints import save_model
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.devices import warn_of_unused_gpu
-from attnlab.search.options import SearchOptions, search_options
+from attnlab.search.options import SearchOptions, require_new_tokens, search_options
 
 if TYPE_CHECKING:
     from attnlab.reports.heads import Attribution
@@ -153,10 +153,10 @@ class Model:
 
     def evaluate(self, corpus: Location | None = None, **options: Any) -> dict[str, Any]:
         """What `attnlab evaluate --json` prints, by default for the run's test set."""
-        from attnlab.evaluation.evaluate import evaluate, named_examples  # slow to import
+        from attnlab.evaluation.evaluate import evaluate, named_examples, stored_split  # slow
 
-        _, examples = named_examples(str(corpus or ""), self.config, self._workdir)
-        return evaluate(self, examples, self._options(options)).metrics
+        name, examples = named_examples(str(corpus or ""), self.config, self._workdir)
+        return stored_split(name) | evaluate(self, examples, self._options(options)).metrics
 
     def tokenize(self, text: Texts) -> Any:
         """The `ids` and `tokens` that the model reads for a prompt, or for a source.
@@ -206,6 +206,7 @@ class Model:
 
         With `truncate_prompt`, a model reads only the end of a prompt that is too long for it.
         """
+        require_new_tokens(options.get("max_length"))
         found = self.generations(_texts(prompt), self._options(options), 1, truncate_prompt)
         return _like(prompt, [n_best[0].text for n_best in found])
 
@@ -298,6 +299,8 @@ class Model:
     def intervene(self, *, without_heads: Texts = (), patch: Patch | None = None) -> "Model":
         """A changed model, which shares this one's weights and compiled code.
 
+        Where two interventions meet at one site, the later counts. In one call, the ablation does.
+
         Args:
             without_heads: sites whose outputs are set to zero.
             patch: by a site's name, the outputs that replace its own, as `activations` gives them.
@@ -305,12 +308,16 @@ class Model:
                 text of the calls that follow.
         """
         graph, changed = self.only_graph("heads"), copy.copy(self)
-        changed._without = self._without + interventions.site_names(graph, _names(without_heads))
+        removed = interventions.site_names(graph, _names(without_heads))
+        changed._without = self._without + removed
         new = [
             {name: x for key, x in one.items() for name in interventions.site_names(graph, [key])}
             for one in _by_text(patch or {})
         ]
-        patches = [old | own for old, own in _side_by_side([list(self.requests.patches), new])]
+        patches = [
+            interventions.overlaid(earlier, later, removed)
+            for earlier, later in _side_by_side([list(self.requests.patches), new])
+        ]
         changed.requests = dataclasses.replace(self.requests, patches=patches)
         arrays = [interventions.arrays(graph, changed._without, one) for one in patches]
         changed.compiled = self.compiled.under(arrays)

@@ -47,7 +47,7 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
         figures.figure_format(plot := locate(values.plot))
     cluster.join(values)
 
-    from attnlab.evaluation.evaluate import evaluate, named_examples
+    from attnlab.evaluation.evaluate import evaluate, named_examples, stored_split
     from attnlab.evaluation.metrics import format_metrics, format_size
     from attnlab.runtime import hosts
 
@@ -75,8 +75,10 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     if values.plot:
         figures.write_figure(plot, curves.position_figure(scores["loss_by_position"]))
     if values.json:
-        print(json.dumps(scores))
+        print(json.dumps(stored_split(name) | scores))
     else:
         search = f", {options.describe()}" * ("chrf" in scores)
-        print(f"{name}, {format_size(scores)}{search}")
+        steps = scores.get("averaged_steps")
+        averaged = f", with the mean of the checkpoints {steps}" if steps else ""
+        print(f"{name}, {format_size(scores)}{search}{averaged}")
         print(format_metrics(scores, config.train.metric, config.data.lexicon))

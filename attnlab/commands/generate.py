@@ -13,7 +13,7 @@ from attnlab.commands.streams import CHUNK, check_output, path_or_standard, writ
 from attnlab.data.readers.inputs import input_chunks
 from attnlab.errors import UserError
 from attnlab.runs.workdir import json_line
-from attnlab.search.options import SearchOptions
+from attnlab.search.options import SearchOptions, require_new_tokens
 
 if TYPE_CHECKING:
     from attnlab.model import Model
@@ -43,6 +43,7 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
         raise UserError("Give --prompt or --input, not both.")
     source, output = path_or_standard(values.input), path_or_standard(values.output)
     check_output(output, [source] if values.input else [])
+    require_new_tokens(values.max_length)
     shared_flags.chosen_search(values)
     model = shared_flags.load_model(values, overrides)
     options, chunks = shared_flags.chosen_search(values, model.config), iter([[values.prompt]])

@@ -25,7 +25,8 @@ _READING = {
 }
 
 
-def define_model_flags(values: flags.FlagValues, precision: str = "default") -> None:
+def define_model_flags(values: flags.FlagValues, precision: str | None = None) -> None:
+    """Without a `precision`, search is as fast as can be, and all else as exact."""
     flags.DEFINE_multi_string("workdir", None, "The run. Repeat it for an ensemble.", values)
     flags.DEFINE_string("checkpoint", "best", "best, last or a step.", values)
     averaged = "Average this many best or last checkpoints."

@@ -129,6 +129,11 @@ def named_examples(
     raise UserError(f"{workdir} has no {corpus or 'test'} set. Name one: --corpus={example}.")
 
 
+def stored_split(name: str) -> dict[str, str]:
+    """For results: which of the run's own sets was scored, by the name from `named_examples`."""
+    return {"split": name.removesuffix(" set")} if name in ("dev set", "test set") else {}
+
+
 def units_of(data: ConfigDict, references: Sequence[str]) -> Units:
     units = Units(data.target_lang, data.tokenized, data.target_tokenizer == "character")
     return units.for_script(references)
@@ -165,6 +170,9 @@ def evaluate(
             "context": len(by_position),
             "loss_by_position": by_position[: model.requests.window],
         }
+    if any(len(steps) > 1 for steps in model.steps):
+        by_member = [sorted(steps) for steps in model.steps]
+        facts["averaged_steps"] = by_member[0] if len(by_member) == 1 else by_member
     units, scores = units_of(model.config.data, references), dict[str, Any]()
     for name in metrics_for(kind):
         if METRICS[name].reads_outputs and kind == "pairs" and not options:

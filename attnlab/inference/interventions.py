@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from attnlab.batch import Batch, power_of_2
 from attnlab.errors import UserError
@@ -65,6 +66,36 @@ def _no_such_site(graph: GraphDefinition, pattern: str) -> UserError:
         f"and the head, counted from 0, as in decoder:5.1 or decoder:5.*. It has {offer}. A "
         f"plugin's heads count if they pass through attnlab.attention.HeadOutputs."
     )
+
+
+def overlaid(
+    earlier: Mapping[str, ArrayLike], later: Mapping[str, ArrayLike], removed: Iterable[str]
+) -> dict[str, ArrayLike]:
+    """The patches that hold when `later` ones are laid over `earlier`, and sites are `removed`."""
+    patches = {**earlier, **later}
+    for name in earlier.keys() & later.keys():
+        if np.ndim(later[name]) == 2 and np.shape(later[name])[1:] == np.shape(earlier[name])[1:]:
+            patches[name] = _with_gaps_filled(name, later[name], earlier[name])
+    return {name: patches[name] for name in patches.keys() - set(removed)}
+
+
+def _with_gaps_filled(name: str, later: ArrayLike, earlier: ArrayLike) -> ArrayLike:
+    """The later patch, with the earlier one's values where it holds NaN and past its end."""
+    top, bottom = np.asarray(later, np.float32), np.asarray(earlier, np.float32)
+    if len(top) >= len(bottom) and not np.isnan(top).any():
+        return later
+    starts = {getattr(patch, "after_start", None) for patch in (later, earlier)} - {None}
+    if len(starts) > 1:
+        raise UserError(
+            f"One patch for {name} was taken after a start token and the other without one, so "
+            f"their positions differ. Take both with activations, or both with head_outputs."
+        )
+    filled = np.full((max(len(top), len(bottom)), top.shape[1]), np.nan, np.float32)
+    filled[: len(bottom)] = bottom
+    np.copyto(filled[: len(top)], top, where=~np.isnan(top))
+    patch = filled.view(Activations)
+    patch.after_start = next(iter(starts), None)
+    return patch
 
 
 def arrays(

@@ -15,6 +15,7 @@ from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
 from attnlab.models.build import build_graph
 from attnlab.models.graph import GraphDefinition, Params, name_patterns
+from attnlab.runs.checkpoints import require_consecutive
 from attnlab.runs.config import require_effect, resolve, resolve_stored
 from attnlab.runs.migrations import read_config, read_params
 from attnlab.runs.plugins import run_plugin, run_stored_plugins
@@ -88,6 +89,8 @@ def _load(
             "This model's tokenizer tidies its text, so data.paragraphs must stay True."
         )
     steps, params = read_params(workdir, stored, checkpoint, average)
+    if checkpoint != "best":
+        require_consecutive(workdir, steps, config.train)
     own = {name: params[name] for name in graph.shapes}
     return Member(config, vocabulary, graph, own, steps, workdir.plugin_copies() + plugins)
 

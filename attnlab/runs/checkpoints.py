@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from attnlab.batch import round_up
 from attnlab.data.pairs import Pair
 from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
@@ -157,7 +158,7 @@ def load_params(
     """The mean of the `count` best or last checkpoints, or of those that end at a given step.
 
     Also returns their steps. One that is damaged, or that a running trainer deletes meanwhile, is
-    passed over.
+    passed over. An average is refused if one of the `count` best was not kept.
     """
     best = checkpoint == "best"
     skipped: dict[int, DamagedCheckpointError] = {}
@@ -179,14 +180,30 @@ def load_params(
     if damaged := [str(error) for step, error in skipped.items() if step in workdir.steps()]:
         log.warning("%s Using %s instead.", " ".join(damaged), used)
     elif deleted := [step for step in ranked[:count] if step not in (*stored, *skipped)]:
+        if count > 1:
+            raise UserError(
+                f"Cannot average the {count} best checkpoints: {workdir} did not keep "
+                f"{_in_words(deleted)}. Average fewer, or train with train.keep_best={count}."
+            )
         log.warning(
             "Using %s, as %s did not keep %s, which scored better. Training with "
-            "train.keep_best=%d keeps the best.",
-            *(used, workdir, _in_words(deleted), count),
+            "train.keep_best=1 keeps the best.",
+            *(used, workdir, _in_words(deleted)),
         )
     elif count > 1:
         log.info("Using %s.", used)
     return steps, params
+
+
+def require_consecutive(workdir: Workdir, steps: Sequence[int], train: ConfigDict) -> None:
+    """Refuses a mean of the last checkpoints that skips some, to reach older ones kept as best."""
+    every = train.checkpoint_every
+    saved = range(round_up(min(steps), every), max(steps), every)
+    if len(steps) > train.keep and (deleted := set(saved) - set(steps)):
+        raise UserError(
+            f"Cannot average {len(steps)} consecutive checkpoints: {workdir} did not keep step "
+            f"{max(deleted)}. Average fewer, or train with train.keep={len(steps)}."
+        )
 
 
 def _in_words(steps: Sequence[int]) -> str:
@@ -199,7 +216,8 @@ def _choose(
 ) -> list[int]:
     if checkpoint == "best":
         steps = [step for step in ranked if step in stored]
-        steps += [step for step in reversed(stored) if step not in ranked]
+        if not steps:  # no stored checkpoint has a dev score
+            steps = stored[::-1]
     elif checkpoint == "last":
         steps = stored[::-1]
     elif str(checkpoint).isdecimal() and int(checkpoint) in stored:

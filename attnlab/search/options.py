@@ -82,3 +82,9 @@ def search_options(defaults: ConfigDict | None = None, **given: Any) -> SearchOp
     if 0 < values["max_length"] < values["min_length"]:
         raise UserError("min_length is more than max_length. Lower the one or raise the other.")
     return SearchOptions(**values)
+
+
+def require_new_tokens(max_length: int | None) -> None:
+    """In translation a max_length of 0 follows the source's length, but a prompt sets no limit."""
+    if max_length == 0:
+        raise UserError("max_length=0 would write nothing after the prompt. Give 1 or more.")

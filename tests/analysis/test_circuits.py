@@ -1,6 +1,7 @@
 """Activations, patches, the logit lens and attribution."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -28,6 +29,43 @@ def test_the_stream_is_the_sum_of_what_layers_write_and_the_lens_ends_at_the_log
     np.testing.assert_allclose(lens[1], _hybrid().logits(CLEAN), atol=1e-4)
     without = _hybrid().intervene(without_heads="decoder:1.mixer,decoder:1.mlp")
     np.testing.assert_allclose(lens[0], without.logits(CLEAN), atol=1e-4)
+
+
+def _interventions(site):
+    """By name: the arguments of `intervene`, and what the site then gives, NaN where unchanged."""
+    other = np.array(_hybrid().activations(CORRUPT, site)[site])
+    with_gaps = np.where(np.arange(len(other))[:, None] % 2, np.nan, 2 * other)
+    short = np.pad(-other[:4], [(0, len(other) - 4), (0, 0)], constant_values=np.nan)
+    return {
+        "ablation": ({"without_heads": site}, 0 * other),
+        "patch": ({"patch": {site: other}}, other),
+        "patch with gaps": ({"patch": {site: with_gaps}}, with_gaps),
+        "short patch": ({"patch": {site: -other[:4]}}, short),
+        "both in one call": ({"without_heads": site, "patch": {site: other}}, 0 * other),
+    }
+
+
+@pytest.mark.parametrize("site", ["decoder:0.1", "decoder:1.2", "decoder:1.mlp"])
+def test_each_intervention_counts_on_top_of_each_other_one(site):
+    untouched, interventions = _hybrid().activations(CLEAN, site)[site], _interventions(site)
+    for names in itertools.product(interventions, repeat=2):
+        changed, wanted = _hybrid(), untouched
+        for arguments, outputs in map(interventions.get, names):
+            changed, wanted = (
+                changed.intervene(**arguments),
+                np.where(np.isnan(outputs), wanted, outputs),
+            )
+        by_one_patch = _hybrid().intervene(patch={site: wanted})
+        np.testing.assert_allclose(
+            changed.logits(CLEAN), by_one_patch.logits(CLEAN), atol=1e-5, err_msg=str(names)
+        )
+
+
+def test_removing_heads_counts_after_all_heads_are_patched():
+    patched = _hybrid().intervene(patch=_hybrid().activations(CLEAN))
+    first, second = (x.intervene(without_heads="decoder:1.*") for x in (patched, _hybrid()))
+    assert first.score(CLEAN).log_prob == pytest.approx(second.score(CLEAN).log_prob, abs=1e-4)
+    assert first.score(CLEAN).log_prob != pytest.approx(patched.score(CLEAN).log_prob, abs=1e-2)
 
 
 def test_each_text_may_have_its_own_patch():

@@ -1,6 +1,10 @@
+import types
+
+import jax
 import numpy as np
 import pytest
 
+from attnlab.inference import compiled
 from tests.support import LSTM, NO_ATTENTION, TRANSFORMER, model
 
 
@@ -52,3 +56,23 @@ def test_what_is_not_there_is_said(cli, tmp_path, workdir, flag, message):
     )
     assert message in outcome.refusal
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("command", ["inspect", "align", "score", "evaluate"])
+def test_weights_and_scores_get_the_highest_precision_on_an_accelerator(
+    cli, tmp_path, monkeypatch, command
+):
+    precisions, compile_function = {}, compiled.compile_function
+
+    def noting(function, graphs, mesh, dtype, precision, **static):
+        precisions[function] = precision
+        return compile_function(function, graphs, mesh, dtype, "default", **static)
+
+    as_on_a_gpu = types.SimpleNamespace(**vars(jax) | {"default_backend": lambda: "gpu"})
+    monkeypatch.setattr(compiled, "jax", as_on_a_gpu)
+    monkeypatch.setattr(compiled, "compile_function", noting)
+    (pairs := tmp_path / "pairs.tsv").write_text("a b c\tc b a\n")
+    flag = f"--output={tmp_path}/a.npz" if command == "inspect" else f"--corpus={pairs}"
+    assert cli(command, f"--workdir={TRANSFORMER}", flag, stdin="a b c\n").status == 0
+    function = compiled.attend_rows if command in ("inspect", "align") else compiled.state_rows
+    assert precisions[function] == "highest"

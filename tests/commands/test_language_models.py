@@ -28,6 +28,12 @@ def test_generate(cli, workdir):
     assert animals == pytest.approx(dict.fromkeys(["cat", "dog", "cow", "owl"], 0.25), abs=0.1)
 
 
+def test_a_limit_of_no_tokens_is_refused(cli):
+    assert "max_length=0" in cli("generate", f"--workdir={LSTM_TEXT}", "--max_length=0").refusal
+    with pytest.raises(ValueError, match="max_length=0"):
+        model(LSTM_TEXT).generate("a", max_length=0)
+
+
 def test_samples_follow_their_seed():
     one, again, other = (model(LSTM_TEXT).generate("", sample=True, seed=n) for n in (1, 1, 2))
     assert one == again != other

@@ -1,5 +1,6 @@
 """Which checkpoints are used, and what the user is told of it."""
 
+import json
 import logging
 import shutil
 import zlib
@@ -9,10 +10,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
+import attnlab
 from attnlab.errors import UserError
 from attnlab.runs import checkpoints
 from attnlab.runs.checkpoints import History
 from attnlab.runs.workdir import Workdir
+from tests.support import tiny_config, write_reversals
 
 SHAPES = {"w": np.zeros(3, np.float32)}
 
@@ -33,18 +36,25 @@ def _told(caplog):
     return [(r.levelname, r.getMessage()) for r in caplog.records if r.name.startswith("attnlab")]
 
 
-def test_an_average_names_its_steps_and_the_better_ones_that_are_gone(workdir, caplog):
+def test_an_average_is_refused_if_better_checkpoints_are_gone(workdir, caplog):
     assert checkpoints.load_params(workdir, SHAPES)[0] == [2]
     assert checkpoints.load_params(workdir, SHAPES, "last", 2)[1]["w"][0] == 4.5
-    assert checkpoints.load_params(workdir, SHAPES, "best", 3)[1]["w"][0] == pytest.approx(11 / 3)
-    assert _told(caplog) == [
-        ("INFO", "Using the mean of steps 4 and 5."),
-        (
-            "WARNING",
-            f"Using the mean of steps 2, 4 and 5, as {workdir} did not keep steps 1 and 3, which "
-            f"scored better. Training with train.keep_best=3 keeps the best.",
-        ),
-    ]
+    assert _told(caplog) == [("INFO", "Using the mean of steps 4 and 5.")]
+    with pytest.raises(UserError, match=r"did not keep steps 1 and 3.*train\.keep_best=3"):
+        checkpoints.load_params(workdir, SHAPES, "best", 3)
+
+
+def test_an_average_of_the_last_checkpoints_has_no_gap_and_results_name_it(cli, tmp_path):
+    settings = {"train__steps": 8, "train__keep": 2, "train__keep_best": 1}
+    # Without learning, the first evaluation stays the best.
+    corpus, run = write_reversals(tmp_path / "pairs.tsv"), tmp_path / "run"
+    attnlab.train(tiny_config(corpus, train__learning_rate=1e-30, **settings), run)
+    assert Workdir(run).steps() == [2, 6, 8]
+    flags = "evaluate", f"--workdir={run}", "--checkpoint=last"
+    assert "train.keep=3" in cli(*flags, "--average=3").refusal
+    results = json.loads(cli(*flags, "--average=2", "--json").out)
+    assert (results["averaged_steps"], results["split"]) == ([6, 8], "dev")  # it has no test set
+    assert cli(*flags, "--average=2").lines[0].endswith("the checkpoints [6, 8]")
 
 
 @pytest.mark.parametrize("checkpoint", ["best", "last"])
