@@ -149,3 +149,31 @@ def test_a_page_that_would_be_large_keeps_the_largest_weights_and_says_so(show, 
     page = show(_language_model_page(np.tile([0.1, 0.4, 0.2, 0.3], (1, 1, 4, 1)), [*"abcd"]))
     expect(page.locator("#omitted")).to_contain_text("2 largest weights, which are 70.0%")
     assert [_hover(page, 2, key) for key in range(4)] == [0, 0.4, 0, 0.3]
+
+
+def test_a_previous_token_head_points_at_the_previous_token(show):
+    tokens = ["a", "drink", "to", "</s>"]
+    page = show(_language_model_page(np.eye(4, k=-1)[None, None], tokens))
+    assert _hover(page, 3, 2) == 1
+    expect(page.locator("#readout")).to_contain_text("to → drink")
+    for view in ("map", "links"):
+        page.select_option("#view", view)
+        expect(page.locator(".rows .token")).to_have_text(["<s>", *tokens[:-1]])
+        expect(page.locator(".query-axis")).to_contain_text("query")
+        expect(page.locator(".key-axis")).to_contain_text("key")
+
+
+def test_the_menus_name_the_head_that_is_drawn_after_going_back(browser, tmp_path):
+    (tmp_path / "viewer.html").write_text(viewer_page(SENTENCES), encoding="utf-8")
+    (tmp_path / "other.html").write_text("another page")
+    with browser.new_page() as page:
+        page.goto((tmp_path / "viewer.html").as_uri())
+        for menu, value in (("#sentence", "1"), ("#layer", "2"), ("#head", "1")):
+            page.select_option(menu, value)
+        page.goto((tmp_path / "other.html").as_uri())
+        page.go_back()
+        shown_weight = _hover(page, 1, 2)
+        sentence, layer, head = (page.input_value(f"#{x}") for x in ("sentence", "layer", "head"))
+    head = None if head == "mean" else int(head)
+    weights = SENTENCES[int(sentence)].select("cross", int(layer), head)
+    assert shown_weight == pytest.approx(weights[1, 2], abs=6e-4)

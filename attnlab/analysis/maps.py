@@ -23,6 +23,12 @@ if TYPE_CHECKING:
 KINDS = ("cross", "encoder", "decoder")
 PATTERNS = ("previous_token", "duplicate_token", "induction")
 START_LABEL = "<s>"
+# What the rows and the columns of each kind of map stand for.
+AXIS_NAMES = {
+    "cross": ("query: target token being written", "key: source token"),
+    "encoder": ("query: token that attends", "key: token attended to"),
+    "decoder": ("query: token that attends", "key: token attended to"),
+}
 MAX_INSPECTED_TOKENS = 1024  # each head's weights grow with its square
 
 
@@ -61,10 +67,10 @@ def _word_numbers(text: str, ids: Sequence[int], tokenizer: Tokenizer) -> list[i
 class SentenceAttention:
     """`weights[kind]` has the shape (layers, heads, queries, keys), for each kind the model has.
 
-    In "cross" and "decoder", query t is the step that writes target token t. That step has read
-    the tokens before t, so the decoder's keys are the start token and the target less its last.
-    In a decoder-only model, the source's tokens come first on both axes of "decoder". Layers and
-    heads count from 0, and those that give no weights hold zeros.
+    Both axes of "decoder" hold the tokens that the decoder reads: the start token, and the target
+    without its last token. In a decoder-only model, the source's tokens come before those. In
+    "cross", query t is the step that writes target token t. `labels` gives each axis's tokens.
+    Layers and heads count from 0, and those that give no weights hold zeros.
     """
 
     source: Side
@@ -82,12 +88,18 @@ class SentenceAttention:
         return next((kind for kind in KINDS if kind in self.weights), KINDS[0])
 
     def labels(self, kind: str) -> tuple[list[str], list[str]]:
-        """Of the queries, then of the keys."""
-        source, target = self.source.tokens, self.target.tokens
-        keys = [START_LABEL, *target[:-1]] if kind == "decoder" and not self.has_labels else source
-        if kind == "decoder" and self._has_prompt:
-            return source + target, source + keys
-        return source if kind == "encoder" else target, keys
+        """The tokens of the queries and of the keys. In self-attention the two are the same."""
+        if kind == "cross":
+            return self.target.tokens, self.source.tokens
+        tokens = self._tokens_read(kind, self.source.tokens, self.target.tokens)
+        return tokens, tokens
+
+    def _tokens_read(self, kind: str, source: list[str], target: list[str]) -> list[str]:
+        """The token at each position of the encoder or of the decoder."""
+        if kind == "encoder" or self.has_labels:
+            return source
+        prompt = source if self._has_prompt else []
+        return [*prompt, START_LABEL, *target[:-1]]
 
     @property
     def _has_prompt(self) -> bool:
@@ -144,8 +156,7 @@ class SentenceAttention:
         if kind == "cross":
             return {}
         source, target = (list(map(str, x.ids or x.tokens)) for x in (self.source, self.target))
-        in_decoder = source * self._has_prompt + [START_LABEL, *target[:-1]]
-        read = np.array(source if kind == "encoder" or self.has_labels else in_decoder)
+        read = np.array(self._tokens_read(kind, source, target))
         copies = np.tril(read[:, None] == read, -1)
         targets = np.eye(len(read), k=-1, dtype=bool), copies, np.roll(copies, 1, axis=1)
         return {

@@ -7,7 +7,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sentencepiece
@@ -19,6 +19,7 @@ from attnlab.data.readers.text import tidy
 from attnlab.errors import UserError
 
 SPECIAL = ("<pad>", "</s>", "<unk>")
+_LONGEST_SPELLING = 12  # tokens, which may each end one character and begin the next
 
 
 class Tokenizer(abc.ABC):
@@ -88,7 +89,7 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """A label for each token."""
+        """A label for each token. One that holds a part of a character is marked, as in é[1/2]."""
 
     @abc.abstractmethod
     def word_numbers(self, ids: Sequence[int]) -> list[int | None]:
@@ -150,8 +151,12 @@ class SymbolTokenizer(Tokenizer):
         return re.sub(" ?\n ?", "\n", " ".join(symbols))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        each = (self._symbols[index].encode(errors="surrogateescape") for index in ids)
-        return [symbol.decode(errors="backslashreplace") for symbol in each]
+        def spelt_text(run: Sequence[int]) -> str:
+            return self.decode(run) if min(run) >= self.size - self.spare else ""
+
+        symbols = (self._symbols[index].encode(errors="surrogateescape") for index in ids)
+        names = [symbol.decode(errors="backslashreplace") for symbol in symbols]
+        return _labels_by_text(ids, spelt_text, names)
 
     def word_numbers(self, ids: Sequence[int]) -> list[int | None]:
         before = " " if self._kind == "whitespace" else ""
@@ -164,6 +169,27 @@ class SymbolTokenizer(Tokenizer):
 def _as_bytes(content: bytes) -> str:
     """One character for each byte."""
     return content.decode("ascii", "surrogateescape")
+
+
+def _labels_by_text(
+    ids: Sequence[int], text_of: Callable[[Sequence[int]], str], names: Sequence[str]
+) -> list[str]:
+    """Labels each token with its text. Tokens that only spell a text together get numbered parts.
+
+    `text_of` gives "" for tokens that are to keep their `names`, and U+FFFD for a broken character.
+    """
+    labels, start = list(names), 0
+    while start < len(ids):
+        count = 1
+        for end in range(start + 1, min(start + _LONGEST_SPELLING, len(ids)) + 1):
+            if "\ufffd" not in (text := text_of(ids[start:end])):
+                if text:
+                    count = end - start
+                    parts = [f"{text}[{part}/{count}]" for part in range(1, count + 1)]
+                    labels[start:end] = parts if count > 1 else [text]
+                break
+        start += count
+    return labels
 
 
 def number_words(texts: Sequence[str]) -> list[int | None]:
@@ -307,16 +333,11 @@ class SentencePieceTokenizer(Tokenizer):
         return (" " if self.tidies else "").join(filter(None, parts))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """A character that is spelt in bytes labels each of them."""
-        labels, start = [self._piece(index) for index in ids], 0
-        for end, index in enumerate(ids, start=1):
-            if index <= UNKNOWN or not self._processor.is_byte(self._theirs[index]):
-                start = end
-            elif (character := self.decode(ids[start:end])).isprintable() and (
-                "\ufffd" not in character
-            ):
-                labels[start:end], start = [character] * (end - start), end
-        return labels
+        def spelt_text(run: Sequence[int]) -> str:
+            are_bytes = all(i > UNKNOWN and self._processor.is_byte(self._theirs[i]) for i in run)
+            return text if are_bytes and (text := self.decode(run)).isprintable() else ""
+
+        return _labels_by_text(ids, spelt_text, [self._piece(index) for index in ids])
 
     def word_numbers(self, ids: Sequence[int]) -> list[int | None]:
         def text(index: int) -> str:
@@ -399,16 +420,12 @@ class ImportedTokenizer(Tokenizer):
         return self.continuation([self.line_break], ids)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """A character that is spelt in several tokens labels each of them."""
-        labels = [SPECIAL[i] if i <= UNKNOWN else f"<{self._theirs[i]}>" for i in ids]
-        for start, index in enumerate(ids):
-            for end in range(start + 1, start + 5) if index > UNKNOWN else ():
-                text = self._surface(ids[start:end])
-                if text and "\ufffd" not in text:
-                    label = text.replace(" ", _WORD_START).replace("\n", "\\n")
-                    labels[start:end] = [label] * len(ids[start:end])
-                    break
-        return labels
+        def visible_text(run: Sequence[int]) -> str:
+            text = self._surface(run) if min(run) > UNKNOWN else ""
+            return text.replace(" ", _WORD_START).replace("\n", "\\n")
+
+        names = [SPECIAL[i] if i <= UNKNOWN else f"<{self._theirs[i]}>" for i in ids]
+        return _labels_by_text(ids, visible_text, names)
 
     def word_numbers(self, ids: Sequence[int]) -> list[int | None]:
         return number_words([self._surface([index]) for index in ids])

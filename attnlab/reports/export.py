@@ -71,7 +71,7 @@ class Export:
 
 
 def _arrays(sentences: Sequence[SentenceAttention]) -> bytes:
-    """For sentence i, from 0: cross_i, encoder_i, decoder_i, source_tokens_i, target_tokens_i."""
+    """For sentence i, from 0: cross_i, encoder_i, decoder_i, and the tokens along their axes."""
     arrays: dict[str, Any] = {
         "sources": np.array([sentence.source.text for sentence in sentences]),
         "targets": np.array([sentence.target.text for sentence in sentences]),
@@ -79,6 +79,8 @@ def _arrays(sentences: Sequence[SentenceAttention]) -> bytes:
     for index, sentence in enumerate(sentences):
         arrays[f"source_tokens_{index}"] = np.array(sentence.source.tokens)
         arrays[f"target_tokens_{index}"] = np.array(sentence.target.tokens)
+        if "decoder" in sentence.weights:
+            arrays[f"decoder_tokens_{index}"] = np.array(sentence.labels("decoder")[0])
         arrays |= {f"{kind}_{index}": weights for kind, weights in sentence.weights.items()}
     content = io.BytesIO()
     np.savez_compressed(content, **arrays)

@@ -13,7 +13,7 @@ from matplotlib import font_manager, ft2font
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from attnlab.analysis.maps import SentenceAttention
+from attnlab.analysis.maps import AXIS_NAMES, SentenceAttention
 from attnlab.errors import UserError
 from attnlab.runtime.storage import write_atomically
 
@@ -21,11 +21,6 @@ log = logging.getLogger(__name__)
 
 _INCHES_PER_TOKEN = 0.2
 _LARGEST_PANEL = 12  # inches
-_AXIS_NAMES = {
-    "cross": ("target", "source"),
-    "encoder": ("source, attending", "source, attended to"),
-    "decoder": ("target, being written", "target, already read"),
-}
 
 
 def heat_map(
@@ -75,8 +70,12 @@ def _draw(
         title, weights = panels[row][column]
         image = axes.imshow(weights, cmap=colours, vmin=bottom, vmax=top, interpolation="none")
         axes.set_title(title, fontsize=9)
-        _label(axes, "x", keys if row == rows - 1 else [], _AXIS_NAMES[kind][1], fontsize, fonts)
-        _label(axes, "y", queries if column == 0 else [], _AXIS_NAMES[kind][0], fontsize, fonts)
+        _label(axes, "x", keys if row == rows - 1 else [], fontsize, fonts)
+        _label(axes, "y", queries if column == 0 else [], fontsize, fonts)
+    # Each axis is named once, in two lines, since a panel may be smaller than the name.
+    query_name, key_name = (name.replace(": ", ":\n") for name in AXIS_NAMES[kind])
+    grid[rows // 2, 0].set_ylabel(query_name, fontsize=9, color="0.4")
+    grid[-1, columns // 2].set_xlabel(key_name, fontsize=9, color="0.4")
     bar = figure.colorbar(
         image,
         ax=grid,
@@ -89,9 +88,7 @@ def _draw(
     return figure
 
 
-def _label(
-    axes: Axes, side: str, tokens: list[str], name: str, fontsize: float, fonts: list[str]
-) -> None:
+def _label(axes: Axes, side: str, tokens: list[str], fontsize: float, fonts: list[str]) -> None:
     axis = axes.xaxis if side == "x" else axes.yaxis
     labels = ["\u2423" if token == " " else _printable(token) for token in tokens]
     turned = side == "x" and sum(len(label) > 1 for label in labels) > 1
@@ -108,7 +105,6 @@ def _label(
         for text in axis.get_ticklabels():
             text.set_rotation(90 if len(text.get_text()) > 1 else 0)
     axis.set_tick_params(length=0)
-    axis.set_label_text(name if tokens else "", fontsize=9, color="0.4")
 
 
 def _printable(token: str) -> str:

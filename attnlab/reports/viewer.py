@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from attnlab.analysis.maps import SentenceAttention
+from attnlab.analysis.maps import AXIS_NAMES, SentenceAttention
 
 Scores = Mapping[str, Mapping[str, np.ndarray]]  # by kind and name: (layers, heads)
 _MOST_WEIGHTS = 4_500_000  # in a page of 25 MB
@@ -84,6 +84,7 @@ def _data(sentence: SentenceAttention, kept: int, given: Scores) -> dict[str, An
                 "name": kind,
                 "queries": queries,
                 "keys": keys,
+                "axes": AXIS_NAMES[kind],
                 "layer": sentence.default_layer(kind),
                 "heads": weights.shape[1],
                 "scores": {

@@ -6,6 +6,7 @@ from matplotlib import font_manager
 
 from attnlab.analysis.maps import SentenceAttention, Side
 from attnlab.reports.figures import head_grid, heat_map, render
+from tests.support import IMPORTED, TRANSFORMER, TRANSFORMER_TEXT, model
 
 HOSTILE = ["你好", "$x_$", "<script>", "\\frac{", "50%"]
 
@@ -48,3 +49,27 @@ def test_a_missing_font_is_named(monkeypatch, caplog, file_format):
     render(heat_map(_uniform(HOSTILE), "cross"), file_format)
     assert "No installed font has 你 好" in caplog.text
     assert "Noto Sans CJK" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("workdir", "texts", "changed_texts"),
+    [
+        (IMPORTED / "imported_gpt2", ["a b c d"], ["a b h d"]),
+        (TRANSFORMER_TEXT, ["The cat"], ["The cot"]),
+        (TRANSFORMER, ["a b c d", "d c b a"], ["a b c d", "d c h a"]),
+        (IMPORTED / "decoder_only", ["a b c d", "d c b a"], ["a b c d", "d c h a"]),
+    ],
+    ids=["imported", "text", "pairs", "decoder_only"],
+)
+def test_a_row_has_the_label_of_the_token_that_its_query_reads(workdir, texts, changed_texts):
+    """If one token changes, the first row whose weights change is the row with another label."""
+    before, after = (model(workdir).attention(*given) for given in (texts, changed_texts))
+    differences = np.abs(before.weights["decoder"] - after.weights["decoder"])
+    first_changed_row = np.flatnonzero(differences.max(axis=(0, 1, 3)) > 1e-6)[0]
+    labels = []
+    for sentence in (before, after):
+        axes = heat_map(sentence, "decoder").axes[0]
+        assert "query" in axes.get_ylabel() and "key" in axes.get_xlabel()
+        labels.append([label.get_text() for label in axes.get_yticklabels()])
+        assert labels[-1] == [label.get_text() for label in axes.get_xticklabels()]
+    assert np.flatnonzero(np.not_equal(*labels)).tolist() == [first_changed_row]

@@ -1,5 +1,7 @@
 import io
+import json
 import random
+import re
 
 import pytest
 import sentencepiece
@@ -8,9 +10,10 @@ from hypothesis import strategies as st
 
 from attnlab.batch import END, PAD, UNKNOWN
 from attnlab.data.readers.text import tidy
-from attnlab.data.tokenizers import SentencePieceTokenizer, SymbolTokenizer
+from attnlab.data.tokenizers import ImportedTokenizer, SentencePieceTokenizer, SymbolTokenizer
 from attnlab.data.vocabulary import read_sentencepiece, stored_tokenizer
 from attnlab.errors import UserError
+from tests.support import TINY_MODELS
 
 _draw = random.Random(0)
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "</s>", "<pad>", "while", "dogs", "barked"]
@@ -99,3 +102,27 @@ def test_a_language_models_tokenizer_gives_any_text_back(tokenizer, text):
 def test_among_words_a_line_break_is_a_token():
     tokenizer = SymbolTokenizer.train("whitespace", CODE, 100, verbatim=True)
     assert tokenizer.decode(tokenizer.encode_text("if  x:\n\n  return 1")) == "if x:\n\nreturn 1"
+
+
+def _byte_level_tokenizer():
+    """As in GPT-2, a token may be a character's first bytes, or hold bytes of two characters."""
+    described = json.loads((TINY_MODELS / "gpt2/tokenizer.json").read_text())
+    alphabet = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])  # one for each byte
+    merges = [["æ", "Ŀ"], ["±", "ä"]]  # the first two bytes of 東; its last with the first of 京
+    vocab = {token: at for at, token in enumerate(["</s>", *alphabet, *map("".join, merges)])}
+    described["model"] |= {"vocab": vocab, "merges": merges}
+    described |= {"added_tokens": [], "post_processor": None}
+    return ImportedTokenizer(json.dumps(described), 0, 0, len(vocab))
+
+
+@pytest.mark.parametrize("tokenizer", [*VERBATIM[:2], _byte_level_tokenizer()])
+@pytest.mark.parametrize("text", ["東京は雨", "雨雨x🙂é"])
+def test_a_part_of_a_character_is_labelled_as_a_part(tokenizer, text):
+    """The labels spell the text once, if the parts 1 to n of n count as one."""
+    labels, spelt = tokenizer.pieces(tokenizer.encode_text(text)), ""
+    while labels:
+        part = re.fullmatch(r"(.+)\[1/(\d+)\]", labels[0])
+        whole, count = (part[1], int(part[2])) if part else (labels[0], 1)
+        assert count == 1 or labels[:count] == [f"{whole}[{n + 1}/{count}]" for n in range(count)]
+        labels, spelt = labels[count:], spelt + whole
+    assert spelt == text

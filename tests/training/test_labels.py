@@ -63,7 +63,7 @@ def test_a_label_is_never_read_and_no_later_token(tmp_path, mixer):
     np.testing.assert_allclose(changed[:2], logits[:2], atol=1e-6)
     assert np.abs(changed[2] - logits[2]).max() > 1e-4
     queries, keys = model.attention("1 0 1", "odd odd even").labels("decoder")
-    assert (queries[:3], keys[:3]) == (["odd", "odd", "even"], ["1", "0", "1"])
+    assert (queries[:3], keys[:3]) == (["1", "0", "1"], ["1", "0", "1"])
     assert len(model.heads()) == 4
 
 

@@ -22,6 +22,11 @@ function tokenList(className, tokens) {
   return element("div", className, tokens.map((token) => element("div", "token", [shown(token)])));
 }
 
+function axisNames(kind) {
+  const [queries, keys] = kind.axes;
+  return [element("div", "axis query-axis", [queries]), element("div", "axis key-axis", [keys])];
+}
+
 // Keeps the choice if it is still on offer.
 function offer(select, choices, fallback) {
   const before = select.value;
@@ -107,8 +112,9 @@ function heatMap(kind, weights) {
     $("tip").hidden = false;
   };
   canvas.onpointerleave = () => { $("tip").hidden = true; };
-  $("readout").textContent = "Each row is a token, and shows what it attends to. Point at a cell for its weight.";
-  return element("div", "map", [element("div", ""), columns, rows, canvas]);
+  $("readout").textContent = "Each row shows what one query attends to. Point at a cell for its weight.";
+  const [queryAxis, keyAxis] = axisNames(kind);
+  return element("div", "map", [keyAxis, queryAxis, columns, rows, canvas]);
 }
 
 function linkedWords(kind, weights) {
@@ -144,7 +150,7 @@ function linkedWords(kind, weights) {
   }
   draw(links);
   $("readout").textContent = "Tokens on the left attend to those on the right. Point at one for its strongest links.";
-  return element("div", "links", [left, svg, right]);
+  return element("div", "links", [...axisNames(kind), left, svg, right]);
 }
 
 // In the model's order, or from the highest of a score down.
