@@ -51,7 +51,7 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     run_steps_in_turn()
     cluster.join(values)
 
-    from attnlab.evaluation.metrics import format_metrics, format_size
+    from attnlab.evaluation.metrics import format_metrics, format_score, format_size, label_of
     from attnlab.runs.workdir import Workdir
     from attnlab.runtime import hosts
     from attnlab.training.run import complete_run
@@ -63,4 +63,9 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
         return
     print(f"{results['split']} set, {format_size(results)}, step {results['best_step']}")
     lexicon = Workdir(workdir).stored_config()["data"]["lexicon"]
-    print(format_metrics(results, results["metric"], lexicon))
+    print(format_metrics(results, metric := results["metric"], lexicon))
+    if "parent_on_dev" in results:
+        parent, best = (format_score(metric, results[f"{x}_on_dev"]) for x in ("parent", "best"))
+        print(
+            f"dev {label_of(metric)}: {parent} for the parent, {best} at step {results['best_step']}"
+        )

@@ -1,6 +1,7 @@
 """A model split into its structure and its parameters, for use under plain JAX transforms."""
 
 import fnmatch
+import math
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -25,6 +26,7 @@ from attnlab.models.transformer import Stack, StreamSite
 # them under these names, so renaming a module's attribute changes the workdir format.
 Params = dict[str, jax.Array]
 Modules = dict[Any, Any]  # by their paths
+_BY_TARGET_TOKEN = "target_table", "output_table", "output_bias"
 
 
 class Site(NamedTuple):
@@ -66,8 +68,26 @@ def _name(path: tuple[object, ...]) -> str:
 
 
 def name_patterns(names: Iterable[str]) -> str:
-    """Parameters' names for a message, with * for a layer's number."""
-    return ", ".join(sorted({re.sub(r"\.\d+\.", ".*.", name) for name in names}))
+    """Parameters' names for a message. Those of several layers are joined: layers.{0-3,7}.bias."""
+    layers_of: dict[tuple[str, str], set[int]] = {}
+    patterns = set()
+    for name in names:
+        if parts := re.fullmatch(r"(.*?\.)(\d+)(\..*)", name):
+            layers_of.setdefault((parts[1], parts[3]), set()).add(int(parts[2]))
+        else:
+            patterns.add(name)
+    patterns |= {before + _ranges(layers) + after for (before, after), layers in layers_of.items()}
+    return ", ".join(sorted(patterns))
+
+
+def _ranges(numbers: set[int]) -> str:
+    firsts = sorted(number for number in numbers if number - 1 not in numbers)
+    lasts = sorted(number for number in numbers if number + 1 not in numbers)
+    text = ",".join(
+        str(first) if first == last else f"{first}-{last}"
+        for first, last in zip(firsts, lasts, strict=True)
+    )
+    return text if len(numbers) == 1 else f"{{{text}}}"
 
 
 def _is_matrix(name: str, shape: tuple[int, ...]) -> bool:
@@ -108,6 +128,7 @@ class GraphDefinition:
         self.carries_state: bool = abstract.decoder.carries_state
         self.has_encoder = abstract.encoder is not None
         self.labels = abstract.labels
+        self._hidden_token_count = len(abstract.hidden_tokens)
         self.reads_source_first = not (self.has_encoder or self.labels)  # and then the target
         self.sites = _sites(modules)
         homes = {type(module).__module__.split(".")[0] for module in modules.values()}
@@ -161,7 +182,16 @@ class GraphDefinition:
 
     @property
     def parameter_count(self) -> int:
-        return sum(shape.size for shape in self.shapes.values())
+        return self.count_parameters(self.shapes)
+
+    def count_parameters(self, names: Iterable[str]) -> int:
+        """The numbers in these parameters, without the rows of hidden tokens, which are unused."""
+        count = 0
+        for name in names:
+            array = self.shapes[name]
+            unused_rows = self._hidden_token_count if name in _BY_TARGET_TOKEN else 0
+            count += array.size - unused_rows * math.prod(array.shape[1:])
+        return count
 
     def initialise(self, seed: int) -> Params:
         state = nnx.state(self._make(nnx.Rngs(seed)))

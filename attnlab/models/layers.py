@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from attnlab.attention.dropout import DropoutKey, dropout
 from attnlab.attention.kernels.matmul import Linear
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -41,9 +42,11 @@ class FeedForward(nnx.Module):
         self.gate = Linear(features, hidden, use_bias=bias, rngs=rngs) if gated else None
         self.contract = Linear(hidden, features, use_bias=bias, rngs=rngs)
 
-    def __call__(self, inputs: Array) -> Array:
+    def __call__(self, inputs: Array, rate: float = 0.0, dropout_key: DropoutKey = None) -> Array:
+        """`rate` is that of dropout on the hidden units."""
         hidden = ACTIVATIONS[self.activation](self.expand(inputs))
-        return self.contract(hidden if self.gate is None else hidden * self.gate(inputs))
+        hidden = hidden if self.gate is None else hidden * self.gate(inputs)
+        return self.contract(dropout(hidden, rate, dropout_key))
 
 
 def mean_of_real(

@@ -61,6 +61,9 @@ class TransformerSettings:
         Literal["relu", "gelu", "exact_gelu", "silu"], "In the feed-forward net. gelu is by tanh."
     ] = "relu"
     gated: Annotated[bool, "A gated feed-forward net, as in GLU and SwiGLU."] = False
+    inner_dropout: Annotated[
+        bool, "model.dropout also acts in the feed-forward net and after the last norm, as in T5."
+    ] = False
     convolution: Annotated[
         int,
         setting(
@@ -199,6 +202,7 @@ class Layer(nnx.Module):
             features, hidden, settings.activation, settings.gated, settings.bias, rngs
         )
         self.feed_forward_residual = Residual(features, rate, settings, rngs)
+        self.inner_rate = rate if settings.inner_dropout else 0.0
         self.to_mixer, self.to_mlp, self.to_stream = map(StreamSite, ("mixer", "mlp", "residual"))
 
     def __call__(
@@ -212,7 +216,7 @@ class Layer(nnx.Module):
         packed: bool,
     ) -> LayerOutput:
         (x, segments, positions), cross_weights = inputs, None
-        keys = split_key(dropout_key, 5)
+        keys = split_key(dropout_key, 6)
         shared = dict(shared)  # remat may call the layer again, with the dict from below
         context = MixerContext(keys[0], position_bias, packed, shared)
         mixed = self.self_attention.mix(
@@ -232,7 +236,7 @@ class Layer(nnx.Module):
             )
             x = self.cross_residual.add(x, update, keys[3])
 
-        update = self.feed_forward(self.feed_forward_residual.before(x))
+        update = self.feed_forward(self.feed_forward_residual.before(x), self.inner_rate, keys[5])
         x = self.feed_forward_residual.add(x, self.to_mlp.of(update, positions), keys[4])
         x = self.to_stream.of(x, positions)
         return LayerOutput(x, mixed.state, mixed.weights, cross_weights, dict(mixed.losses), shared)
@@ -261,7 +265,9 @@ class Stack(nnx.Module):
             )
         kind, causal = settings.positions, memory is not None
         self.features, self.rate, self.remat = features, rate, remat
+        self.inner_rate = rate if settings.inner_dropout else 0.0
         self.packed = True  # a caller that never packs rows says so, for the fused kernel's sake
+        self.always_reports_losses = False  # the mixers' losses. Else only given a dropout key
         self.resize = Resize(input_features, features, rngs=rngs)
         learned = kind == "learned"
         rows, scaled = (settings.max_positions, settings.scale_positions) if learned else (0, False)
@@ -289,7 +295,7 @@ class Stack(nnx.Module):
         dropout_key: DropoutKey = None,
     ) -> Decoded:
         """With the mixers' `states`, it goes on from those, and its carry is the next ones."""
-        input_key, *layer_keys = split_key(dropout_key, 1 + len(self.layers))
+        input_key, *layer_keys, output_key = split_key(dropout_key, 2 + len(self.layers))
         x = self.positions(self.resize(inputs.vectors), inputs.positions)
         if source and source.summary is not None:
             x += source.summary[:, None]
@@ -304,11 +310,10 @@ class Stack(nnx.Module):
         decoded, losses = run(inputs, source, states, layer_keys)
         if states:
             decoded = decoded._replace(carry=(*decoded.carry, *recent))
-        for name, term in losses if dropout_key is not None else ():
+        for name, term in losses:
             self.sow(LossTerm, f"loss_{name}", term)
-        return (
-            decoded._replace(states=self.final_norm(decoded.states)) if self.final_norm else decoded
-        )
+        x = self.final_norm(decoded.states) if self.final_norm else decoded.states
+        return decoded._replace(states=dropout(x, self.inner_rate, output_key))
 
     def initial_states(self, batch: int, capacity: int, dtype: Any) -> tuple[Any, ...]:
         """Each mixer's, and then the convolution's last inputs if there is one."""
@@ -339,7 +344,9 @@ class Stack(nnx.Module):
                 layer, inputs._replace(vectors=x), state, own, self.relative_bias, key, shared
             )
             outputs.append(more)
-            for name, term in losses.items() if key is not None else ():
+            for name, term in (
+                losses.items() if key is not None or self.always_reports_losses else ()
+            ):
                 terms.append((name, _sum_over_real(term, inputs.segments)))
         new_states, self_weights, cross_weights = zip(*outputs, strict=True)
         return Decoded(x, new_states if states else None, self_weights, cross_weights), terms

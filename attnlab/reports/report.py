@@ -1,5 +1,6 @@
 """A run's report, as one page: scores, curves, attention maps, samples and the worst items."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -88,6 +89,12 @@ def write_report(
         search=options.describe() if records[0]["log_prob"] is not None else "teacher forcing",
         time=duration(results["training_seconds"]),
         curves=data_uri(learning_curves(read_metrics(workdir), metric, results["best_step"])),
+        on_dev={
+            name: format_score(metric, results[f"{name}_on_dev"])
+            for name in ("parent", "best")
+            if f"{name}_on_dev" in results
+        },
+        metric_label=label_of(metric),
         by_length=data_uri(_by_length(evaluation, metric, config.data.train)),
         samples=samples,
         worst=sorted(wrong, key=lambda one: sign * one["score"])[:_WORST],
@@ -129,15 +136,22 @@ def _by_length(evaluation: Evaluation, name: str, corpus: str) -> Figure:
 def learning_curves(rows: list[dict[str, Any]], metric: str, best_step: int) -> Figure:
     titles = {"loss": "loss per token", metric: f"dev {label_of(metric)}"}
     titles["learning_rate"] = "learning rate"
-    figure = Figure(figsize=(10.5, 3), layout="constrained")
-    for axes, (name, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+    logged = {name for row in rows if row["split"] == "train" for name in row}
+    for name in sorted(name for name in logged if name.endswith("_loss")):
+        titles[name] = f"auxiliary loss: {name.removesuffix('_loss')}"
+    row_count = math.ceil(len(titles) / 3)
+    figure = Figure(figsize=(10.5, 3 * row_count), layout="constrained")
+    for number, (name, title) in enumerate(titles.items(), start=1):
+        axes = figure.add_subplot(row_count, 3, number)
         for split, style in _STYLES.items():
             points = [(r["step"], r[name]) for r in rows if r["split"] == split and name in r]
             if points:
                 lone = {"marker": "o"} if len(points) == 1 else {}
                 axes.plot(*zip(*points, strict=True), label=split, **style | lone)
+        for score in [r[name] for r in rows if r["split"] == "parent" and name in r][-1:]:
+            axes.axhline(score, color="#2e7d4f", linestyle="--", linewidth=1, label="parent on dev")
         axes.axvline(best_step, color="0.6", linestyle=":", label="best checkpoint")
-        axes.set_title(title, fontsize=11)
+        axes.set_title(title, fontsize=11, parse_math=False)
         axes.set_xlabel("step")
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))

@@ -31,7 +31,9 @@ from attnlab.runtime.process import release_freed_memory
 from attnlab.runtime.profiling import StepTracer
 from attnlab.runtime.progress import Progress, duration
 from attnlab.search.options import search_options
+from attnlab.training.auxiliary_losses import auxiliary_losses, has_auxiliary_losses
 from attnlab.training.optimizer import make_schedule
+from attnlab.training.parent import parent_if_changed
 from attnlab.training.setup import Run
 from attnlab.training.state import fetch_carry, first_state
 from attnlab.training.step import StepMetrics, configured_step, is_brief
@@ -118,6 +120,8 @@ class Trainer:
         )
         self.model = Model(run.config, run.data.vocabulary, Compiled([run.graph], []))
         self.model.compiled.once = is_brief(self._train, run.graph)
+        self._dev = examples_of(run.data.splits["dev"], run.config.data, self._train.dev_items)
+        self._has_auxiliary_losses = has_auxiliary_losses(run.graph)
 
     def finished(self) -> str | None:
         """The setting that ends the run for good, if one does."""
@@ -158,9 +162,9 @@ class Trainer:
             deferred_interrupts() as signals,
             StepTracer(profile, history.step, train.steps) as tracer,
         ):
-            if train.init_from and hosts.gather(is_new)[0]:  # the parent may stay the best
+            if train.init_from and hosts.gather(is_new)[0]:  # step 0 may stay the best
                 with self._meter.untimed():
-                    self._evaluate(metrics, on_schedule=False)
+                    self._evaluate_parent_and_step_0(metrics)
                     self._save(metrics)
             while not reason:
                 tracer.before(history.step, self._state)
@@ -244,18 +248,44 @@ class Trainer:
         losses = ", ".join(f"{name} {x:.3f}" for name, x in values.items() if name.endswith("loss"))
         bar.status(f"{losses}, {speed:,.0f} tokens/s, {duration(left)} left")
 
-    def _evaluate(self, metrics: MetricsLog, on_schedule: bool) -> None:
+    def _evaluate_parent_and_step_0(self, metrics: MetricsLog) -> None:
+        parent = hosts.together(lambda: parent_if_changed(self._run))
+        if parent is None:
+            log.info("Step 0 is the parent.")
+            metrics.write("parent", 0, self._evaluate(metrics, on_schedule=False))
+            return
+        parent.compiled.once = self.model.compiled.once
+        try:
+            scores = self._dev_scores(parent)
+        except UserError as error:  # the dev set is too long for its positions, for example
+            log.warning("The parent cannot be scored on this dev set. %s", error)
+        else:
+            metrics.write("parent", 0, scores)
+            log.info("parent  %s", self._describe(scores))
+        del parent  # frees the devices of its weights
+        log.info("Step 0 has the parent's weights under your model settings, before any training.")
+        self._evaluate(metrics, on_schedule=False)
+
+    def _dev_scores(self, model: Model) -> dict[str, float]:
+        scores = evaluate(model, self._dev, search_options()).metrics
+        return {name: scores[name] for name in ("loss", *METRICS.names()) if name in scores}
+
+    def _describe(self, scores: dict[str, float]) -> str:
+        metric = self._train.metric
+        losses = {name: x for name, x in scores.items() if name.endswith("loss") and name != metric}
+        shown = ", ".join(f"{name} {loss:.3f}" for name, loss in losses.items())
+        return f"dev {shown}, {metric} {format_score(metric, scores[metric])}"
+
+    def _evaluate(self, metrics: MetricsLog, on_schedule: bool) -> dict[str, float]:
         """An evaluation that is not on schedule neither uses up patience nor restores it."""
         history, metric = self.history, self._train.metric
         self.model.compiled.use([fetch(self._state.params)])
-        examples = examples_of(
-            self._run.data.splits["dev"], self._run.config.data, self._train.dev_items
-        )
-        scores = evaluate(self.model, examples, search_options()).metrics
+        scores = self._dev_scores(self.model)
+        if self._has_auxiliary_losses:
+            scores |= auxiliary_losses(self.model, self._dev)
         self.model.compiled.use([])  # frees the devices of that copy
         self._require_finite(scores["loss"])
-        names = ["loss", *(name for name in METRICS.names() if name in scores)]
-        metrics.write("dev", history.step, {name: scores[name] for name in names})
+        metrics.write("dev", history.step, scores)
         cost = -scores[metric] if METRICS[metric].higher_is_better else scores[metric]
         row = {"step": history.step, "cost": cost, "perplexity": scores["perplexity"]}
         history.evaluations.append(row if on_schedule else row | {"extra": True})
@@ -264,10 +294,9 @@ class Trainer:
             improved = history.ranked_steps(extra=False)[0] == history.step
             history.stale_evaluations = 0 if improved else history.stale_evaluations + 1
         log.info(
-            "step %d  dev loss %.3f, %s %s%s",
-            *(history.step, scores["loss"], metric, format_score(metric, scores[metric])),
-            " (best)" if is_best else "",
+            "step %d  %s%s", history.step, self._describe(scores), " (best)" if is_best else ""
         )
+        return scores
 
     def _save(self, metrics: MetricsLog) -> None:
         """All hosts bring their parts together, and wait until the first has written them."""

@@ -67,7 +67,7 @@ def complete_run(
         for line in run.data.summary.lines():
             log.info("%s", line)
         count, shapes = run.graph.parameter_count, run.graph.shapes
-        frozen = sum(shapes[name].size for name in frozen_names(run.config.train.freeze, shapes))
+        frozen = run.graph.count_parameters(frozen_names(run.config.train.freeze, shapes))
         trainable = f", of which {count - frozen:,} are trainable" * bool(
             frozen or run.config.train.init_from
         )
@@ -89,9 +89,15 @@ def complete_run(
             "devices": describe(trainer.mesh),
             "precision": run.config.train.precision,
         }
+        logged = hosts.gather(_logged_scores(workdir, facts["best_step"]))[0]
         if only_trains:
-            dev = {row["step"]: row for row in read_metrics(workdir) if row["split"] == "dev"}
-            return facts | {"dev": dev[facts["best_step"]]}
+            return facts | {"dev": logged["dev"]}
+        if logged.keys() == {"dev", "parent"}:
+            metric = run.config.train.metric
+            facts |= {
+                "parent_on_dev": logged["parent"][metric],
+                "best_on_dev": logged["dev"][metric],
+            }
         results = hosts.gather(workdir.read_results() if workdir.report.exists() else {})[0]
         wanted = {
             "step": trainer.history.step,
@@ -103,6 +109,13 @@ def complete_run(
             results = _finish(run, trainer, facts | wanted)
     log.info("Report: %s", workdir.report)
     return results
+
+
+def _logged_scores(workdir: Workdir, best_step: int) -> dict[str, dict[str, float]]:
+    """The scores on dev of the best step, under "dev", and of the parent, under "parent"."""
+    wanted = ("dev", best_step), ("parent", 0)
+    rows = read_metrics(workdir) if hosts.is_first() else []
+    return {row["split"]: row for row in rows if (row["split"], row["step"]) in wanted}
 
 
 def _require_same_code(run: Run) -> None:

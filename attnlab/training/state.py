@@ -1,6 +1,5 @@
 """The state that training starts from: a checkpoint, another run's weights, or new ones."""
 
-import logging
 from typing import Any
 
 import jax
@@ -10,17 +9,14 @@ from jax.sharding import Mesh, NamedSharding
 
 from attnlab.batch import round_up
 from attnlab.data.batching import stream_count
-from attnlab.models.graph import Params, name_patterns
+from attnlab.models.graph import Params
 from attnlab.runs import checkpoints
 from attnlab.runs.checkpoints import History
-from attnlab.runs.workdir import Workdir
 from attnlab.runtime import hosts
 from attnlab.runtime.devices import BY_ROWS, cpu_options, fetch, join_rows, place, shardings
-from attnlab.training.configuring import parent_params
+from attnlab.training.parent import inherited_params
 from attnlab.training.setup import Run
 from attnlab.training.step import TrainState, state_mesh, state_shapes
-
-log = logging.getLogger(__name__)
 
 
 def first_state(run: Run, mesh: Mesh) -> tuple[History, TrainState]:
@@ -55,52 +51,9 @@ def new_state(
 
 
 def _first_params(run: Run) -> Params:
-    """In fine-tuning, the parent's where name and shape agree. Those of a new part are new."""
-    if not run.config.train.init_from:
-        return run.graph.initialise(run.config.seed)
-    old = parent_params(Workdir(run.config.train.init_from))
-    shapes = run.graph.shapes
-    kept = {name: x for name, x in old.items() if name in shapes and x.shape == shapes[name].shape}
-    if new := shapes.keys() - kept.keys():
-        moved, used = swapped_projections(old, {name: shapes[name] for name in new})
-        if moved:
-            log.info("Made from the parent's projections: %s.", name_patterns(moved))
-        kept, old = kept | moved, {name: x for name, x in old.items() if name not in used}
-    if unused := old.keys() - kept.keys():
-        log.info("The parent's parameters that are not used: %s.", name_patterns(unused))
-    if new := shapes.keys() - kept.keys():
-        log.info("New parameters: %s.", name_patterns(new))
-        return run.graph.initialise(run.config.seed) | kept
-    return kept
-
-
-def swapped_projections(old: Params, wanted: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
-    """Those of `wanted` that another mixer's queries, keys and values give, and the names read.
-
-    A linear mixer holds the three side by side, with a key and a value for every head.
-    """
-    found, used, parts = {}, set(), ["query", "key", "value"]
-    for name, shape in wanted.items():
-        mixer, part, _ = f"..{name}".rsplit(".", 2)
-        mixer = mixer.lstrip(".")
-        apart, joined = [f"{mixer}.{one}.kernel" for one in parts], f"{mixer}.inputs.kernel"
-        if name == joined and old.keys() >= {*apart} and f"{mixer}.norm.scale" in wanted:
-            query, *others = (np.asarray(old[one]) for one in apart)
-            size = wanted[f"{mixer}.norm.scale"].size  # of a head
-            if query.shape[1] * 3 == shape.shape[1] and not others[0].shape[1] % size:
-                group = query.shape[1] // others[0].shape[1]
-                each = (x.reshape(len(x), -1, size).repeat(group, axis=1) for x in others)
-                found[name] = np.hstack([query, *(x.reshape(query.shape) for x in each)])
-                used |= {*apart}
-                if (
-                    taps := wanted.get(f"{mixer}.taps")
-                ) is not None:  # a convolution that changes nothing
-                    found[f"{mixer}.taps"] = np.zeros(taps.shape, np.float32)
-                    found[f"{mixer}.taps"][-1] = 1
-        elif name in apart and joined in old:
-            found[name] = np.split(np.asarray(old[joined]), 3, axis=1)[parts.index(part)]
-            used.add(joined)
-    return {name: x for name, x in found.items() if x.shape == wanted[name].shape}, used
+    if run.config.train.init_from:
+        return inherited_params(run)
+    return run.graph.initialise(run.config.seed)
 
 
 def zero_carry(run: Run) -> list[Any] | None:

@@ -128,7 +128,7 @@ def test_overrides_run_the_weights_under_other_settings(llama):
     narrow = attnlab.load(llama, overrides=window | {"model.decoder.mixers": "window"})
     same = np.isclose(narrow.score(text).token_log_probs, whole, atol=1e-5)
     assert same.tolist() == [True] * 4 + [False] * (len(whole) - 4)
-    with pytest.raises(attnlab.UserError, match=r"layers\.\*\.self_attention\.sink"):
+    with pytest.raises(attnlab.UserError, match=r"layers\.\{0-1\}\.self_attention\.sink"):
         attnlab.load(llama, overrides={"model.attention.sink": True})
     with pytest.raises(attnlab.UserError, match="cannot change for a trained"):
         attnlab.load(llama, overrides={"data.vocab_size": 50})

@@ -1,0 +1,71 @@
+"""The losses that a model's mixers add in training, measured on dev without dropout."""
+
+import collections
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from attnlab.batch import END, START, Batch, fill_rows
+from attnlab.evaluation.evaluate import Example
+from attnlab.inference.compiled import Models
+from attnlab.inference.requests import Request, batch_of, bucket_by_length
+from attnlab.model import Model
+from attnlab.models.graph import GraphDefinition
+from attnlab.models.transformer import Stack
+
+
+def has_auxiliary_losses(graph: GraphDefinition) -> bool:
+    if graph.is_built_in:  # no built-in mixer has one, and tracing a large model takes seconds
+        return False
+    batch, counts = Batch.of(*[fill_rows([], 1, 2)] * 2), jnp.ones((1, 2))
+    return bool(jax.eval_shape(lambda p: _loss_terms([graph.bind(p)], batch, counts), graph.shapes))
+
+
+def auxiliary_losses(model: Model, examples: Sequence[Example]) -> dict[str, float]:
+    """Each loss as `NAME_loss`. As in training, it is a mean over tokens and a sum over layers."""
+    compiled, requests = model.compiled, list(_requests(model, examples))
+    source_count = sum(len(request.source or ()) for request in requests)
+    target_count = sum(len(request.continuation) for request in requests)
+    token_counts = jnp.tile(jnp.array([source_count, target_count]), (compiled.mesh.size, 1))
+    lengths = {index: request.length for index, request in enumerate(requests)}
+    losses: dict[str, float] = collections.defaultdict(float)
+    for bucket in bucket_by_length(lengths, compiled.batch_size, compiled.mesh.size):
+        for indices, batch_size, width in bucket.batches():
+            batch = batch_of([[requests[index]] for index in indices], batch_size, width)
+            for name, by_device in compiled.fetch(_loss_terms, batch, token_counts).items():
+                losses[f"{name}_loss"] += float(by_device.sum())
+    return dict(losses)
+
+
+def _requests(model: Model, examples: Sequence[Example]) -> Iterator[Request]:
+    """The examples as training would read them: pairs whole, and a text one window at a time."""
+    source, target = model.vocabulary.source, model.vocabulary.target
+    if not model.config.data.running_text:
+        for example in examples:
+            yield Request(
+                source.encode(example.source), [START], target.encode(example.references[0])
+            )
+        return
+    tokens, window = [target.start], model.config.data.window
+    for example in examples:
+        if len(tokens) > 1 and not example.continues:
+            tokens.append(END)
+        tokens += target.encode_text(example.source + example.references[0])
+    for start in range(0, len(tokens) - 1, window):
+        yield Request(None, tokens[start : start + 1], tokens[start + 1 : start + window + 1])
+
+
+def _loss_terms(
+    models: Models, batch: Batch, token_counts: Float[Array, "1 2"]
+) -> dict[str, Float[Array, "1"]]:
+    """This batch's share of each loss. `token_counts` are the source's and the target's in all."""
+    (model,) = models
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, Stack):
+            module.always_reports_losses = True
+    model.run(batch)
+    terms = model.pop_loss_terms(*token_counts[0])
+    return {name: term[None] for name, term in terms.items()}

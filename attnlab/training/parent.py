@@ -1,0 +1,141 @@
+"""What a fine-tuned run takes from its parent: the first weights, and a score to compare with."""
+
+import collections
+import logging
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from attnlab.config.layers import flatten, override
+from attnlab.inference.compiled import Compiled
+from attnlab.model import Model
+from attnlab.models.build import build_graph
+from attnlab.models.graph import Params, name_patterns
+from attnlab.runs.config import resolve_stored
+from attnlab.runs.migrations import read_config
+from attnlab.runs.workdir import Workdir
+from attnlab.training.configuring import parent_params
+from attnlab.training.setup import Run
+
+log = logging.getLogger(__name__)
+
+Shapes = Mapping[str, jax.ShapeDtypeStruct]
+_ONLY_FOR_TRAINING = "dropout", "remat", "fused"  # the ends of keys that change no score
+_POSITION_TABLE = "positions.table.embedding"
+
+
+def inherited_params(run: Run) -> Params:
+    """The parent's parameters where the name and the shape agree. Logs where the others come from.
+
+    A parameter that the parent lacks is made from the parent's if it can be, and else is random.
+    """
+    parent, shapes = parent_params(Workdir(run.config.train.init_from)), run.graph.shapes
+    params = {
+        name: array
+        for name, array in parent.items()
+        if name in shapes and array.shape == shapes[name].shape
+    }
+    missing = {name: shape for name, shape in shapes.items() if name not in params}
+    projections, converted_names = swapped_projections(parent, missing)
+    if projections:
+        log.info("Made from the parent's projections: %s.", name_patterns(projections))
+        params |= jax.tree.map(jax.numpy.asarray, projections)
+    if "output_table" in missing and parent["target_table"].shape == shapes["output_table"].shape:
+        log.info("output_table starts as a copy of the parent's embedding, target_table.")
+        params["output_table"] = parent["target_table"].copy()
+    if unused := parent.keys() - shapes.keys() - converted_names:
+        log.info("The parent's parameters that are not used: %s.", name_patterns(unused))
+    if params.keys() == shapes.keys():
+        return params
+
+    random_params = run.graph.initialise(run.config.seed)
+    for name in shapes.keys() & parent.keys() - params.keys():
+        if name.endswith(_POSITION_TABLE) and parent[name].shape[1] == shapes[name].shape[1]:
+            rows = min(len(parent[name]), shapes[name].shape[0])
+            log.info("%s keeps the parent's first %s positions.", name, f"{rows:,}")
+            params[name] = random_params[name].at[:rows].set(parent[name][:rows])
+    _log_random_params({name: shapes[name] for name in shapes if name not in params}, parent)
+    return random_params | params
+
+
+def _log_random_params(shapes: Shapes, parent: Params) -> None:
+    if added := shapes.keys() - parent.keys():
+        log.info("New parameters: %s.", name_patterns(added))
+    reshaped = collections.defaultdict(list)
+    for name in sorted(shapes.keys() & parent.keys()):
+        reshaped[parent[name].shape, shapes[name].shape].append(name)
+    for (parent_shape, shape), names in reshaped.items():
+        log.info(
+            "New, since the shape is %s in the parent and %s here: %s.",
+            *(parent_shape, shape, name_patterns(names)),
+        )
+
+
+def swapped_projections(parent: Params, missing: Shapes) -> tuple[dict[str, np.ndarray], set[str]]:
+    """Converts query, key and value projections between attention and a linear mixer.
+
+    Attention has three kernels. A linear mixer holds the three side by side in `inputs.kernel`.
+    Returns those `missing` parameters that can be made so, and the names of the parent's
+    parameters that they are made from.
+    """
+    converted: dict[str, np.ndarray] = {}
+    sources: set[str] = set()
+    for mixer in {name.rsplit(".", 2)[0] for name in missing}:
+        separate = [f"{mixer}.{part}.kernel" for part in ("query", "key", "value")]
+        joined, head_norm, taps = (f"{mixer}.{x}" for x in ("inputs.kernel", "norm.scale", "taps"))
+        if missing.keys() >= {joined, head_norm} and parent.keys() >= {*separate}:
+            query, key, value = (np.asarray(parent[name]) for name in separate)
+            kernel = _side_by_side(query, key, value, head_size=missing[head_norm].size)
+            if kernel is not None and kernel.shape == missing[joined].shape:
+                converted[joined] = kernel
+                sources.update(separate)
+                if taps in missing:  # the convolution starts as the identity
+                    converted[taps] = np.zeros(missing[taps].shape, np.float32)
+                    converted[taps][-1] = 1
+        elif joined in parent:
+            kernels = np.array_split(np.asarray(parent[joined]), 3, axis=1)
+            for name, kernel in zip(separate, kernels, strict=True):
+                if name in missing and kernel.shape == missing[name].shape:
+                    converted[name] = kernel
+                    sources.add(joined)
+    return converted, sources
+
+
+def _side_by_side(
+    query: np.ndarray, key: np.ndarray, value: np.ndarray, head_size: int
+) -> np.ndarray | None:
+    """One kernel, in which each query head has its own copy of the key and value that it shares."""
+    if key.shape != value.shape or key.shape[1] % head_size or query.shape[1] % key.shape[1]:
+        return None
+    group_size = query.shape[1] // key.shape[1]
+    copies = (
+        kernel.reshape(len(kernel), -1, head_size).repeat(group_size, axis=1).reshape(query.shape)
+        for kernel in (key, value)
+    )
+    return np.hstack([query, *copies])
+
+
+def parent_if_changed(run: Run) -> Model | None:
+    """The parent as it was trained, set to read this run's data in this run's windows.
+
+    None if the run has the parent's model settings, so that its step 0 is the parent.
+    """
+    workdir = Workdir(run.config.train.init_from)
+    parent_config = resolve_stored(read_config(workdir))
+    if _model_settings(parent_config) == _model_settings(run.config):
+        return None
+    graph = build_graph(parent_config, *run.data.vocabulary.sizes)
+    config = run.config  # a Model reads its data settings, and has its structure from the graph
+    if config.data.running_text and graph.max_positions:
+        config = override(config, {"data.window": min(config.data.window, graph.max_positions)})
+    return Model(config, run.data.vocabulary, Compiled([graph], [parent_params(workdir)]))
+
+
+def _model_settings(config: ConfigDict) -> dict[str, object]:
+    return {
+        key: value
+        for key, value in flatten(config).items()
+        if key.startswith("model.") and not key.endswith(_ONLY_FOR_TRAINING)
+    }
