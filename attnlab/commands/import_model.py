@@ -16,6 +16,8 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "workdir", None, "The new run's folder. By default runs/MODEL_NAME.", values
     )
+    ignored = "Keys of the model's configs to import it without, where the import refuses them."
+    flags.DEFINE_list("ignore_keys", None, ignored, values)
 
 
 def run(values: flags.FlagValues) -> None:
@@ -26,5 +28,5 @@ def run(values: flags.FlagValues) -> None:
 
     from attnlab.pretrained.importing import import_model
 
-    count = import_model(values.model, workdir)
+    count = import_model(values.model, workdir, values.ignore_keys or ())
     log.info("Imported %s parameters into %s.", f"{count:,}", workdir)

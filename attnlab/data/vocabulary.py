@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,11 @@ _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 class Vocabulary:
     source: Tokenizer
     target: Tokenizer  # the same object, if shared
+    # An imported model's configs and tokenizer files, by name. They pass with the vocabulary to
+    # every model that is fine-tuned or saved from it, so that an export can write them again.
+    imported_files: Mapping[str, bytes] = dataclasses.field(
+        default_factory=dict, repr=False, compare=False
+    )
 
     @classmethod
     def make(cls, pairs: list[Pair], data: ConfigDict) -> "Vocabulary":

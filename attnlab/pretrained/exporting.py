@@ -1,30 +1,33 @@
 """Writes a GPT-2, a Llama or a T5 as a folder that transformers loads.
 
-Whether a model still is one is decided by importing: the config that is written is read back, and
-must give the same settings and parameters.
+The folder has the files that were imported, with the new weights and with those keys of config.json
+that fine-tuning changed. Whether a model still fits its architecture is decided by importing: the
+config that is written is read back, and must give the same settings and parameters.
 """
 
 import json
 import os
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import safetensors.numpy
 from ml_collections import ConfigDict
 
 from attnlab.config.layers import Origin, flatten, override
 from attnlab.config.resolve import names_in
-from attnlab.data.tokenizers import ImportedTokenizer, SentencePieceTokenizer
+from attnlab.data.tokenizers import ImportedTokenizer, SentencePieceTokenizer, Tokenizer
 from attnlab.data.vocabulary import token_ids
 from attnlab.errors import UserError
 from attnlab.models.build import build_graph
 from attnlab.models.graph import name_patterns
 from attnlab.pretrained import language_models, t5
+from attnlab.pretrained.export_folder import require_free, write_folder
 from attnlab.pretrained.importing import FAMILIES
-from attnlab.pretrained.model_files import ModelConfig
+from attnlab.pretrained.model_files import ModelConfig, json_bytes
 from attnlab.pretrained.t5_tokenizer import t5_tokenizer_files
 from attnlab.runs.config import base_config, resolve, unread_settings
-from attnlab.runtime.storage import locate, staged
+from attnlab.runs.workdir import Workdir
+from attnlab.runtime.storage import locate
 
 if TYPE_CHECKING:
     from attnlab.model import Model
@@ -32,45 +35,116 @@ if TYPE_CHECKING:
 _THEIR_ACTIVATIONS = {"gelu": "gelu_new", "exact_gelu": "gelu"}
 # These change no logit, or only through the settings that follow them.
 _FREE = "features", "dropout", "remat", "fused", "tie_output", "without_parameters", "mixers"
+_POSITIONS = "max_position_embeddings"
+# Keys of config.json that depend on each other. If one of a group changes, all are written anew.
+_KEY_GROUPS = (
+    {"rope_theta", "rope_scaling", "rope_parameters", _POSITIONS, f"original_{_POSITIONS}"},
+    {"model_type", "architectures", "num_hidden_layers", "layer_types", "sliding_window"},
+)
 
 
 def export_model(model: "Model", path: str | os.PathLike[str]) -> str:
     """Returns the `model_type`."""
     folder, config, tokenizer = locate(path), model.config, model.vocabulary.target
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} exists, and is no empty folder. Choose another --output.")
-    params = {name: np.asarray(x) for name, x in model.params.items()}
-    if config.data.running_text and isinstance(tokenizer, ImportedTokenizer):
-        is_gpt2 = config.model.transformer.positions == "learned"
-        theirs = (_gpt2 if is_gpt2 else _llama)(config, params) | _special_ids(tokenizer)
-        files, their_tensors = _tokenizer_files(tokenizer), language_models.their_tensors
-    elif not config.data.running_text and isinstance(tokenizer, SentencePieceTokenizer):
-        theirs, their_tensors = _t5(config, tokenizer.size), t5.their_tensors
-        files = {}
-    else:
+    require_free(folder)
+    is_text = config.data.running_text
+    if not isinstance(tokenizer, ImportedTokenizer if is_text else SentencePieceTokenizer):
         raise UserError("Only a GPT-2, a Llama or a T5 that was imported can be exported.")
+    params = {name: np.asarray(x) for name, x in model.params.items()}
+    files = dict(model.vocabulary.imported_files)
+    imported = _imported_config(files)
+    if imported:
+        theirs = _with_changes(imported, config, params, tokenizer.size)
+    else:
+        theirs = _from_settings_alone(config, params, tokenizer)
     _require_fit(config, theirs, params)
-    if isinstance(tokenizer, SentencePieceTokenizer):
-        files = t5_tokenizer_files(tokenizer)
+    if not imported:
+        files = _tokenizer_files(tokenizer)
+    elif (
+        isinstance(tokenizer, ImportedTokenizer) and theirs["model_type"] != imported["model_type"]
+    ):
+        # For the new type, transformers may not apply tokenizer_config.json. This file has it in.
+        files["tokenizer.json"] = tokenizer.stored["described"].encode()
     for table in params.keys() & {"target_table", "output_table"}:
         params[table] = params[table][list(tokenizer.own_ids())]
-    tensors = {n: np.ascontiguousarray(x) for n, x in their_tensors(theirs, params).items()}
-    with staged(folder) as local:
-        local.mkdir(parents=True, exist_ok=True)
-        safetensors.numpy.save_file(tensors, local / "model.safetensors", {"format": "pt"})
-        for name, content in (files | {"config.json": theirs}).items():
-            content = (
-                json.dumps(content, indent=2).encode() if isinstance(content, dict) else content
-            )
-            (local / name).write_bytes(content)
+    tensors = (language_models if is_text else t5).their_tensors(theirs, params)
+    write_folder(folder, files | {"config.json": json_bytes(theirs)}, tensors)
     return theirs["model_type"]
+
+
+def _imported_config(files: dict[str, bytes]) -> dict[str, Any]:
+    """The config.json that was imported. Empty if the workdir does not hold it."""
+    try:
+        return dict(json.loads(files.get("config.json", "{}")))
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            "The workdir's imported/config.json is damaged. Restore it from a copy, or from the "
+            "model that was imported."
+        ) from error
+
+
+def _with_changes(
+    imported: dict[str, Any], config: ConfigDict, params: Collection[str], vocab_size: int
+) -> dict[str, Any]:
+    """The imported config.json, with new values only where the model's settings have changed."""
+    imported_config, positions = _read_back(imported), imported.get(_POSITIONS, 0)
+    imported_params = build_graph(imported_config, None, vocab_size).shapes
+    before = _their_config(imported_config, imported_params, positions)
+    now = _their_config(config, params, positions)
+    changed = {key for key in before | now if before.get(key) != now.get(key)}
+    changed = changed.union(*(group for group in _KEY_GROUPS if group & changed))
+    kept = {key: value for key, value in imported.items() if key not in changed}
+    # With the imported dtype, transformers would round the weights as it loads them.
+    dtypes = dict.fromkeys(imported.keys() & {"dtype", "torch_dtype"}, "float32")
+    return kept | {key: value for key, value in now.items() if key in changed} | dtypes
+
+
+def _from_settings_alone(
+    config: ConfigDict, params: Collection[str], tokenizer: Tokenizer
+) -> dict[str, Any]:
+    """A config.json for a workdir without the imported one."""
+    theirs = _their_config(config, params, _longest_window(config, tokenizer))
+    if not isinstance(tokenizer, ImportedTokenizer):
+        return theirs | {"vocab_size": tokenizer.size}
+    # Such an import of GPT-2 has no dropout, whatever its config had: the usual rate is the better.
+    rates = {key for key, value in theirs.items() if key.endswith("_pdrop") and not value}
+    return {key: theirs[key] for key in theirs if key not in rates} | _special_ids(tokenizer)
+
+
+def _longest_window(config: ConfigDict, tokenizer: Tokenizer) -> int:
+    """The longest context of a run and of its ancestors, as far as they can still be found."""
+    longest, path, seen = config.data.window, config.train.init_from, set()
+    while path and path not in seen and (parent := Workdir(path)).steps():
+        seen.add(path)
+        if parent.read_vocabulary().target.to_bytes() != tokenizer.to_bytes():
+            break  # another model has taken the parent's place
+        stored = parent.stored_config()
+        longest, path = max(longest, stored["data"]["window"]), stored["train"]["init_from"]
+    return longest
+
+
+def _their_config(config: ConfigDict, params: Collection[str], positions: int) -> dict[str, Any]:
+    """The keys of config.json that our settings decide. A Llama gets at least these `positions`."""
+    if not config.data.running_text:
+        return _t5(config)
+    if config.model.transformer.positions == "learned":
+        return _gpt2(config)
+    theirs = _llama(config, params)
+    return theirs | {_POSITIONS: max(theirs[_POSITIONS], positions)}
+
+
+def _read_back(theirs: dict[str, Any], tie_output: bool | None = None) -> ConfigDict:
+    """The settings that an import of this config.json has."""
+    family_settings, _ = FAMILIES[theirs["model_type"]]
+    settings = family_settings(ModelConfig("the export", theirs))
+    if tie_output is not None:
+        settings["model.tie_output"] = tie_output
+    return resolve(override(base_config(), settings, Origin.PRESET))
 
 
 def _require_fit(config: ConfigDict, theirs: dict[str, Any], params: dict[str, Any]) -> None:
     kind = theirs["model_type"]
-    settings = FAMILIES[kind][0](ModelConfig("the export", theirs))
-    settings |= {"model.tie_output": config.model.tie_output}
-    back, ours = resolve(override(base_config(), settings, Origin.PRESET)), flatten(config)
+    back, ours = _read_back(theirs, config.model.tie_output), flatten(config)
     unread = {*unread_settings(config), *unread_settings(back)}
     mixers = [_mixers(one, half) for one in (config, back) for half in ("decoder", "encoder")]
     differing = ["model.decoder.mixers"] * (mixers[0] != mixers[2]) + ["model.encoder.mixers"] * (
@@ -103,7 +177,7 @@ def _activation(config: ConfigDict) -> str:
     return _THEIR_ACTIVATIONS.get(own := config.model.transformer.activation, own)
 
 
-def _gpt2(config: ConfigDict, params: dict[str, Any]) -> dict[str, Any]:
+def _gpt2(config: ConfigDict) -> dict[str, Any]:
     model = config.model
     return {
         "model_type": "gpt2",
@@ -115,12 +189,15 @@ def _gpt2(config: ConfigDict, params: dict[str, Any]) -> dict[str, Any]:
         "n_inner": model.transformer.feed_forward,
         "activation_function": _activation(config),
         "layer_norm_epsilon": model.transformer.norm_epsilon,
+        "embd_pdrop": model.dropout,
+        "resid_pdrop": model.dropout,
+        "attn_pdrop": model.attention.dropout,
         "scale_attn_weights": model.attention.self_score == "scaled_dot",
         "tie_word_embeddings": model.tie_output,
     }
 
 
-def _llama(config: ConfigDict, params: dict[str, Any]) -> dict[str, Any]:
+def _llama(config: ConfigDict, params: Collection[str]) -> dict[str, Any]:
     model, own, mixers = config.model, config.model.transformer, _mixers(config, "decoder")
     query, output, mlp = (
         f"decoder.stack.layers.0.{name}.bias" in params
@@ -155,6 +232,7 @@ def _llama(config: ConfigDict, params: dict[str, Any]) -> dict[str, Any]:
         "hidden_act": _activation(config),
         "attention_bias": query,
         "mlp_bias": mlp,
+        "attention_dropout": model.attention.dropout,
         "rms_norm_eps": own.norm_epsilon,
         "rope_theta": own.rotary_base,
         "rope_scaling": None if own.rotary_scaling == "none" else rope,
@@ -162,13 +240,12 @@ def _llama(config: ConfigDict, params: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _t5(config: ConfigDict, vocab_size: int) -> dict[str, Any]:
+def _t5(config: ConfigDict) -> dict[str, Any]:
     model, own, activation = config.model, config.model.transformer, _activation(config)
     return {
         "model_type": "t5",
         "architectures": ["T5ForConditionalGeneration"],
         "is_encoder_decoder": True,
-        "vocab_size": vocab_size,
         "d_model": model.features,
         "d_kv": model.attention.head_features or model.features // model.attention.heads,
         "d_ff": own.feed_forward or 4 * model.features,
@@ -177,11 +254,14 @@ def _t5(config: ConfigDict, vocab_size: int) -> dict[str, Any]:
         "num_heads": model.attention.heads,
         "feed_forward_proj": "gated-" * own.gated + activation.removesuffix("_new" * own.gated),
         "dense_act_fn": activation,
+        "is_gated_act": own.gated,
+        "dropout_rate": model.dropout,
         "layer_norm_epsilon": own.norm_epsilon,
         "relative_attention_num_buckets": own.relative_buckets,
         "relative_attention_max_distance": own.relative_max_distance,
-        # transformers scales the decoder's output if, and only if, this says that it is tied.
+        # transformers 4 scales the decoder's output if, and only if, this says that it is tied.
         "tie_word_embeddings": model.scale_output,
+        "scale_decoder_outputs": model.scale_output,
         "pad_token_id": 0,
         "decoder_start_token_id": 0,
         "eos_token_id": 1,
@@ -198,14 +278,18 @@ def _special_ids(tokenizer: ImportedTokenizer) -> dict[str, Any]:
     }
 
 
-def _tokenizer_files(tokenizer: ImportedTokenizer) -> dict[str, Any]:
+def _tokenizer_files(tokenizer: ImportedTokenizer | SentencePieceTokenizer) -> dict[str, bytes]:
+    """For a workdir without the imported ones."""
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        return t5_tokenizer_files(tokenizer)
     stored = tokenizer.stored
     names = {at: token for token, at in token_ids(json.loads(stored["described"])).items()}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": names.get(stored["start"]),
+        "eos_token": names.get(stored["end"]),
+    }
     return {
         "tokenizer.json": stored["described"].encode(),
-        "tokenizer_config.json": {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": names.get(stored["start"]),
-            "eos_token": names.get(stored["end"]),
-        },
+        "tokenizer_config.json": json_bytes(settings),
     }

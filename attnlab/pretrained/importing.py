@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,15 @@ from attnlab.config.layers import Origin, override
 from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
 from attnlab.models.build import build_graph
+from attnlab.pretrained import harmless_keys
+from attnlab.pretrained.generation import GENERATION_KEYS, search_settings
 from attnlab.pretrained.language_models import (
     convert_gpt2,
     convert_llama,
     gpt2_settings,
     llama_settings,
 )
-from attnlab.pretrained.model_files import Conversion, ModelFiles, Tensors
+from attnlab.pretrained.model_files import Conversion, ModelConfig, ModelFiles, Tensors
 from attnlab.pretrained.t5 import convert_t5, t5_settings
 from attnlab.runs.checkpoints import save_model
 from attnlab.runs.config import base_config, resolve
@@ -29,28 +31,51 @@ FAMILIES = {
     "gpt2": (gpt2_settings, convert_gpt2),
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], (llama_settings, convert_llama)),
 }
+_READ_WITH_TOKENIZER = "vocab_size", "tokenizer_class", "eos_token_id", "decoder_start_token_id"
 
 
-def import_model(model: str, path: str | os.PathLike[str]) -> int:
-    """`model` is a name on the hub or a folder. Returns the number of parameters."""
+def import_model(
+    model: str, path: str | os.PathLike[str], ignored_keys: Collection[str] = ()
+) -> int:
+    """`model` is a name on the hub or a folder. Returns the number of parameters.
+
+    The model's configs are read as if they lacked the `ignored_keys`.
+    """
     workdir = Workdir(path)
     with workdir.locked_for_a_model():
-        files = ModelFiles(model)
+        files = ModelFiles(model, ignored_keys)
         theirs = files.read_config()
-        if str(theirs.get("model_type")) not in FAMILIES:
-            raise theirs.refusal("model_type", f"Only {', '.join(FAMILIES)} are.")
-        theirs.require("quantization_config", {})
-        theirs.require("auto_map", {})  # code of the model's own
-        read_settings, convert = FAMILIES[theirs["model_type"]]
-        settings = read_settings(theirs)
+        settings = read_settings(theirs, files.read_generation_config())
+        _, convert = FAMILIES[theirs["model_type"]]
         with files.open_tensors() as tensors:
             conversion = convert(theirs, settings, files, tensors)
             config = resolve(override(base_config(), conversion.settings, Origin.PRESET))
             graph = build_graph(config, None, conversion.tokenizer.size)
             params = _params(conversion, tensors, graph.shapes)
 
-        save_model(workdir, config, Vocabulary(conversion.tokenizer, conversion.tokenizer), params)
+        tokenizer = conversion.tokenizer
+        vocabulary = Vocabulary(tokenizer, tokenizer, files.files_for_export())
+        save_model(workdir, config, vocabulary, params)
     return graph.parameter_count
+
+
+def read_settings(theirs: ModelConfig, generation: ModelConfig) -> dict[str, Any]:
+    """Our settings for a config.json and a generation_config.json, or a refusal of a key."""
+    if str(theirs.get("model_type")) not in FAMILIES:
+        raise theirs.refusal("model_type", f"Only {', '.join(FAMILIES)} are.")
+    theirs.require("quantization_config", {})
+    theirs.require("auto_map", {})  # code of the model's own
+    theirs.require("pruned_heads", {})
+    for feature in ("add_cross_attention", "tie_encoder_decoder"):
+        theirs.require(feature, False)
+    family_settings, _ = FAMILIES[theirs["model_type"]]
+    settings = family_settings(theirs)
+    if generation:  # transformers then takes nothing about generation from config.json
+        theirs.pass_over(*GENERATION_KEYS)
+    settings |= search_settings(generation or theirs)
+    theirs.refuse_unread_keys({*_READ_WITH_TOKENIZER, *harmless_keys.MODEL})
+    generation.refuse_unread_keys({*_READ_WITH_TOKENIZER, *harmless_keys.GENERATION})
+    return settings
 
 
 def _params(

@@ -1,15 +1,12 @@
 """GPT-2 (Radford et al., 2019) and the Llama family (Touvron et al., 2023) in our terms."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from attnlab.config.settings import MAX_TOKENS
-from attnlab.data.tokenizers import ImportedTokenizer
-from attnlab.data.vocabulary import token_ids
-from attnlab.errors import UserError, first_line
+from attnlab.pretrained.language_tokenizer import language_tokenizer
 from attnlab.pretrained.model_files import Conversion, ModelConfig, ModelFiles, Tensors
 
 ARCHITECTURES = {
@@ -20,6 +17,12 @@ ARCHITECTURES = {
     "qwen3": "Qwen3ForCausalLM",
 }
 _BUFFERS = r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)"  # masks and constants
+_ROPE_KEYS = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
+    *("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    *("beta_slow", "beta_fast", "attention_factor", "truncate", "mscale", "mscale_all_dim"),
+    "finetuned",  # a note, which transformers does not read
+}
 _SHARED: dict[str, Any] = {
     "data.running_text": True,
     "model.encoder.kind": "none",
@@ -56,16 +59,26 @@ _LLAMA_NAMES = {
 }
 
 
-def gpt2_settings(config: ModelConfig) -> dict[str, Any]:
-    config.require("architectures", [ARCHITECTURES["gpt2"]])
-    for feature in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):
-        config.require(feature, False)
-    config.require("pruned_heads", {})
+def _require_plain_decoder(config: ModelConfig) -> None:
+    config.require("architectures", [ARCHITECTURES[config["model_type"]]])
     config.require("is_causal", True)
+    config.require("is_encoder_decoder", False)
+    config.require("is_decoder", False, True)  # these architectures are causal either way
+
+
+def gpt2_settings(config: ModelConfig) -> dict[str, Any]:
+    _require_plain_decoder(config)
+    config.require("scale_attn_by_inverse_layer_idx", False)
+    dropout = config.get("resid_pdrop", 0.1)
+    if config.get("embd_pdrop", dropout) != dropout:
+        advice = "Embeddings and layers share one dropout rate here, that of resid_pdrop."
+        raise config.refusal("embd_pdrop", advice, can_be_ignored=True)
     is_scaled = config.get("scale_attn_weights", True)
     return _SHARED | {
         "data.window": config.size("n_positions"),
         "model.features": config.size("n_embd"),
+        "model.dropout": dropout,
+        "model.attention.dropout": config.get("attn_pdrop", 0.1),
         "model.decoder.layers": config.size("n_layer"),
         "model.attention.heads": config.size("n_head"),
         "model.attention.self_score": "scaled_dot" if is_scaled else "dot",
@@ -80,12 +93,16 @@ def gpt2_settings(config: ModelConfig) -> dict[str, Any]:
 
 def llama_settings(config: ModelConfig) -> dict[str, Any]:
     kind, epsilon = config["model_type"], config.get("rms_norm_eps", 1e-6)
-    config.require("architectures", [ARCHITECTURES[kind]])
-    config.require("is_causal", True)
+    _require_plain_decoder(config)
     scaling = _rotary_scaling(config)
     config.require("partial_rotary_factor", 1)
     config.require("rope_interleaved", False)
     config.require("use_sliding_window", False)
+    if kind in ("qwen2", "qwen3"):
+        config.pass_over("sliding_window", "max_window_layers")  # use_sliding_window is off
+    if kind == "qwen2":
+        config.pass_over("attention_bias")  # its biases are fixed
+        config.require("use_mrope", False)
     if kind == "qwen3":
         config.require("rms_norm_eps", 1e-6)  # that of our QK-norm
     biased = {name: _has_bias(config, theirs) for name, theirs in _LLAMA_NAMES.items()}
@@ -100,6 +117,7 @@ def llama_settings(config: ModelConfig) -> dict[str, Any]:
         "model.attention.heads": config.size("num_attention_heads"),
         "model.attention.key_value_heads": config.get("num_key_value_heads"),
         "model.attention.head_features": config.get("head_dim"),
+        "model.attention.dropout": config.get("attention_dropout") or 0.0,
         "model.attention.qk_norm": kind == "qwen3",
         "model.tie_output": config.get("tie_word_embeddings", False),
         "model.transformer.feed_forward": config.size("intermediate_size"),
@@ -120,6 +138,10 @@ def _rotary_scaling(config: ModelConfig) -> dict[str, Any]:
     kind = isinstance(rope, dict) and (rope.get("rope_type") or rope.get("type") or "default")
     if kind not in ("default", "linear", "llama3", "yarn"):
         raise config.refusal(key, "Only the kinds default, linear, llama3 and yarn are.")
+    if unknown := rope.keys() - _ROPE_KEYS:
+        raise config.refusal(key, f"attnlab cannot follow its {min(unknown)}.")
+    # transformers passes over the first beside rope_scaling, and the second without scaling.
+    config.pass_over("rope_parameters", "original_max_position_embeddings")
     config.update({n: rope[n] for n in ("rope_theta", "partial_rotary_factor") if n in rope})
     if kind == "default":
         return {}
@@ -232,7 +254,7 @@ def _conversion(
     in_stack: Callable[[str], np.ndarray],
 ) -> Conversion:
     tensors.require_rows(embedding, config)
-    tokenizer = _tokenizer(config, files)
+    tokenizer = language_tokenizer(config, files)
     tied = settings["model.tie_output"]
     if tied and "lm_head.weight" in tensors:
         tied = np.array_equal(tensors["lm_head.weight"], tensors[embedding])
@@ -249,34 +271,3 @@ def _conversion(
 
     own = {"data.vocab_size": tokenizer.size, "model.tie_output": tied}
     return Conversion(settings | own, tokenizer, param, _BUFFERS)
-
-
-def _tokenizer(config: ModelConfig, files: ModelFiles) -> ImportedTokenizer:
-    if (described := files.read_json("tokenizer.json")) is None:
-        raise UserError(f"{files.name} has no tokenizer.json. Save it with a fast tokenizer.")
-    rows = config["vocab_size"]
-    for_generation = (files.read_json("generation_config.json") or {}).get("eos_token_id")
-    ends = _token_ids(config, "eos_token_id")
-    start, *_ = ends if config.get("bos_token_id") is None else _token_ids(config, "bos_token_id")
-    if for_generation is not None:  # transformers stops at these
-        config["eos_token_id"] = for_generation
-        ends += _token_ids(config, "eos_token_id")
-    try:
-        if (last := max(token_ids(described).values())) < rows:
-            plain = json.dumps(described | {"padding": None, "truncation": None})
-            return ImportedTokenizer(plain, start, ends[0], rows, sorted({*ends} - {ends[0]}))
-    except Exception as error:  # the library raises no narrower type
-        raise UserError(
-            f"Cannot read tokenizer.json of {files.name} ({first_line(error)})."
-        ) from error
-    raise UserError(
-        f"tokenizer.json of {files.name} has the id {last:,}, and the model has only {rows:,} "
-        f"tokens (vocab_size). Get the tokenizer that belongs to it."
-    )
-
-
-def _token_ids(config: ModelConfig, key: str) -> list[int]:
-    ids = value if isinstance(value := config.get(key), list) else [value]
-    if not (ids and all(type(one) is int and 0 <= one < config["vocab_size"] for one in ids)):
-        raise config.refusal(key, f"It must be below vocab_size, {config['vocab_size']}.")
-    return [*ids]

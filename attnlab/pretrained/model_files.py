@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,16 +24,28 @@ ACTIVATIONS = {
     "swish": "silu",
 }
 
+_CONFIGS = "config.json", "generation_config.json", "tokenizer_config.json"
+_TOKEN_NAMES = "special_tokens_map.json"  # older models keep a part of tokenizer_config.json here
+_OTHER_FILES = "tokenizer.json", "spiece.model", "added_tokens.json", "chat_template.jinja"
+
 
 class ModelFiles:
-    def __init__(self, model: str) -> None:
-        self.name = model
+    """Its configs are read as if they lacked the `ignored_keys`."""
+
+    def __init__(self, model: str, ignored_keys: Collection[str] = ()) -> None:
+        self.name, self._ignored_keys = model, ignored_keys
+        self._paths: dict[str, Path | None] = {}
         folder = locate(model)
         self._folder = folder if folder.is_dir() else None
         if not self._folder and (folder.exists() or is_remote(model) or model[:1] in "/.~"):
             raise UserError(f"{model} is no folder. Give the one that holds config.json.")
 
     def find(self, name: str) -> Path | None:
+        if name not in self._paths:
+            self._paths[name] = self._fetch(name)
+        return self._paths[name]
+
+    def _fetch(self, name: str) -> Path | None:
         if self._folder:
             return self._folder / name if (self._folder / name).is_file() else None
         import huggingface_hub
@@ -42,11 +54,11 @@ class ModelFiles:
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, name))
         except Exception as error:  # the hub's client and its HTTP library raise many types
-            offline = isinstance(error, errors.LocalEntryNotFoundError)
-            # config.json is asked for first. Once it is there, a gap in the cache is an absence.
-            if isinstance(error, errors.EntryNotFoundError) and not (
-                offline and name == "config.json"
-            ):
+            # Offline, a gap in the cache counts as an absence, except for the files that every
+            # model has: without its settings, a tokenizer would silently give other ids.
+            is_needed = name in ("config.json", "tokenizer_config.json")
+            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and not (is_offline and is_needed):
                 return None
             raise UserError(
                 f"Cannot get {self.name} from the Hugging Face hub ({first_line(error)}). Check "
@@ -65,11 +77,38 @@ class ModelFiles:
         return content
 
     def read_config(self) -> "ModelConfig":
-        if (content := self.read_json("config.json")) is None:
+        if self.find("config.json") is None:
             raise UserError(
                 f"{self.name} has no config.json. Give a model in the Hugging Face layout."
             )
-        return ModelConfig(self.name, content)
+        return self._read_keys("config.json")
+
+    def read_generation_config(self) -> "ModelConfig":
+        return self._read_keys("generation_config.json")
+
+    def read_tokenizer_config(self) -> "ModelConfig":
+        config = self._read_keys("tokenizer_config.json")
+        if "added_tokens_decoder" not in config:  # as in transformers
+            config.update(self._read_keys(_TOKEN_NAMES))
+        for key in ("split_special_tokens", "do_lower_case", "fix_mistral_regex"):
+            config.require(key, False, can_be_ignored=True)
+        config.require("sp_model_kwargs", {}, can_be_ignored=True)
+        return config
+
+    def _read_keys(self, name: str) -> "ModelConfig":
+        """A file that is absent has no keys."""
+        content = self.read_json(name) or {}
+        kept = {key: value for key, value in content.items() if key not in self._ignored_keys}
+        return ModelConfig(self.name, kept, name)
+
+    def files_for_export(self) -> dict[str, bytes]:
+        """The content of the model's configs, tokenizer and chat template, by file name."""
+        configs = [self._read_keys(name) for name in (*_CONFIGS, _TOKEN_NAMES)]
+        contents = {config.file: json_bytes(config) for config in configs if config}
+        for name in _OTHER_FILES:
+            if path := self.find(name):
+                contents[name] = path.read_bytes()
+        return contents
 
     @contextlib.contextmanager
     def open_tensors(self) -> Iterator["Tensors"]:
@@ -98,6 +137,10 @@ class ModelFiles:
                 except safetensors.SafetensorError as error:
                     raise UserError(f"Cannot read {path} ({error}). Get it again.") from None
             yield Tensors(self.name, places)
+
+
+def json_bytes(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"
 
 
 def _is_name(name: object) -> bool:
@@ -144,23 +187,77 @@ class Tensors:
 
 
 class ModelConfig(dict[str, Any]):
-    """A model's config.json."""
+    """One of a model's JSON files. It notes which keys are read, so that none goes unheeded."""
 
-    def __init__(self, model: str, content: dict[str, Any]) -> None:
+    def __init__(self, model: str, content: dict[str, Any], file: str = "config.json") -> None:
         super().__init__(content)
-        self.model = model
+        self.model, self.file = model, file
+        self._read: set[str] = set()
 
-    def refusal(self, key: str, advice: str) -> UserError:
+    def __getitem__(self, key: str) -> Any:
+        self._read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
+        return super().get(key, default)
+
+    def pass_over(self, *keys: str) -> None:
+        """Marks keys as read that have no effect, given the values of other keys."""
+        self._read.update(keys)
+
+    def refuse_unread_keys(self, harmless: Collection[str]) -> None:
+        """A key whose value is null asks for nothing."""
+        keys = [
+            key
+            for key, value in self.items()
+            if value is not None and key not in self._read and key not in harmless
+        ]
+        if keys:
+            shown = ", ".join(f"{key}={self[key]!r:.60}" for key in keys)
+            raise UserError(
+                f"{self.file} of {self.model} has {shown}, which attnlab cannot follow. "
+                f"{_how_to_ignore(keys)}"
+            )
+
+    def refusal(self, key: str, advice: str, can_be_ignored: bool = False) -> UserError:
+        if can_be_ignored:
+            advice += f" {_how_to_ignore([key])}"
         return UserError(
-            f"config.json of {self.model} has {key}={self.get(key)!r}, which is not supported. "
-            f"{advice}"
+            f"{self.file} of {self.model} has {key}={self.get(key)!r:.200}, which is not "
+            f"supported. {advice}"
         )
 
-    def require(self, key: str, *supported: Any) -> None:
+    def require(self, key: str, *supported: Any, can_be_ignored: bool = False) -> None:
         """If the key is there and not null."""
         if self.get(key) not in (None, *supported):
             others = ", ".join(map(json.dumps, supported)) or "null"
-            raise self.refusal(key, f"attnlab imports only: {others}.")
+            raise self.refusal(key, f"attnlab imports only: {others}.", can_be_ignored)
+
+    def listed_tokens(self) -> dict[int, dict[str, Any]]:
+        """The tokens that a tokenizer's config adds to the vocabulary, by id."""
+        listed = self.get("added_tokens_decoder") or {}
+        if not isinstance(listed, dict) or not all(
+            token_id.isdecimal() and _is_token(token) for token_id, token in listed.items()
+        ):
+            raise self.refusal("added_tokens_decoder", "It must give a token for each id.")
+        return {int(token_id): token for token_id, token in listed.items()}
+
+    def special_tokens(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each token that a tokenizer's config names, as in eos_token, with the key that does."""
+        for key in [key for key in self if key.endswith("_token") and not key.startswith("add_")]:
+            if self[key] is not None:
+                yield key, self._token(key, self[key])
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            tokens = self.get(key) or []
+            for token in tokens.values() if isinstance(tokens, dict) else tokens:
+                yield key, self._token(key, token)
+
+    def _token(self, key: str, given: Any) -> dict[str, Any]:
+        token = {"content": given} if isinstance(given, str) else given
+        if not _is_token(token):
+            raise self.refusal(key, "A token must be a text.", can_be_ignored=True)
+        return token
 
     def size(self, key: str) -> int:
         if type(self.get(key)) is not int:
@@ -170,6 +267,17 @@ class ModelConfig(dict[str, Any]):
     def activation(self, key: str, default: str) -> str:
         self.require(key, *ACTIVATIONS)
         return ACTIVATIONS[self.get(key) or default]
+
+
+def _is_token(token: object) -> bool:
+    return isinstance(token, dict) and isinstance(token.get("content"), str)
+
+
+def _how_to_ignore(keys: list[str]) -> str:
+    return (
+        f"To import the model without that, though it may then answer otherwise than in "
+        f"transformers, add --ignore_keys={','.join(keys)}."
+    )
 
 
 class Conversion(NamedTuple):

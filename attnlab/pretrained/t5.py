@@ -20,14 +20,15 @@ def t5_settings(t5: ModelConfig) -> dict[str, Any]:
     t5.require("architectures", *([name] for name in _WHOLE_MODELS))
     if "ByT5" in str(t5.get("tokenizer_class")):
         raise t5.refusal("tokenizer_class", "Only SentencePiece is.")
-    for key, ours in (("pad_token_id", 0), ("decoder_start_token_id", 0), ("eos_token_id", 1)):
-        t5.require(key, ours, [ours])
-    usual = "gated-gelu" if t5["model_type"] == "mt5" else "relu"
-    kind = str(t5.get("feed_forward_proj", usual))
+    _require_special_ids(t5)
+    t5.require("is_encoder_decoder", True)
+    t5.require("is_decoder", False)
+    kind = _feed_forward_kind(t5)
     implied = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
     if implied not in ACTIVATIONS:
         raise t5.refusal("feed_forward_proj", "Only relu, gelu and silu are, gated or not.")
-    tied = t5["model_type"] == "t5" and t5.get("tie_word_embeddings", True)
+    tied = t5.get("tie_word_embeddings", True) and t5["model_type"] == "t5"
+    dropout = t5.get("dropout_rate", 0.1)
     return {
         "data.vocab_size": t5.size("vocab_size"),
         "data.max_length": min(t5.get("n_positions", 512), 4096),
@@ -35,6 +36,9 @@ def t5_settings(t5: ModelConfig) -> dict[str, Any]:
         "model.scale_output": t5.get("scale_decoder_outputs", tied),
         "model.without_parameters": "output_bias",
         "model.features": t5.size("d_model"),
+        "model.dropout": dropout,
+        "model.attention.dropout": dropout,
+        "model.transformer.inner_dropout": True,
         "model.encoder.layers": t5.size("num_layers"),
         "model.decoder.layers": t5.get("num_decoder_layers") or t5.size("num_layers"),
         "model.attention.score": "dot",  # T5 leaves the scale to its weights
@@ -43,7 +47,7 @@ def t5_settings(t5: ModelConfig) -> dict[str, Any]:
         "model.attention.head_features": t5.size("d_kv"),
         "model.transformer.feed_forward": t5.size("d_ff"),
         "model.transformer.activation": t5.activation("dense_act_fn", implied),
-        "model.transformer.gated": kind.startswith("gated-"),
+        "model.transformer.gated": _is_gated(t5),
         "model.transformer.norm_kind": "rms",
         "model.transformer.norm_epsilon": t5.get("layer_norm_epsilon", 1e-6),
         "model.transformer.bias": False,
@@ -56,9 +60,23 @@ def t5_settings(t5: ModelConfig) -> dict[str, Any]:
     }
 
 
+def _require_special_ids(config: ModelConfig) -> None:
+    for key, ours in (("pad_token_id", 0), ("decoder_start_token_id", 0), ("eos_token_id", 1)):
+        config.require(key, ours, [ours])
+
+
+def _feed_forward_kind(t5: dict[str, Any]) -> str:
+    return str(t5.get("feed_forward_proj", "gated-gelu" if t5["model_type"] == "mt5" else "relu"))
+
+
+def _is_gated(t5: dict[str, Any]) -> bool:
+    return t5.get("is_gated_act", _feed_forward_kind(t5).startswith("gated-"))
+
+
 def convert_t5(
     t5: ModelConfig, settings: dict[str, Any], files: ModelFiles, tensors: Tensors
 ) -> Conversion:
+    _require_special_ids(files.read_generation_config())
     tensors.require_rows(next((key for key in _EMBEDDINGS if key in tensors), _EMBEDDINGS[0]), t5)
     tokenizer, tables = t5_tokenizer(files, t5["vocab_size"]), _tables(t5, tensors)
 
@@ -86,9 +104,9 @@ def _tables(t5: ModelConfig, tensors: Tensors) -> dict[str, np.ndarray]:
 def their_tensors(config: dict[str, Any], params: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The reverse of `convert_t5`."""
     tables = {"shared.weight": params["target_table"]}
-    if "output_table" in params or not config["tie_word_embeddings"]:
+    if "output_table" in params or config.get("tie_word_embeddings") is False:
         tables["lm_head.weight"] = params.get("output_table", params["target_table"]).copy()
-    gated = config["feed_forward_proj"].startswith("gated-")
+    gated = _is_gated(config)
     own = {name: x for name, x in params.items() if ".stack." in name}
     return tables | {
         _their_name(n, gated): x.T if n.endswith(".kernel") else x for n, x in own.items()

@@ -8,7 +8,8 @@ from sentencepiece import sentencepiece_model_pb2
 
 from attnlab.data.tokenizers import SentencePieceTokenizer
 from attnlab.errors import UserError
-from attnlab.pretrained.model_files import ModelFiles
+from attnlab.pretrained import harmless_keys
+from attnlab.pretrained.model_files import ModelConfig, ModelFiles, json_bytes
 
 _Model: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
 _TYPES = _Model.SentencePiece
@@ -16,15 +17,21 @@ _TYPES = _Model.SentencePiece
 
 def t5_tokenizer(files: ModelFiles, vocab_size: int) -> SentencePieceTokenizer:
     """Sentinels and spare rows become control pieces."""
+    config = files.read_tokenizer_config()
+    _require_usual_tokens(config)
+    sentinel_count = 100 if config.get("extra_ids") is None else config.size("extra_ids")
+    listed = config.listed_tokens()
+    config.refuse_unread_keys(harmless_keys.TOKENIZER)
     try:
         described = files.read_json("tokenizer.json")
         model = _read_model(files, described)
         added = {token["id"]: token for token in (described or {}).get("added_tokens", [])}
+        added |= listed
         if max(added, default=0) >= vocab_size:
-            raise ValueError(f"tokenizer.json has the id {max(added)}, past vocab_size")
+            raise ValueError(f"it adds the id {max(added)}, past vocab_size")
         first_spare = len(model.pieces)
         for index in range(first_spare, vocab_size):
-            sentinel = first_spare + 99 - index  # <extra_id_99> comes first
+            sentinel = first_spare + sentinel_count - 1 - index  # the highest comes first
             usual = f"<extra_id_{sentinel}>" if sentinel >= 0 else f"<unused_{index}>"
             token = added.get(index, {"content": usual, "special": True})
             taken = any(piece.piece == token["content"] for piece in model.pieces[-300:])
@@ -47,7 +54,23 @@ def t5_tokenizer(files: ModelFiles, vocab_size: int) -> SentencePieceTokenizer:
     return tokenizer
 
 
-def t5_tokenizer_files(tokenizer: SentencePieceTokenizer) -> dict[str, Any]:
+def _require_usual_tokens(config: ModelConfig) -> None:
+    """The only special tokens that a text can spell here are the sentinels."""
+    classes = [f"{name}Tokenizer{suffix}" for name in ("T5", "MT5") for suffix in ("", "Fast")]
+    config.require("tokenizer_class", *classes, can_be_ignored=True)
+    config.pass_over("legacy", "add_prefix_space")  # transformers' T5Tokenizer reads neither
+    usual = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    for key, token in config.special_tokens():
+        if key in usual:
+            is_known = token["content"] == usual[key]
+        else:
+            is_known = token["content"] in usual.values() or "<extra_id_" in token["content"]
+        if not is_known:
+            reason = f"T5's special tokens are {', '.join(usual.values())} and the sentinels."
+            raise config.refusal(key, reason, can_be_ignored=True)
+
+
+def t5_tokenizer_files(tokenizer: SentencePieceTokenizer) -> dict[str, bytes]:
     """The reverse of `t5_tokenizer`: transformers adds the sentinels itself."""
     model, sentinels = _Model.FromString(tokenizer.to_bytes()), 0
     described = _as_json(model)
@@ -62,8 +85,8 @@ def t5_tokenizer_files(tokenizer: SentencePieceTokenizer) -> dict[str, Any]:
     settings = {"tokenizer_class": "T5Tokenizer", "extra_ids": sentinels}
     return {
         "spiece.model": model.SerializeToString(),
-        "tokenizer.json": described,
-        "tokenizer_config.json": settings,
+        "tokenizer.json": json_bytes(described),
+        "tokenizer_config.json": json_bytes(settings),
     }
 
 

@@ -22,7 +22,7 @@ FORMAT_VERSION = 3
 COMMITTED = "commit_success.txt"  # the file of a checkpoint that goes into a bucket last
 _LIBRARIES = ("attnlab", "jax", "flax", "optax", "orbax-checkpoint", "sentencepiece", "sacrebleu")
 _MANIFEST = "manifest.json"
-_FOLDERS = ("tokenizers", "splits", "prepared", "plugins", "checkpoints", "tensorboard")
+_FOLDERS = ("tokenizers", "imported", "splits", "prepared", "plugins", "checkpoints", "tensorboard")
 _FILES = ("config.json", "metrics.jsonl", "results.json", "outputs.jsonl", "report.html")
 
 
@@ -123,12 +123,14 @@ class Workdir:
         self, vocabulary: Vocabulary, splits: dict[str, list[Pair]], hashes: dict[str, str]
     ) -> None:
         """Replaces those of an attempt that never reached a checkpoint."""
-        for folder in ("tokenizers", "splits"):
+        for folder in ("tokenizers", "imported", "splits"):
             remove_folder(self.path / folder)
         for side in ("shared",) if vocabulary.shared else ("source", "target"):
             tokenizer = vocabulary.source if side == "source" else vocabulary.target
             path = self.path / "tokenizers" / f"{side}{tokenizer.suffix}"
             write_atomically(path, tokenizer.to_bytes())
+        for name, content in vocabulary.imported_files.items():
+            write_atomically(self.path / "imported" / name, content)
         for name, pairs in splits.items():
             self._write_json(f"splits/{name}.json", pairs, indent=None)
         self.update_manifest(hashes=hashes, splits=sorted(splits), libraries=_library_versions())
@@ -185,12 +187,15 @@ class Workdir:
 
     def read_vocabulary(self) -> Vocabulary:
         sides: dict[str, Tokenizer] = {}
+        imported = self.path / "imported"
+        names = [name for name in files_under(imported) if not name.startswith(".")]
+        imported_files = {name: (imported / name).read_bytes() for name in names}
         try:
             for name in files_under(folder := self.path / "tokenizers"):
                 if not (path := folder / name).name.startswith("."):
                     sides[path.stem] = stored_tokenizer(path.suffix, path.read_bytes())
             if "shared" in sides:
-                return Vocabulary(sides["shared"], sides["shared"])
+                return Vocabulary(sides["shared"], sides["shared"], imported_files)
             return Vocabulary(sides["source"], sides["target"])
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise self._damaged("tokenizers") from error

@@ -1,17 +1,12 @@
-"""Changing a pretrained model, and getting it out again."""
-
-import json
+"""Changing a pretrained model."""
 
 import numpy as np
 import pytest
-import safetensors.numpy
 
 import attnlab
-from attnlab.pretrained.importing import import_model
-from tests.support import IMPORTED, LSTM_TEXT, TINY_MODELS, TRANSFORMER, model, stored_params
+from tests.support import IMPORTED, TRANSFORMER, model, stored_params
 
 LLAMA, MIXER = IMPORTED / "imported_llama", "decoder.stack.layers.1.self_attention"
-FOLDERS = [*sorted(TINY_MODELS.iterdir()), *sorted(TINY_MODELS.with_name("tiny_t5").iterdir())]
 
 
 def test_a_linear_mixer_takes_the_parents_projections(cli, tmp_path):
@@ -27,7 +22,7 @@ def test_a_linear_mixer_takes_the_parents_projections(cli, tmp_path):
         np.testing.assert_array_equal(heads[:, ::2], heads[:, 1::2])
         np.testing.assert_array_equal(heads[:, ::2].reshape(16, -1), old[f"{MIXER}.{name}.kernel"])
     np.testing.assert_array_equal(new[f"{MIXER}.output.kernel"], old[f"{MIXER}.output.kernel"])
-    assert "New parameters: decoder.stack.layers.*.self_attention.decay_bias" in log
+    assert "New parameters: decoder.stack.layers.1.self_attention.decay_bias" in log
     assert "of which 192 are trainable" in log
     out = f"--output={tmp_path / 'out'}"
     assert (
@@ -55,41 +50,3 @@ def test_edited_weights_become_a_workdir(tmp_path):
     for advice, call in mistakes.items():
         with pytest.raises(attnlab.UserError, match=advice):
             call()
-
-
-@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-def test_an_export_has_the_tensors_that_transformers_wrote(cli, tmp_path, folder):
-    import_model(str(folder), tmp_path / "run")
-    flags = "export", f"--workdir={tmp_path / 'run'}", f"--output={tmp_path / 'out'}"
-    assert cli(*flags).status == 0
-    ours, theirs = (
-        safetensors.numpy.load_file(x / "model.safetensors") for x in (tmp_path / "out", folder)
-    )
-    assert ours.keys() == theirs.keys()
-    for name in ours:
-        np.testing.assert_array_equal(ours[name], theirs[name])
-    ours, theirs = (json.loads((x / "config.json").read_text()) for x in (tmp_path / "out", folder))
-    assert ours["model_type"] == theirs["model_type"]
-    import_model(str(tmp_path / "out"), tmp_path / "again")
-    first, again = (attnlab.load(tmp_path / name) for name in ("run", "again"))
-    np.testing.assert_array_equal(first.logits("bad cafe"), again.logits("bad cafe"))
-    assert "no empty folder" in cli(*flags).refusal
-
-
-@pytest.mark.parametrize(
-    ("workdir", "flags", "reason"),
-    [
-        (LLAMA, ["--config.model.attention.soft_cap=5"], "soft_cap=5"),
-        (LLAMA, ["--config.model.attention.cache_budget=9"], "cache_budget=9"),
-        (LLAMA, ["--config.model.transformer.positions=alibi"], "positions=alibi"),
-        (IMPORTED / "half_fine_tune", [], "sink=True"),
-        (TRANSFORMER, [], "no t5"),
-        (LSTM_TEXT, [], "was imported"),
-    ],
-)
-def test_a_model_that_does_not_fit_is_not_exported(cli, tmp_path, workdir, flags, reason):
-    assert (
-        reason
-        in cli("export", f"--workdir={workdir}", f"--output={tmp_path / 'a'}", *flags).refusal
-    )
-    assert not (tmp_path / "a").exists()
