@@ -51,6 +51,10 @@ def export_model(model: "Model", path: str | os.PathLike[str]) -> str:
     if not isinstance(tokenizer, ImportedTokenizer if is_text else SentencePieceTokenizer):
         raise UserError("Only a GPT-2, a Llama or a T5 that was imported can be exported.")
     params = {name: np.asarray(x) for name, x in model.params.items()}
+    if not is_text and config.model.scale_output and not config.model.tie_output:
+        # transformers 4 can scale only a tied T5's output, so the scale goes into the table.
+        params["output_table"] = params["output_table"] * np.float32(config.model.features**-0.5)
+        config = override(config, {"model.scale_output": False})
     files = dict(model.vocabulary.imported_files)
     imported = _imported_config(files)
     if imported:

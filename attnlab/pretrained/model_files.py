@@ -54,15 +54,19 @@ class ModelFiles:
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, name))
         except Exception as error:  # the hub's client and its HTTP library raise many types
-            # Offline, a gap in the cache counts as an absence, except for the files that every
-            # model has: without its settings, a tokenizer would silently give other ids.
-            is_needed = name in ("config.json", "tokenizer_config.json")
-            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
-            if isinstance(error, errors.EntryNotFoundError) and not (is_offline and is_needed):
+            # Offline, a gap in the cache counts as an absence, but not for these two files:
+            # without its settings, a tokenizer would silently give other ids.
+            may_exist = (
+                name in ("config.json", "tokenizer_config.json")
+                and isinstance(error, errors.LocalEntryNotFoundError)
+                and huggingface_hub.try_to_load_from_cache(self.name, name) is None
+            )
+            if isinstance(error, errors.EntryNotFoundError) and not may_exist:
                 return None
             raise UserError(
-                f"Cannot get {self.name} from the Hugging Face hub ({first_line(error)}). Check "
-                f"the name and the network, or give a folder that holds the model's files."
+                f"Cannot get {name} of {self.name} from the Hugging Face hub "
+                f"({first_line(error)}). Check the name and the network, or give a folder that "
+                f"holds the model's files."
             ) from error
 
     def read_json(self, name: str) -> dict[str, Any] | None:
@@ -70,8 +74,8 @@ class ModelFiles:
             return None
         try:
             content = json.loads(path.read_bytes())
-        except ValueError:
-            content = None
+        except ValueError as error:
+            raise UserError(f"{path} is no JSON ({error}). Mend it, or get it again.") from error
         if not isinstance(content, dict):
             raise UserError(f"{path} is no JSON object. Get it again.")
         return content

@@ -146,8 +146,8 @@ def learning_curves(rows: list[dict[str, Any]], metric: str, best_step: int) -> 
         for split, style in _STYLES.items():
             points = [(r["step"], r[name]) for r in rows if r["split"] == split and name in r]
             if points:
-                lone = {"marker": "o"} if len(points) == 1 else {}
-                axes.plot(*zip(*points, strict=True), label=split, **style | lone)
+                style = style | {"marker": "o"} if len(points) == 1 else style
+                axes.plot(*zip(*points, strict=True), label=split, **style)
         for score in [r[name] for r in rows if r["split"] == "parent" and name in r][-1:]:
             axes.axhline(score, color="#2e7d4f", linestyle="--", linewidth=1, label="parent on dev")
         axes.axvline(best_step, color="0.6", linestyle=":", label="best checkpoint")
@@ -157,5 +157,5 @@ def learning_curves(rows: list[dict[str, Any]], metric: str, best_step: int) -> 
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.spines[["top", "right"]].set_visible(False)
         if name == "loss":
-            axes.legend(frameon=False)
+            axes.legend(edgecolor="none")
     return figure

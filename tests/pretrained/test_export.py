@@ -131,7 +131,7 @@ def test_all_that_fine_tuning_did_not_change_is_the_parents(cli, tmp_path, name)
         ("llama", {"data__window": 80}, {"max_position_embeddings": 80}),
         ("llama", {"model__transformer__rotary_base": 90.0}, {"rope_theta": 90}),
         ("mistral", {"model__window__size": 3}, {"sliding_window": 3}),
-        ("tied_t5", {"model__tie_output": False}, {}),
+        ("tied_t5", {"model__tie_output": False}, {"tie_word_embeddings": False}),
     ],
 )
 def test_what_fine_tuning_changed_is_exported(cli, tmp_path, name, values, changed_keys):

@@ -159,7 +159,7 @@ def test_a_model_that_only_gains_freedom_starts_with_the_parents_score(cli, tmp_
 def test_a_changed_model_is_shown_beside_its_parent(cli, tmp_path):
     parent = IMPORTS / "imported_llama"
     _, unchanged, _ = _fine_tune(cli, tmp_path, parent=parent)
-    change = {"model__decoder__mixers": "attention,differential", "parent": parent}
+    change = {"model__decoder__mixers": "attention,latent", "parent": parent}
     outcome, rows, workdir = _fine_tune(cli, tmp_path, **change)
     assert rows["parent"] == pytest.approx(unchanged["dev"] | {"split": "parent"})
     assert rows["dev"]["loss"] != pytest.approx(rows["parent"]["loss"], abs=1e-3)
@@ -169,7 +169,7 @@ def test_a_changed_model_is_shown_beside_its_parent(cli, tmp_path):
     assert f"{shown} for the parent" in outcome.out
     assert f"{shown} for the parent" in (workdir / "report.html").read_text()
 
-    name = "decoder.stack.layers.1.self_attention.key.kernel"
+    name = "decoder.stack.layers.1.self_attention.query.kernel"
     (line,) = [line for line in outcome.err.splitlines() if name in line]
     shapes = (stored_params(run, 0)[name].shape for run in (parent, workdir))
     assert "{} in the parent and {} here".format(*shapes) in line

@@ -1,7 +1,9 @@
 """Each key of a model's configs is honoured, known to be harmless, or refused by name."""
 
+import huggingface_hub.errors
 import numpy as np
 import pytest
+import safetensors
 
 import attnlab
 from attnlab.pretrained import harmless_keys
@@ -69,6 +71,11 @@ def test_a_setting_that_attnlab_cannot_follow_is_refused(import_copy, name, file
     assert f"{file}.json" in refusal and f"{key}=" in refusal
 
 
+@pytest.mark.parametrize("rate", [float("nan"), "n/a", 1.5])
+def test_a_dropout_rate_that_cannot_work_is_refused(import_copy, rate):
+    assert "dropout" in import_copy("llama", config={"attention_dropout": rate}).refusal
+
+
 def _another(value):
     if isinstance(value, bool):
         return not value
@@ -115,9 +122,6 @@ def test_a_models_beam_is_the_default_and_a_recipe_for_sampling_is_passed_on(cli
 
 @pytest.mark.hub
 def test_distilgpt2_has_the_dropout_and_the_parameters_of_its_files(tmp_path):
-    import huggingface_hub
-    import safetensors
-
     require_hub_model(name := "distilbert/distilgpt2", "tokenizer.json")
     count = import_model(name, tmp_path)
     with safetensors.safe_open(
@@ -127,3 +131,16 @@ def test_distilgpt2_has_the_dropout_and_the_parameters_of_its_files(tmp_path):
         assert count == sum(np.prod(f.get_slice(name).get_shape()) for name in names)
     model = Workdir(tmp_path).stored_config()["model"]
     assert (model["dropout"], model["attention"]["dropout"]) == (0.1, 0.1)
+
+
+def test_a_tokenizers_config_that_cannot_be_fetched_is_not_taken_for_absent(
+    cli, tmp_path, monkeypatch
+):
+    def download_all_but_it(model, name):
+        if not (FOLDERS["llama"] / name).exists():
+            raise huggingface_hub.errors.LocalEntryNotFoundError("The connection failed.")
+        return FOLDERS["llama"] / name
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download_all_but_it)
+    outcome = cli("import", "--model=someone/llama", f"--workdir={tmp_path}/run")
+    assert "Cannot get tokenizer_config.json" in outcome.refusal
