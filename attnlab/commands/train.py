@@ -66,6 +66,5 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     print(format_metrics(results, metric := results["metric"], lexicon))
     if "parent_on_dev" in results:
         parent, best = (format_score(metric, results[f"{x}_on_dev"]) for x in ("parent", "best"))
-        print(
-            f"dev {label_of(metric)}: {parent} for the parent, {best} at step {results['best_step']}"
-        )
+        step = results["best_step"]
+        print(f"dev {label_of(metric)}: {parent} for the parent, {best} at step {step}")
