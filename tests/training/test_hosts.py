@@ -119,6 +119,14 @@ def test_they_match_one_device(pair, corpus, tmp_path, one_device, how):
         assert results[key] == pytest.approx(alone[key], rel=1e-5)
 
 
+def test_two_hosts_score_the_parent_of_a_changed_model(pair, corpus, tmp_path):
+    values = {"train__init_from": TRANSFORMER, "model__tie_output": False, "train__steps": 2}
+    (out, _), _ = pair.run(*tiny_flags(corpus, tmp_path, **values))
+    assert "for the parent" in out
+    losses = {row["split"]: row["loss"] for row in read_metrics(Workdir(tmp_path))[:2]}
+    assert losses["dev"] == pytest.approx(losses["parent"], rel=1e-5)
+
+
 def test_a_language_models_carry_passes_through_two_hosts(pair, cli, tmp_path):
     (book := tmp_path / "book.txt").write_text("\n".join(story(40)))
     values = {"model__encoder__kind": "none", "model__decoder__kind": "gru", "data__window": 8}
