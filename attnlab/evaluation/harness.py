@@ -178,7 +178,8 @@ class HarnessModel(LM):
         self, prompts: list[Request | str], options: SearchOptions, first: int = 1
     ) -> list[str]:
         """`first` is the number of the first prompt, which seeds its samples."""
-        if sources := [prompt for prompt in prompts if isinstance(prompt, str)]:
+        if not self._is_language_model:
+            sources = list(map(str, prompts))
             return [best.text for best, *_ in self._model.hypotheses(sources, options, None, first)]
         requests = [prompt for prompt in prompts if isinstance(prompt, Request)]
         return [best.text for best, *_ in self._model.continuations(requests, options, first)]
