@@ -94,11 +94,12 @@ def make_schedule(train: ConfigDict, peak: Any = None) -> optax.Schedule:
     """The rate of the update after `step` earlier ones. Neither the first nor the last is 0."""
     peak, warmup = train.learning_rate if peak is None else peak, train.warmup_steps
     remaining = max(train.steps - warmup, 1)
+    wsd_fall = min(max(train.steps / 5, 1), remaining)  # a long warm-up leaves less than a fifth
     decay = {
         "linear": optax.linear_schedule(peak, 0, remaining),
         "cosine": optax.cosine_decay_schedule(peak, remaining),
         "inverse_sqrt": lambda since: peak * jnp.sqrt(max(warmup, 1) / (warmup + since + 1)),
-        "wsd": lambda since: peak * jnp.clip((remaining - since) / max(train.steps / 5, 1), 0, 1),
+        "wsd": lambda since: peak * jnp.clip((remaining - since) / wsd_fall, 0, 1),
         "constant": optax.constant_schedule(peak),
     }[train.schedule]
     return optax.join_schedules([lambda step: peak * (step + 1) / max(warmup, 1), decay], [warmup])

@@ -115,6 +115,18 @@ def test_wsd_falls_over_the_last_fifth():
     assert rates == pytest.approx([1, 0.5, 0.005])
 
 
+@pytest.mark.parametrize("warmup", [0, 10, 80, 90, 97])
+@pytest.mark.parametrize("schedule", ["linear", "cosine", "inverse_sqrt", "constant", "wsd"])
+def test_no_schedule_jumps_after_the_warm_up(schedule, warmup):
+    values = {"train__schedule": schedule, "train__warmup_steps": warmup, "train__steps": 100}
+    rate = make_schedule(config_of(train__learning_rate=1, **values).train)
+    rates = np.broadcast_to(rate(np.arange(100)), 100)[max(warmup - 1, 0) :]
+    assert rates[0] == pytest.approx(1) and rates[-1] > 0
+    if schedule != "inverse_sqrt" or warmup:  # which falls fast from a first step at the peak
+        steepest = np.pi / 2 / min(100 - warmup, 20)  # a cosine's, over the shortest fall
+        assert np.abs(np.diff(rates)).max() <= steepest
+
+
 class Regularised(SelfAttention):
     def mix(self, x, segments, positions, state, context):
         mixed = super().mix(x, segments, positions, state, context)
