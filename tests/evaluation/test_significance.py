@@ -92,6 +92,76 @@ def test_power_and_false_verdicts_with_four_variants_and_three_seeds(means, spre
     assert least <= (real[:, 0] if any(means) else real.any(axis=1)).mean() <= most
 
 
+@pytest.mark.parametrize(
+    ("variants", "seeds", "failed", "noise", "span"),
+    [
+        (2, 3, 25, 1, 100),
+        (4, 3, 25, 0, 100),
+        (4, 3, 25, 1, 100),
+        (13, 3, 25, 1, 100),
+        (13, 3, 25, 8, 100),
+        (2, 2, 25, 1, 100),
+        (4, 5, 25, 1, 100),
+        (13, 3, 85, 0.5, 100),  # a failure is not far below a success
+        (13, 3, 25, 1, np.inf),  # as for a loss
+    ],
+)
+def test_seeds_that_solve_a_task_by_a_coins_toss_give_few_false_verdicts(
+    variants, seeds, failed, noise, span
+):
+    random, shape = np.random.default_rng(0), (2400 // variants, variants, seeds)
+    solved, failures = random.normal(99.5, noise / 10, shape), random.normal(failed, noise, shape)
+    false_verdicts = []
+    for scores in np.where(random.random(shape) < 0.5, solved, failures):
+        systems = [System(row, np.zeros(9), np.ones((1000, 2))) for row in scores]
+        gaps = differences(systems, span=span)
+        assert all(gap.is_real == (not gap.low <= 0 <= gap.high) for gap in gaps)
+        false_verdicts.append(any(gap.is_real for gap in gaps))
+    assert np.mean(false_verdicts) <= ALPHA
+
+
+@pytest.mark.parametrize(("solved", "seeds"), [(0, 3), (1, 3), (0, 6), (4, 6), (2, 10), (8, 10)])
+def test_where_seeds_solve_a_task_or_fail_their_counts_decide_as_in_fishers_test(solved, seeds):
+    def variant(count):
+        return np.where(np.arange(seeds) < count, 99.5, 25) + np.arange(seeds) / 100
+
+    gap = difference(*_without_items(variant(seeds), variant(solved), variant(1)))
+    exact = stats.fisher_exact([[seeds, 0], [solved, seeds - solved]]).pvalue
+    assert gap.by_seed_counts
+    assert gap.is_real == (2 * exact < ALPHA)
+
+
+def test_a_wide_gap_is_real_if_no_variant_has_seeds_on_both_sides():
+    errors = [41.9, 46.7, 44.5], [1.3, 2.0, 1.2], [2.2, 2.5, 1.3], [0.05, 0.1, 0.15]
+    systems = [System(np.array(row), np.zeros(9), np.ones((1000, 2))) for row in errors]
+    assert all(gap.high < -35 for gap in differences(systems, span=100))
+
+
+def _right_or_wrong(*wrong_counts, items):
+    rows = [np.arange(items) < count for count in wrong_counts]
+    counts = [[np.stack([wrong, np.ones_like(wrong)], axis=1)] for wrong in rows]
+    return difference(*make_systems(counts, scorer("sequence_error_rate")), span=100)
+
+
+@pytest.mark.parametrize("items", [4, 16, 200])
+def test_items_that_all_tie_or_all_differ_get_exact_bounds(items):
+    bound = 100 * stats.binomtest(0, items).proportion_ci().high
+    for wrong in (0, items // 2, items):
+        tie = _right_or_wrong(wrong, wrong, items=items)
+        assert (tie.low, tie.high) == pytest.approx((-bound, bound))
+    mended = _right_or_wrong(items, 0, items=items)
+    assert mended.high == pytest.approx(-100 + 2 * bound)
+    assert mended.p_value == pytest.approx(stats.binomtest(0, items).pvalue, abs=1e-9)
+
+
+@pytest.mark.parametrize("items", [8, 16, 64])
+def test_the_interval_of_a_small_test_set_covers_the_true_difference(items):
+    gaps = [_right_or_wrong(0, wrong, items=items) for wrong in range(items + 1)]
+    for share in np.linspace(0.01, 0.99, 50):
+        covers = [gap.low <= 100 * share <= gap.high for gap in gaps]
+        assert stats.binom.pmf(range(items + 1), items, share) @ covers >= 0.94
+
+
 def test_holms_correction_and_a_variant_that_either_solves_the_task_or_not():
     steady = [50.0, 50.2, 50.1], [50.6, 50.8, 50.7], [50.3, 50.5, 50.4]
     first, second, wild = differences(_without_items(*steady, [2.0, 99.0, 100.0]))
@@ -156,6 +226,12 @@ def test_one_seed_agrees_with_sacrebleus_paired_test(name, metric):
     p_values = [difference(systems[0], system).p_value for system in systems[1:]]
     assert p_values == pytest.approx([result.p_value for result in results[1:]], abs=0.03)
     assert min(p_values) < ALPHA < max(p_values)
+
+
+def test_one_item_settles_nothing():
+    counts = [[np.array([[bits + seed / 7, 3]]) for seed in range(3)] for bits in (1.1, 9.3)]
+    gap = difference(*make_systems(counts, scorer("bits_per_byte")))
+    assert (gap.low, gap.high, gap.p_value) == (-np.inf, np.inf, 1)
 
 
 def test_an_interval_stays_within_the_metrics_range():
