@@ -10,6 +10,14 @@ class UserError(ValueError):
     """A mistake the user can mend. The message names the cause and the remedy."""
 
 
+class Diverged(UserError):
+    """The loss or the weights are no longer finite. That is a result of the run's settings."""
+
+
+class Locked(UserError):
+    """Another process is training in the workdir."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest known word, or "" if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1)

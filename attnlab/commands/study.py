@@ -19,6 +19,7 @@ from attnlab.runtime.storage import locate, write_atomically
 if TYPE_CHECKING:
     from attnlab.studies.comparison import Findings
     from attnlab.studies.design import Study
+    from attnlab.studies.plan import PlannedRun
 
 log = logging.getLogger(__name__)
 
@@ -130,8 +131,7 @@ def train_studies(
     }
     if values.dry_run:
         for one in (run for runner in runners.values() for run in runner.listed(shard)):
-            state = "finished" if one.is_finished() else "begun" if one.folder.exists() else "new"
-            print(f"{state}\t{one}{' (tuning)' * one.is_trial}\t{one.folder}")
+            print(f"{_state(one)}\t{one}{' (tuning)' * one.is_trial}\t{one.folder}")
         return {}, None
     for folder in (root, *runners):
         write_atomically(folder / _MARKER, "")
@@ -146,16 +146,26 @@ def train_studies(
         for folder, runner in runners.items()
         if all(complete) and (own := runner.findings(plans[folder][-1]))
     }
-    failures = [
-        f"{folder.name}, " * (folder != root) + name
+    failures = {
+        name if folder == root else f"{folder.name}, {name}": reason
         for folder, runner in runners.items()
-        for name in runner.failures
-    ]
-    count = max(sum(len(runner.runs()[shard]) for runner in runners.values()), len(failures))
-    message = f"{len(failures)} of {count} runs failed: {'; '.join(failures)}."
+        for name, reason in runner.failures().items()
+    }
+    if not failures:
+        return findings, None
+    count = max(sum(len(runner.listed(shard)) for runner in runners.values()), len(failures))
     return findings, UserError(
-        f"{message} The same command tries them again."
-    ) if failures else None
+        f"{len(failures)} of {count} runs failed: {'; '.join(failures)}. The first: "
+        f"{next(iter(failures.values()))} The same command tries again all that did not diverge."
+    )
+
+
+def _state(run: "PlannedRun") -> str:
+    if run.is_finished():
+        return "finished"
+    if run.has_diverged():
+        return "diverged"
+    return "begun" if run.folder.exists() else "new"
 
 
 def _baseline_first(names: list[str], baseline: str | None) -> list[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import filelock
 
-from attnlab.errors import UserError
+from attnlab.errors import Locked
 from attnlab.runtime.storage import remove_file, write_atomically
 
 log = logging.getLogger(__name__)
@@ -21,8 +21,8 @@ _MISSED_BEATS = 6
 _SETTLING_SECONDS = 0.1
 
 
-def _taken(lock: Path) -> UserError:
-    return UserError(
+def _taken(lock: Path) -> Locked:
+    return Locked(
         f"Another process is training in {lock.parent}. Stop it, or choose another --workdir. "
         f"Processes that are to share one run need --distributed."
     )

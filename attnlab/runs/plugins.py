@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import sys
+import sysconfig
 import types
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
@@ -27,6 +28,24 @@ def run_plugin(path: Path) -> None:
         exec(compile(source, str(path), "exec"), module.__dict__)
     except Exception as error:
         raise failure_in(path, error) from error
+
+
+def imported_user_files() -> list[Path]:
+    """The files of the imported modules that belong to neither Python, a library nor attnlab.
+
+    They include all of the user's modules that the plugins have imported so far.
+    """
+    foreign = [Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1]]
+    paths = set()
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")  # getattr would wake a lazy module
+        if not isinstance(file, str) or name == "__main__" or name.startswith(PLUGIN_MODULE):
+            continue
+        if "site-packages" not in file and "dist-packages" not in file:
+            paths.add(Path(file).resolve())
+    return sorted(
+        path for path in paths if path.is_file() and not any(map(path.is_relative_to, foreign))
+    )
 
 
 def restore_gallery() -> None:

@@ -1,6 +1,8 @@
 """From the outcomes of runs to each variant's score, its difference and the verdict."""
 
 import dataclasses
+import enum
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +16,17 @@ from attnlab.studies.outcomes import Outcome
 from attnlab.studies.tuning import Tuning
 
 
+class Verdict(enum.StrEnum):
+    BASELINE = "baseline"
+    BETTER = "better"
+    WORSE = "worse"
+    SAME = "same"
+    CANNOT_TELL = "cannot tell"
+    # A scorecard gives these two to a mixer whose seeds have not begun to learn.
+    ON_PLATEAU = "on the plateau"
+    PARTLY_ON_PLATEAU = "partly on the plateau"
+
+
 @dataclasses.dataclass(frozen=True)
 class Variant:
     name: str
@@ -21,7 +34,8 @@ class Variant:
     counts: list[np.ndarray]  # for each run, a row for each item
     scores: np.ndarray  # of each run
     difference: Difference | None  # from the baseline
-    verdict: str
+    verdict: Verdict
+    verdict_text: str  # the verdict with its remarks, as a table shows it
     solved: int | None = None  # its seeds that solve the task, if the others are far from it
 
     @property
@@ -65,13 +79,24 @@ class Findings:
     )  # by variant, at each length
 
 
-def chosen_metric(asked: str | None, of_training: str, corpus: str, one_model: bool = False) -> str:
-    """Perplexity is per token, and so would not compare variants with different vocabularies."""
-    offered = [name for name in metrics_for(corpus) if one_model or name != "perplexity"]
+def chosen_metric(
+    asked: str | None, of_training: str, corpus: str, one_vocabulary: bool = False
+) -> str:
+    """The metric that compares the runs on a kind of corpus: "pairs", "text" or "prompts".
+
+    Perplexity is per token, so it only compares variants that have `one_vocabulary`.
+    """
     if corpus == "prompts" and asked not in ("exact_match", "accuracy"):
         return "exact_match"
+    offered = [name for name in metrics_for(corpus) if one_vocabulary or name != "perplexity"]
     if asked and asked not in offered:
-        raise UserError(f"The metric must be one of {', '.join(offered)}, not {asked!r}.")
+        reason = ""
+        if asked == "perplexity":
+            reason = (
+                " Perplexity is per token, so it needs one fixed vocabulary for all variants, "
+                "such as a shared data.pretrained_tokenizer."
+            )
+        raise UserError(f"The metric must be one of {', '.join(offered)}, not {asked!r}.{reason}")
     return asked or (of_training if of_training in offered else offered[0])
 
 
@@ -82,10 +107,15 @@ def compare(
     one_model: bool = False,
     margin: float = 0.0,
     untuned: bool = False,
+    one_vocabulary: bool = False,
+    diverged: Mapping[str, int] | None = None,
 ) -> Comparison:
-    """The first variant is the baseline, and must have a run. Others without one are left out."""
+    """The first variant is the baseline, and must have a run. Others without one are left out.
+
+    `diverged` counts each variant's seeds that diverged, and so have no outcome.
+    """
     comparisons = len(outcomes) - 1  # as planned, whatever failed
-    outcomes = {name: runs for name, runs in outcomes.items() if runs}
+    outcomes, diverged = {name: runs for name, runs in outcomes.items() if runs}, diverged or {}
     (baseline, (sample, *_)), *_ = outcomes.items()
     for name, runs in outcomes.items():
         if any(_examples(run) != _examples(sample) for run in runs):
@@ -93,57 +123,95 @@ def compare(
                 f"The runs of {name!r} and the first of {baseline!r} have different test sets, so "
                 f"they cannot be compared. Name one for all with --corpus."
             )
-    corpus = (
-        "text"
-        if "characters" in sample.metrics
-        else "prompts"
-        if "exact_match" in sample.metrics
-        else "pairs"
-    )
-    metric = chosen_metric(metric, sample.metric, corpus, one_model)
-    if metric == "accuracy" and not all(
-        metric in r.metrics for own in outcomes.values() for r in own
-    ):
-        raise UserError("Some runs were scored without their accuracy. Delete their outcome.json.")
-    if METRICS[metric].reads_outputs and any(
-        r.metric == "accuracy" for own in outcomes.values() for r in own
-    ):
-        raise UserError(f"Runs that are judged by their accuracy have no outputs for {metric}.")
+    # Among trained variants, perplexity has to be asked for. A loss in bits is the default.
+    allows_perplexity = one_model or (one_vocabulary and bool(metric))
+    metric = chosen_metric(metric, sample.metric, _corpus_kind(sample), allows_perplexity)
+    if metric == "bleu" and "bleu_note" in sample.metrics:  # the references are too short for it
+        metric = "chrf"
+    _require_metric(metric, [run for runs in outcomes.values() for run in runs])
     scorer = METRICS[metric](sample.units)  # every run is counted in the baseline's units
     counts = [[scorer.counts(run.items) for run in runs] for runs in outcomes.values()]
     systems, variants = make_systems(counts, scorer.score), []
-    gaps = [None, *differences(systems, comparisons, scorer.span, margin)]
-    for (name, runs), own, system, gap in zip(outcomes.items(), counts, systems, gaps, strict=True):
-        word, remarks = _verdict(gap, scorer, margin)
-        remarks += ["one seed"] * bool(gap and not (gap.covers_seeds or one_model))
-        remarks += ["untuned"] * bool(gap and untuned)
-        verdict = f"{word} ({'; '.join(remarks)})" if remarks else word
-        variants.append(
-            Variant(name, runs, own, system.scores, gap, verdict, _solved(system.scores, scorer))
-        )
+    gaps = [None, *differences(systems, comparisons, scorer.span, margin, _item_span(scorer))]
+    for (name, runs), run_counts, system, gap in zip(
+        outcomes.items(), counts, systems, gaps, strict=True
+    ):
+        verdict, remarks = _verdict(gap, scorer, margin)
+        if _is_flattered(verdict, diverged.get(name, 0), diverged.get(baseline, 0)):
+            verdict = Verdict.CANNOT_TELL
+            if not diverged.get(name):
+                remarks.append("the baseline diverged")
+        if count := diverged.get(name):
+            remarks.append(f"{count} of {count + len(runs)} diverged")
+        if gap and not (gap.covers_seeds or one_model):
+            remarks.append("one seed")
+        if gap and untuned:
+            remarks.append("untuned")
+        text = f"{verdict} ({'; '.join(remarks)})" if remarks else str(verdict)
+        solved = _solved(system.scores, scorer)
+        variants.append(Variant(name, runs, run_counts, system.scores, gap, verdict, text, solved))
     notes = _notes(variants, metric, comparisons, one_model)
-    notes += [f'"Same" means that the interval lies within ±{margin:g}.'] * bool(margin)
+    if margin:
+        notes.append(f'"Same" means that the interval lies within ±{margin:g}.')
     return Comparison(test, metric, variants, notes)
+
+
+def _corpus_kind(run: Outcome) -> str:
+    if "characters" in run.metrics:
+        return "text"
+    return "prompts" if "exact_match" in run.metrics else "pairs"
+
+
+def _require_metric(metric: str, runs: Sequence[Outcome]) -> None:
+    if metric == "accuracy" and not all(metric in run.metrics for run in runs):
+        raise UserError("Some runs were scored without their accuracy. Delete their outcome.json.")
+    for run in runs:
+        require_outputs(metric, run.metric)
+
+
+def require_outputs(metric: str, of_training: str) -> None:
+    """A run whose `train.metric` is the accuracy is scored without a search."""
+    if METRICS[metric].reads_outputs and of_training == "accuracy":
+        raise UserError(
+            f"Runs that are judged by their accuracy have no outputs for {metric}. Compare them "
+            f"with --metric=accuracy."
+        )
+
+
+def _item_span(metric: Metric) -> float:
+    """From the score of a wrong item to that of a right one. A loss has no such scores."""
+    if math.isfinite(metric.span):
+        return metric.span
+    is_percentage = metric.label.endswith("%") or type(metric).score is Metric.score
+    return 100.0 if is_percentage else 0.0
+
+
+def _is_flattered(verdict: Verdict, diverged: int, diverged_in_baseline: int) -> bool:
+    """Whether the verdict may hold only because one side's worst seeds have no score."""
+    return bool(
+        (diverged and verdict in (Verdict.BETTER, Verdict.SAME))
+        or (diverged_in_baseline and verdict in (Verdict.WORSE, Verdict.SAME))
+    )
 
 
 def _examples(run: Outcome) -> list[tuple[str, list[str]]]:
     return [(item.source, item.references) for item in run.items]
 
 
-def _verdict(gap: Difference | None, metric: Metric, margin: float) -> tuple[str, list[str]]:
-    """The word, and what it would take to tell if it cannot."""
+def _verdict(gap: Difference | None, metric: Metric, margin: float) -> tuple[Verdict, list[str]]:
+    """The verdict, and for "cannot tell" a remark on what would settle it."""
     if gap is None:
-        return "baseline", []
+        return Verdict.BASELINE, []
     if -margin < gap.low and gap.high < margin:
-        return "same", []
+        return Verdict.SAME, []
     if gap.is_real:
-        return "better" if (gap.mean > 0) == metric.higher_is_better else "worse", []
-    if not gap.covers_seeds or gap.low == gap.high:
-        return "cannot tell", []
+        return Verdict.BETTER if (gap.mean > 0) == metric.higher_is_better else Verdict.WORSE, []
+    if not gap.covers_seeds or not (gap.mean or margin):
+        return Verdict.CANNOT_TELL, []
     if gap.seeds_needed is None:
-        return "cannot tell", ["needs more test items"]
+        return Verdict.CANNOT_TELL, ["needs more test items"]
     count = f"over {MOST_SEEDS}" if gap.seeds_needed > MOST_SEEDS else f"about {gap.seeds_needed}"
-    return "cannot tell", [f"needs {count} seeds"]
+    return Verdict.CANNOT_TELL, [f"needs {count} seeds"]
 
 
 def _solved(scores: np.ndarray, metric: Metric) -> int | None:
@@ -170,6 +238,13 @@ def _notes(variants: list[Variant], metric: str, comparisons: int, one_model: bo
         f"The {1 - ALPHA:.0%} intervals and p-values cover the choice of test items{of_seeds}"
         f'{corrected}. "Cannot tell" does not mean equal: see the interval.',
     ]
+    if skipped := sample.metrics.get("skipped_positions"):
+        notes.append(f"Only the positions past the training length of {skipped} are scored.")
+    if counted := [v.name for v in variants if v.difference and v.difference.by_seed_counts]:
+        notes.append(
+            f"A seed may either succeed or fail here, so the counts of successful seeds decide "
+            f"for: {'; '.join(counted)}."
+        )
     sizes = {variant.name: variant.runs[0].parameters for variant in variants}
     least, most = min(sizes, key=sizes.__getitem__), max(sizes, key=sizes.__getitem__)
     if sizes[most] > 1.1 * sizes[least]:

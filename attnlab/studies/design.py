@@ -42,6 +42,8 @@ class Study:
             "data.test".
         cost_at: lengths at which each variant of a language model is timed on one sequence, with
             its memory and the size of its decode state.
+        beyond_training: for a task with labels, score only the positions past the length of the
+            longest training line.
         model: a workdir. Then nothing is trained, and the variants are settings for that model.
     """
 
@@ -57,6 +59,7 @@ class Study:
     tune: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     tests: Mapping[str, str | Settings] = dataclasses.field(default_factory=dict)
     cost_at: Sequence[int] = ()
+    beyond_training: bool = False
     model: str | os.PathLike[str] = ""
 
 
@@ -86,11 +89,11 @@ def load_study(name: str) -> Study:
         and all(type(n) is int and 0 < n <= MAX_TOKENS for n in study.cost_at)
     ):
         raise UserError(f"{path}: cost_at must list lengths from 1 to {MAX_TOKENS:,}.")
-    if study.model and (
-        study.tune or study.cost_at or study.base != "default" or study.seeds != Study.seeds
-    ):
+    for_training = study.tune or study.cost_at or study.beyond_training
+    if study.model and (for_training or study.base != "default" or study.seeds != Study.seeds):
         raise UserError(
-            f"{path}: a study of one model trains nothing. Drop base, seeds, tune and cost_at."
+            f"{path}: a study of one model trains nothing. Drop base, seeds, tune, cost_at and "
+            f"beyond_training."
         )
     return study
 

@@ -5,8 +5,9 @@ import hashlib
 import json
 import logging
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ml_collections import ConfigDict
 
@@ -23,8 +24,14 @@ from attnlab.runtime.storage import locate, subfolders
 from attnlab.training.optimizer import CHOICES
 from attnlab.training.preparing import input_hashes
 from attnlab.training.probe import computes_the_same, probe
+from attnlab.training.run import code_hash
 
 log = logging.getLogger(__name__)
+
+CHANGED = (
+    "A corpus or a plugin has changed since the study began, or a module that a plugin imports, or "
+    "attnlab itself. Start it again."
+)
 
 # What counts is the content of the files that these name, wherever they are.
 _FILES = re.compile(
@@ -57,6 +64,31 @@ def digest_of(content: object) -> str:
 
 def file_hashes(paths: list[Path]) -> list[str]:
     return [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
+
+
+class Sources(TypedDict):
+    """The hashes of the code that a run depends on, at the time when the study planned it."""
+
+    attnlab: str
+    files: dict[str, str]  # by path: plugins, and the modules that they import
+
+
+def sources_of(files: Iterable[Path]) -> Sources:
+    paths = list(files)
+    hashes = dict(zip(map(str, paths), file_hashes(paths), strict=True))
+    return Sources(attnlab=code_hash("."), files=hashes)
+
+
+def are_unchanged(sources: Sources) -> bool:
+    paths = map(locate, sources["files"])
+    return sources == sources_of(path for path in paths if path.is_file())
+
+
+def shares_a_fixed_vocabulary(hashes: Iterable[dict[str, str]]) -> bool:
+    """Whether all runs take one vocabulary from a tokenizer's file or from a parent."""
+    keys = "data.pretrained_tokenizer", "data.target_sentencepiece_model", "train.init_from"
+    vocabularies = {tuple(map(run_hashes.get, keys)) for run_hashes in hashes}
+    return len(vocabularies) == 1 and any(vocabularies.pop())
 
 
 def effective_settings(config: ConfigDict) -> dict[str, Any]:
@@ -110,7 +142,8 @@ def stored_runs(
     found, taken, stale = dict[int, Path](), set[str](), 0
     for path in subfolders(stem.parent):
         named = re.fullmatch(rf"{stem.name}-seed(\d+)-([0-9a-f]{{10}})(-\d+)?", path.name)
-        if not (named and (workdir := Workdir(path)).steps()):
+        # A folder whose checkpoints were deleted still holds scores, which may be stale.
+        if not named or not ((workdir := Workdir(path)).steps() or _holds_scores(path)):
             continue
         taken.add(path.name)
         if file_hashes(workdir.plugin_copies()) != identity.plugins:
@@ -130,6 +163,10 @@ def stored_runs(
     if stale and not found:
         log.info("The code of %s computes something else now, so it is trained anew.", stem.name)
     return found, frozenset(taken)
+
+
+def _holds_scores(folder: Path) -> bool:
+    return (folder / "trial.json").exists() or any(folder.glob("outcome*.json"))
 
 
 def _holds(workdir: Workdir, identity: Identity) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +12,15 @@ import numpy as np
 
 from attnlab.analysis.maps import SentenceAttention, Side, attention_maps
 from attnlab.errors import UserError
-from attnlab.evaluation.evaluate import evaluate, evenly_spaced, examples_of, read_examples
-from attnlab.evaluation.metrics import Item, Units
+from attnlab.evaluation.evaluate import (
+    Evaluation,
+    Example,
+    evaluate,
+    evenly_spaced,
+    examples_of,
+    read_examples,
+)
+from attnlab.evaluation.metrics import METRICS, Item, Units
 from attnlab.inference.teacher_forcing import attention_kinds
 from attnlab.model import Model, load
 from attnlab.runs.checkpoints import load_history
@@ -20,6 +28,8 @@ from attnlab.runs.metrics_log import read_metrics
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import write_atomically
 from attnlab.search.options import search_options
+
+log = logging.getLogger(__name__)
 
 _LONGEST_EXAMPLE = 100  # characters
 
@@ -86,17 +96,26 @@ def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_current(path: Path) -> bool:
-    """In formats 1 and 2, a recurrent language model was scored with more context than others."""
-    if not path.exists():
+    """Whether a file of scores exists, is whole, and was scored as today's are."""
+    content = path.read_bytes() if path.exists() else b""
+    if not content.rstrip().endswith(b"}"):  # a power cut can leave a file empty or cut short
         return False
-    content = path.read_bytes()
+    # In formats 1 and 2, a recurrent language model was scored with more context than others.
     return b'"unknown_tokens":' not in content or b'"loss_by_position":' in content
 
 
 def measure(
-    workdir: Workdir, trust_code: bool, corpus: str = "", overrides: Mapping[str, Any] | None = None
+    workdir: Workdir,
+    trust_code: bool,
+    corpus: str = "",
+    overrides: Mapping[str, Any] | None = None,
+    skipped_positions: int = 0,
 ) -> Outcome:
-    """The best checkpoint on a `corpus`, else on the run's test set, else on dev."""
+    """Scores the best checkpoint on a `corpus`, else on the run's test set, else on dev.
+
+    In a task with labels, the first `skipped_positions` of each line count for nothing.
+    """
+    overrides = overrides or {}
     model = load(str(workdir), trust_code=trust_code, precision="highest", overrides=overrides)
     config = model.config
     split = "test" if workdir.read_split("test") and config.train.test_items != 0 else "dev"
@@ -106,8 +125,17 @@ def measure(
         raise UserError(f"{workdir} has no dev or test set. Name one with --corpus.")
     options = search_options(config.search)
     examples = evenly_spaced(examples, config.data, config.train[f"{split}_items"])
+    if "data.window" not in overrides and (window := _window_for_prompts(model, examples)):
+        log.warning(
+            "The prompts of %s have up to %d tokens. They are read whole, which is past the "
+            "window of %d tokens in training.",
+            *(corpus, window, config.data.window),
+        )
+        return measure(workdir, trust_code, corpus, {**overrides, "data.window": window})
     model = model.without_warnings()
     evaluation = evaluate(model, examples, options, verbose=True, carries=False)
+    if skipped_positions:
+        evaluation = _without_first_positions(evaluation, model, skipped_positions)
     rows, items = read_metrics(workdir), evaluation.items
     speeds = [row["target_tokens_per_second"] for row in rows if row["split"] == "train"]
     return Outcome(
@@ -125,6 +153,42 @@ def measure(
         state_bytes=model.compiled.graphs[0].state_bytes(*_test_length(model, items)),
         corpus=config.data.train,
     )
+
+
+def _window_for_prompts(model: Model, examples: list[Example]) -> int | None:
+    """The window that a language model needs for these prompts, if its own is too short."""
+    graph = model.compiled.graphs[0]
+    if not (model.requests.is_text and examples[0].source):
+        return None
+    if graph.reads_any_length or graph.max_positions:  # it needs no wider window, or allows none
+        return None
+    encode = model.vocabulary.target.encode_prompt
+    longest = max(len(encode(example.source + example.references[0])) for example in examples)
+    return longest if longest > model.config.data.window else None
+
+
+def _without_first_positions(whole: Evaluation, model: Model, count: int) -> Evaluation:
+    """Takes away the counts of each line's start, which a causal model labels alike on its own."""
+
+    def start_of(line: str) -> str:
+        return " ".join(line.split()[:count])
+
+    starts = [Example(start_of(x.source), list(map(start_of, x.references))) for x in whole.items]
+    items = [
+        dataclasses.replace(
+            item,
+            loss=item.loss - start.loss,
+            tokens=item.tokens - start.tokens,
+            right_tokens=item.right_tokens - start.right_tokens,
+        )
+        for item, start in zip(whole.items, evaluate(model, starts, None).items, strict=True)
+    ]
+    scorers = {
+        name: METRICS[name](whole.units) for name in whole.metrics if name in METRICS.classes
+    }
+    scores = {name: x.score(x.counts(items).sum(axis=0)) for name, x in scorers.items()}
+    scores["loss"] = sum(item.loss for item in items) / sum(item.tokens for item in items)
+    return Evaluation(whole.metrics | scores | {"skipped_positions": count}, items, whole.units)
 
 
 def _test_length(model: Model, items: list[Item]) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """A study's runs, all checked before any is trained."""
 
 import dataclasses
+import json
 import re
 import uuid
 from collections.abc import Mapping, Sequence
@@ -11,17 +12,31 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from attnlab.config.layers import Origin, flatten, layer, override, with_origin
+from attnlab.config.settings import corpus_kind
+from attnlab.data.builtin import is_task, longest_example, task_of
+from attnlab.data.corpora import corpus_files
 from attnlab.errors import UserError
+from attnlab.evaluation.metrics import metrics_for
 from attnlab.inference.loading import overridden
 from attnlab.models.build import build_graph
 from attnlab.runs.config import no_effect, resolve_stored, without_effect
 from attnlab.runs.migrations import read_config, with_presets_of
-from attnlab.runs.plugins import registries_restored, run_stored_plugins
+from attnlab.runs.plugins import imported_user_files, registries_restored, run_stored_plugins
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.compilation_cache import reusing
-from attnlab.runtime.storage import subfolders
+from attnlab.runtime.storage import locate, subfolders
 from attnlab.studies.design import Settings, combinations, labels
-from attnlab.studies.identity import Contents, Identity, digest_of, file_hashes, stored_runs
+from attnlab.studies.identity import (
+    Contents,
+    Identity,
+    Sources,
+    are_unchanged,
+    digest_of,
+    file_hashes,
+    shares_a_fixed_vocabulary,
+    sources_of,
+    stored_runs,
+)
 from attnlab.studies.outcomes import is_current
 from attnlab.training.configuring import configure, parent_hashes, run_plugins
 from attnlab.training.optimizer import CHOICES
@@ -32,7 +47,8 @@ from attnlab.training.run import code_hash
 class Test(NamedTuple):
     corpus: str  # blank for the run's own test set
     overrides: Settings
-    digest: str  # of both
+    digest: str  # of the other fields
+    skipped_positions: int = 0  # at the start of each line, which count for nothing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,11 +62,13 @@ class PlannedRun:
     stored: Mapping[int, Path]  # by seed: the folders that hold this run already
     taken: frozenset[str]  # the names of those that hold another
     tests: Mapping[str, Test]  # by name; that of the run's own is blank
+    sources: Sources  # the code, when it was planned
     seed: int = 0
     is_trial: bool = False  # of tuning, which is scored on dev alone
     shape: str = ""  # runs with the same one share their compiled programs
     plugins: tuple[str, ...] = ()  # the variant's. Only runs with the same ones share a process
     stamp: str = ""  # of its files, when they were planned
+    metrics: tuple[str, ...] = ()  # those that it has on dev, with its plugins
     model: str = ""  # the workdir that is scored, in a study without training
     cost_at: Sequence[int] = ()
 
@@ -69,7 +87,7 @@ class PlannedRun:
     def missing(self) -> list[str]:
         """The test sets on which it is not yet scored."""
         if self.is_trial:
-            return [] if self.outcome().exists() else [""]
+            return [] if is_current(self.outcome()) else [""]
         return [test for test in self.tests if not is_current(self.outcome(test))]
 
     def costs(self) -> dict[int, Path]:
@@ -77,7 +95,22 @@ class PlannedRun:
         return {length: self.folder / f"cost-{length}.json" for length in self.cost_at}
 
     def is_finished(self) -> bool:
-        return not self.missing() and all(path.exists() for path in self.costs().values())
+        return not self.missing() and all(map(is_current, self.costs().values()))
+
+    @property
+    def divergence(self) -> Path:
+        """Exists if the run diverged, and holds the `Sources` of the code under which it did."""
+        return self.folder / "diverged.json"
+
+    def has_diverged(self) -> bool:
+        """Whether it diverged under today's code. Any edit since may have mended the cause."""
+        if not is_current(self.divergence) or not self.missing():
+            return False
+        return are_unchanged(json.loads(self.divergence.read_bytes()))
+
+    def has_result(self) -> bool:
+        """Scores and a divergence are results. A run that ended in any other way has none."""
+        return self.is_finished() or self.has_diverged()
 
     @property
     def log(self) -> Path:
@@ -117,9 +150,11 @@ def plan_on_one_model(
                 checked = _checked_tests(named, stored, contents)
                 # attnlab's own code is hashed below. A plugin may import other modules.
                 has_code = plugins or workdir.plugin_copies()
-                computes = np.round(
-                    probe(_under(stored, own.overrides)) if has_code else [], 3
-                ).tolist()
+                computes, files = [], [x for t in named.values() for x in corpus_files(t.corpus)]
+                if has_code:
+                    outputs = probe(_under(stored, own.overrides))["outputs"]
+                    computes = np.round(outputs, 3).tolist()
+                    files += [*plugins, *imported_user_files()]
         except UserError as error:
             raise UserError(f"Variant {name!r}: {error}") from error
         facts = weights, str(stored), own.overrides, file_hashes(plugins), code_hash("."), computes
@@ -135,6 +170,7 @@ def plan_on_one_model(
                 {},
                 frozenset(),
                 checked,
+                sources_of(files),
                 plugins=tuple(map(str, plugins)),
                 model=model,
             )
@@ -157,14 +193,36 @@ def _checked_tests(
 ) -> dict[str, Test]:
     """With their digests."""
     checked = {}
-    for name, (corpus, overrides, _) in tests.items():
+    for name, (corpus, overrides, *_) in tests.items():
         try:
             own = _under(config, overrides)
         except UserError as error:
             raise UserError(f"Test {name!r}: " * bool(name) + str(error)) from error
         text = corpus and contents.test_hash(corpus, own)
-        checked[name] = Test(corpus, overrides, digest_of([text, overrides]) if overrides else text)
+        facts: list[object] = [text, overrides]
+        # Other model settings, such as an eviction policy, run code that the run's probe does not.
+        if any(key.startswith("model.") for key in overrides):
+            facts.append(code_hash("."))
+        checked[name] = Test(corpus, overrides, digest_of(facts) if overrides else text)
     return checked
+
+
+def _beyond_training(test: Test, config: ConfigDict) -> Test:
+    """The same test, in which only the positions past the longest training line count."""
+    train, corpus = config.data.train, test.corpus or config.data.test
+    if not (task_of(train).labels and task_of(corpus).labels):
+        raise UserError(
+            "Only tasks with labels are scored past the training length. Name such tasks in "
+            "data.train and data.test, such as parity/32:train and parity/64:test."
+        )
+    length, tested = (longest_example(name, by_words=True) - 1 for name in (train, corpus))
+    if tested <= length:
+        raise UserError(
+            f"Only the positions past the training length of {length} are scored, and {corpus} "
+            f"has none. Test on longer lines."
+        )
+    digest = f"{test.digest}-past{length}".lstrip("-")
+    return test._replace(digest=digest, skipped_positions=length)
 
 
 def _under(config: ConfigDict, overrides: Settings) -> ConfigDict:
@@ -184,7 +242,9 @@ class Planner:
         folder: Path,
         tests: Mapping[str, Any] | None = None,
         trust_code: bool = False,
+        beyond_training: bool = False,
     ) -> None:
+        self._beyond_training = beyond_training
         self._folder = folder / "runs"
         stored = list(map(Workdir, subfolders(self._folder)))
         self._configs = {name: with_presets_of(own, stored) for name, own in configs.items()}
@@ -193,6 +253,8 @@ class Planner:
         self._id = uuid.uuid4()
         self._names: dict[str, str] = {}  # of the variants, by their settings
         self._test_sets: dict[str, list[Any]] = {}
+        self._sources: dict[str, Sources] = {}  # by variant, as they were at the study's start
+        self._hashes: list[dict[str, str]] = []  # of each run's corpora and tokenizers
         self._read: set[str] = set()  # of the user's keys with their values, by any run
         self._unread: dict[str, tuple[str, ConfigDict, str]] = {}
 
@@ -205,6 +267,9 @@ class Planner:
         self._require_comparable()
         return variants
 
+    def has_one_vocabulary(self) -> bool:
+        return shares_a_fixed_vocabulary(self._hashes)
+
     def plan(self, name: str, point: Settings) -> PlannedRun:
         try:
             # A variant's plugins serve no other, and its points share what is built.
@@ -214,8 +279,8 @@ class Planner:
             raise UserError(f"Variant {name!r}: {error}") from error
 
     def _plan(self, name: str, given: ConfigDict, point: Settings) -> PlannedRun:
-        given = _for_a_study(given, [test.corpus for test in self._tests.values() if test.corpus])
-        config = configure(given, needs_effect=False)
+        corpora = [test.corpus for test in self._tests.values() if test.corpus]
+        given, config = _for_a_study(given, corpora)
         if (twin := self._names.setdefault(str(config), name)) != name:
             raise UserError(f"It and {twin!r} are the same. Drop one.")
         unread = without_effect(config, CHOICES)
@@ -225,17 +290,26 @@ class Planner:
             else:
                 self._read.add(f"{key}={value}")
         identity = self._contents.identity(config)
-        self._test_sets[name] = _test_set(config, identity)
+        self._hashes.append(identity.hashes)
+        tests = {"": Test("", {}, ""), **_checked_tests(self._tests, config, self._contents)}
+        if self._beyond_training:
+            tests = {label: _beyond_training(test, config) for label, test in tests.items()}
+        self._test_sets[name] = [*_test_set(config, identity), tests[""].skipped_positions]
+        if name not in self._sources:
+            files = [*map(locate, config.plugins), *imported_user_files()]
+            self._sources[name] = sources_of(files if config.plugins else [])
         layers, digest = with_origin(given, unread, Origin.PRESET), identity.digest
         # Copies of a plugin in two folders may import other modules.
         if alike := self._alike.get((digest, *config.plugins)):
             return dataclasses.replace(alike, variant=name, point=point)
         stem = self._folder / _slug(name)
         stored, taken = stored_runs(stem, config, identity, self._trust_code)
-        tests = {"": Test("", {}, ""), **_checked_tests(self._tests, config, self._contents)}
-        run = PlannedRun(name, point, layers, config, stem, digest, stored, taken, tests)
-        run = dataclasses.replace(
-            run, shape=identity.shape, plugins=tuple(config.plugins), stamp=identity.stamp
+        run = PlannedRun(
+            *(name, point, layers, config, stem, digest, stored, taken, tests, self._sources[name]),
+            shape=identity.shape,
+            plugins=tuple(config.plugins),
+            stamp=identity.stamp,
+            metrics=tuple(metrics_for(corpus_kind(config))),
         )
         return self._alike.setdefault((digest, *config.plugins), run)
 
@@ -254,14 +328,23 @@ class Planner:
                 )
 
 
-def _for_a_study(config: ConfigDict, tests: list[str]) -> ConfigDict:
-    """Unless the user says otherwise: equal steps for all, and a test set that chose nothing."""
-    given = layer(config)
-    config = override(config, {"train.patience": given.get("train.patience", 0)})
+def _for_a_study(layers: ConfigDict, tests: list[str]) -> tuple[ConfigDict, ConfigDict]:
+    """A variant's config with a study's defaults: as `train` is given it, and resolved.
+
+    Unless the user says otherwise, all runs take equal steps, and a test set is held out. The
+    corpora of the further `tests` are left out of training.
+    """
+    given = layer(layers)
+    layers = override(layers, {"train.patience": given.get("train.patience", 0)})
     if "data.test" not in given:
-        config = override(config, {"data.hold_out_test": True}, Origin.PRESET)
-    own = given.get("data.leave_out", ())
-    return override(config, {"data.leave_out": (*own, *tests)} if tests else {})
+        layers = override(layers, {"data.hold_out_test": True}, Origin.PRESET)
+    config = configure(layers, needs_effect=False)  # which runs the plugins that register tasks
+    if config.data.running_text:
+        tests = [name for name in tests if not is_task(name)]  # generated prompts are in no book
+    if not tests:
+        return layers, config
+    layers = override(layers, {"data.leave_out": (*given.get("data.leave_out", ()), *tests)})
+    return layers, configure(layers, needs_effect=False)
 
 
 def twin_notes(variants: Mapping[str, Sequence[PlannedRun]]) -> list[str]:

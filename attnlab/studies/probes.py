@@ -72,7 +72,7 @@ PROBES = {
         _guessing_the_commonest,
     ),
     "parity": Probe(
-        "Does it track a state, on lines 2 to 4 times as long as in training?",
+        "Does it track a state past the training length, to 4 times that length?",
         "parity",
         lambda run: 50.0,
     ),
@@ -153,6 +153,7 @@ def studies(text: str | None, large: bool, window: int | None = None) -> dict[st
                 "train.batch_tokens": 256,
             },
             {},
+            beyond_training=True,
         ),
         "text": _study(
             _SMALL

@@ -1,5 +1,10 @@
-"""Trains a study's runs side by side, in processes that stay alive. A crash costs only one run."""
+"""Trains a study's runs side by side, in processes that stay alive.
 
+An accident is no result. A run whose process is killed starts again from its last checkpoint, and a
+run that another process is training is waited for.
+"""
+
+import collections
 import contextlib
 import functools
 import importlib.util
@@ -18,16 +23,56 @@ from typing import Any, NamedTuple
 
 from attnlab.config.layers import as_layers, override
 from attnlab.errors import Interrupted
+from attnlab.runs.workdir import Workdir
 from attnlab.runtime.devices import total_memory
 from attnlab.runtime.progress import Progress, duration
 from attnlab.runtime.storage import write_atomically
+from attnlab.studies.outcomes import is_current
 from attnlab.studies.plan import PlannedRun
-from attnlab.studies.worker import DONE
+from attnlab.studies.worker import MARK, Ending, Job
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 30
 _BYTES_PER_RUN = 3e9
+_MOST_KILLS = 3  # of one run in one command: by then the run itself is the likely cause
+_SECONDS_BETWEEN_TRIES = 2.0  # at a lock
+_SECONDS_OF_PATIENCE = 180.0  # with a lock whose holder logs no progress
+
+
+class Attempt(NamedTuple):
+    ending: Ending
+    reason: str = ""  # why the run has no result
+
+
+class _Accidents:
+    """Decides which runs are tried again, from their earlier attempts."""
+
+    def __init__(self) -> None:
+        self._kills = collections.Counter[Path]()
+        # For each locked run: what its holder had logged, and when that was first seen.
+        self._progress: dict[Path, tuple[bytes, float]] = {}
+
+    def tries_again(self, run: PlannedRun, attempt: Attempt) -> bool:
+        if attempt.ending == Ending.KILLED:
+            self._kills[run.folder] += 1
+            if self._kills[run.folder] >= _MOST_KILLS:
+                return False
+            log.info("%s: %s Trying it again.", run, attempt.reason)
+            return True
+        return attempt.ending == Ending.LOCKED and self._waits_for_lock(run)
+
+    def _waits_for_lock(self, run: PlannedRun) -> bool:
+        metrics, now = Workdir(run.folder).metrics, time.monotonic()
+        logged = metrics.read_bytes() if metrics.exists() else b""
+        if run.folder not in self._progress:
+            log.info("Another process is training %s. Waiting for it.", run)
+        if run.folder not in self._progress or self._progress[run.folder][0] != logged:
+            self._progress[run.folder] = logged, now
+        if now - self._progress[run.folder][1] > _SECONDS_OF_PATIENCE:
+            return False
+        time.sleep(_SECONDS_BETWEEN_TRIES)
+        return True
 
 
 class Share(NamedTuple):
@@ -65,12 +110,13 @@ class Workers:
     def __init__(self, jobs: int | None = None) -> None:
         self._jobs, self._workers = jobs, list["_Worker"]()
         self._lock, self._stopped, self._shown = threading.Lock(), False, time.monotonic()
+        self._attempts = collections.Counter[Path]()  # by the run's folder
 
-    def run_all(self, runs: Sequence[PlannedRun]) -> dict[str, str]:
-        """Skips the finished ones. Returns the reason for each that failed, by its name."""
+    def run_all(self, runs: Sequence[PlannedRun]) -> dict[Path, str]:
+        """Does the runs that have no result yet. Returns why any still has none, by its folder."""
         runs = list({run.folder: run for run in runs}.values())
-        waiting, failures = [run for run in runs if not run.is_finished()], dict[str, str]()
-        count, started = len(waiting), time.monotonic()
+        waiting, failures = [run for run in runs if not run.has_result()], dict[Path, str]()
+        count, started, accidents = len(waiting), time.monotonic(), _Accidents()
         if len(shares := machine_shares(self._jobs, count)) > len(self._workers):
             self._end_processes()
             self._workers = list(map(_Worker, shares))
@@ -83,15 +129,19 @@ class Workers:
 
         def work(worker: _Worker) -> None:
             while run := self._next(worker, waiting):
-                if reason := worker.run(run, functools.partial(self._show, progress, run)):
-                    failures[str(run)] = f"{reason} The log is {run.log}."
+                attempt = worker.run(run, functools.partial(self._show, progress, run))
+                if not self._stopped and accidents.tries_again(run, attempt):
+                    with self._lock:
+                        waiting.append(run)
+                    continue
+                if attempt.reason:
+                    failures[run.folder] = f"{attempt.reason} The log is {run.log}."
                     if not self._stopped:
-                        log.warning("%s failed: %s", run, failures[str(run)])
+                        log.warning("%s failed: %s", run, failures[run.folder])
                 progress.advance()
                 left = (time.monotonic() - started) / (count - len(waiting)) * len(waiting)
-                progress.status(
-                    f"{run} {'failed' if reason else 'done'}; about {duration(left)} left"
-                )
+                state = "done" if attempt.ending == Ending.FINISHED else attempt.ending
+                progress.status(f"{run} {state}; about {duration(left)} left")
 
         with (
             contextlib.closing(
@@ -108,19 +158,28 @@ class Workers:
                     raise
                 number = getattr(error, "signal_number", signal.SIGINT)
                 raise Interrupted("The same command goes on with the study.", number) from None
-        return {str(run): failures[str(run)] for run in runs if str(run) in failures}
+        return failures
 
     def _next(self, worker: "_Worker", waiting: list[PlannedRun]) -> PlannedRun | None:
-        """One whose programs this worker has compiled; else, if it can, one that no other has."""
+        """Prefers a run whose programs this worker has compiled, and then one that no other has.
+
+        A run that has met an accident waits until the others have had their turn.
+        """
         with self._lock:
             if self._stopped or not waiting:
                 return None
             taken = {shape for one in self._workers for shape in one.shapes}
             costs = [
-                (x.shape not in worker.shapes, x.shape in taken, x.plugins != worker.plugins)
-                for x in waiting
+                (
+                    self._attempts[run.folder],
+                    run.shape not in worker.shapes,
+                    run.shape in taken,
+                    run.plugins != worker.plugins,
+                )
+                for run in waiting
             ]
             run = waiting.pop(costs.index(min(costs)))
+            self._attempts[run.folder] += 1
             worker.start(run)
             return run
 
@@ -165,8 +224,7 @@ class _Worker:
         self.shapes.append(run.shape)
         self._is_busy = True
 
-    def run(self, run: PlannedRun, on_line: Callable[[str], None]) -> str | None:
-        """The reason, if it failed."""
+    def run(self, run: PlannedRun, on_line: Callable[[str], None]) -> Attempt:
         process, lines = self._process, []
         with contextlib.suppress(BrokenPipeError):
             print(
@@ -174,19 +232,24 @@ class _Worker:
                 file=process.stdin,
                 flush=True,
             )
-        while (line := process.stdout.readline()) and not line.endswith(DONE):
+        while (line := process.stdout.readline()) and MARK not in line:
             lines.append(line)
             on_line(line)
         self._is_busy = False
+        ending = Ending(line.partition(MARK)[2].strip()) if line else None
+        if ending == Ending.LOCKED:  # the log is the other process's to write
+            return Attempt(ending, "Another process holds its folder, and logs no progress.")
         earlier = run.log.read_text("utf-8") if run.log.exists() else ""
         write_atomically(run.log, earlier + "".join(lines))
-        if line:
-            return None
+        if ending:
+            return Attempt(ending)
         self._wait()
-        if process.returncode < 0:
-            return f"It was ended by signal {-process.returncode}, perhaps for lack of memory."
+        status = process.returncode
+        if status < 0 or status > 128:  # a worker that catches a signal saves, and adds 128
+            cause = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+            return Attempt(Ending.KILLED, f"It was ended by signal {abs(status) % 128}{cause}.")
         last = "".join(lines[-1:]).strip().removeprefix("error: ")
-        return last or f"It ended with {process.returncode}."
+        return Attempt(Ending.FAILED, last or f"It ended with {status}.")
 
     def end(self) -> None:
         if self._process:
@@ -199,20 +262,30 @@ class _Worker:
             pass
 
 
-def _job(run: PlannedRun, share: Share) -> dict[str, Any]:
-    missing = run.missing()
-    return {
-        "config": as_layers(override(run.layers, {"seed": run.seed})),
-        "stamp": run.stamp,
-        "workdir": str(run.folder),
-        "trial": run.is_trial,
-        "model": run.model,
-        "trains": not (run.model or run.outcome().exists()),
-        "outcomes": {str(run.outcome(test)): run.tests[test][:2] for test in missing},
-        "costs": {str(path): n for n, path in run.costs().items() if not path.exists()},
-        "cores": share.cores,
-        "command": sys.argv,
-    }
+def _job(run: PlannedRun, share: Share) -> Job:
+    tests = {run.outcome(name): run.tests[name] for name in run.missing()}
+    if run.is_trial:
+        trains = bool(tests)
+    else:  # only a run that has reached its end is ever scored
+        is_scored = any(run.folder.glob("outcome*.json"))
+        trains = not (run.model or (is_scored and Workdir(run.folder).steps()))
+    return Job(
+        config=as_layers(override(run.layers, {"seed": run.seed})),
+        stamp=run.stamp,
+        sources=run.sources,
+        workdir=str(run.folder),
+        model=run.model,
+        trial=run.is_trial,
+        trains=trains,
+        outcomes={
+            str(path): (test.corpus, dict(test.overrides), test.skipped_positions)
+            for path, test in tests.items()
+        },
+        costs={str(path): n for n, path in run.costs().items() if not is_current(path)},
+        divergence=str(run.divergence),
+        cores=share.cores,
+        command=sys.argv,
+    )
 
 
 @contextlib.contextmanager

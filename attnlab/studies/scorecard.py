@@ -1,7 +1,6 @@
 """The findings of all probes in one table and on one page."""
 
 import dataclasses
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,18 +11,17 @@ from attnlab.evaluation.metrics import format_score, label_of
 from attnlab.reports.pages import fill_page
 from attnlab.runtime.storage import write_atomically
 from attnlab.studies import tables
-from attnlab.studies.comparison import Findings, Variant
+from attnlab.studies.comparison import Findings, Variant, Verdict
 from attnlab.studies.probes import BASELINE, PROBES
 from attnlab.studies.report import write_report, write_tables
 from attnlab.studies.tables import Table
 
 _PLATEAU = 0.15  # of the way from the chance level to a perfect score
-_ON_PLATEAU = "on the plateau"
 _NOTES = [
     "Each cell has the mean ± standard deviation over seeds, and the verdict against attention. "
     "Every mixer has its own tuned learning rate.",
     f"Chance is the score of a model that has not found the rule. A run that is less than "
-    f'{_PLATEAU:.0%} of the way from there to a perfect score is "{_ON_PLATEAU}". '
+    f'{_PLATEAU:.0%} of the way from there to a perfect score is "{Verdict.ON_PLATEAU}". '
     f"It may be unable to learn the task, or only need more steps.",
 ]
 
@@ -63,7 +61,7 @@ class Scorecard:
                 "mixer": variant.name,
                 "probe": name,
                 "score": float(variant.scores.mean()),
-                "verdict": variant.verdict,
+                "verdict": variant.verdict_text,
                 "metric": one.metric,
                 "scores": variant.scores.tolist(),
                 "chance": PROBES[name].chance(one.sample),
@@ -75,18 +73,18 @@ class Scorecard:
             for variant in one.variants
         ]
 
-    def summary(self, between: str = "\n") -> Table:
-        """A row for each mixer. `between` parts the lines of a cell."""
+    def summary(self) -> Table:
+        """A row for each mixer. A cell has the score on one line and the verdict on the next."""
         columns = [["mixer", *self._mixers, "chance"]]
         for name, one in self._probes.items():
             cells = {
-                v.name: f"{tables.score_cell(v, one.metric)}{between}{v.verdict}"
+                v.name: f"{tables.score_cell(v, one.metric)}\n{v.verdict_text}"
                 for v in one.variants
             }
             chance = format_score(one.metric, PROBES[name].chance(one.sample))
             columns.append(
                 [
-                    f"{name}{between}{label_of(one.metric)}",
+                    f"{name}\n{label_of(one.metric)}",
                     *(cells.get(mixer, "failed") for mixer in self._mixers),
                     chance,
                 ]
@@ -120,20 +118,27 @@ class Scorecard:
         ]
 
     def _answer(self, mixer: str) -> str:
-        phrases = {  # by a pattern for the verdict
-            "better": f"is better than {BASELINE} at",
-            "worse": "is worse at",
-            "same": f"is the same as {BASELINE} at",
-            _ON_PLATEAU: "is still on the plateau at",
-            r"\d": "has some seeds on the plateau at",
-            "cannot": f"cannot be told from {BASELINE} at",
+        """One sentence that groups the probes by the mixer's verdict."""
+        phrases = {
+            Verdict.BETTER: f"is better than {BASELINE} at",
+            Verdict.WORSE: "is worse at",
+            Verdict.SAME: f"is the same as {BASELINE} at",
+            Verdict.ON_PLATEAU: "is still on the plateau at",
+            Verdict.PARTLY_ON_PLATEAU: "has some seeds on the plateau at",
+            Verdict.CANNOT_TELL: f"cannot be told from {BASELINE} at",
         }
-        own = [record for record in self.records() if record["mixer"] == mixer]
-        groups = {
-            phrase: [record["probe"] for record in own if re.match(pattern, record["verdict"])]
-            for pattern, phrase in phrases.items()
+        verdicts = {
+            probe: variant.verdict
+            for probe, comparison in self._probes.items()
+            for variant in comparison.variants
+            if variant.name == mixer
         }
-        return "; ".join(f"{phrase} {', '.join(x)}" for phrase, x in groups.items() if x) + "."
+        clauses = [
+            f"{phrase} {', '.join(probes)}"
+            for verdict, phrase in phrases.items()
+            if (probes := [probe for probe in verdicts if verdicts[probe] == verdict])
+        ]
+        return "; ".join(clauses) + "."
 
     def write(self, folder: Path) -> None:
         """Each study's own report goes into its folder."""
@@ -158,9 +163,7 @@ class Scorecard:
                     "figures": figures,
                 }
             )
-        write_tables(
-            [self.summary(": "), *(one["table"] for one in details), *self.costs()], folder
-        )
+        write_tables([self.summary(), *(one["table"] for one in details), *self.costs()], folder)
         page = fill_page(
             "scorecard.html",
             answers={name: self._answer(name) for name in self._mixers if name != BASELINE},
@@ -173,17 +176,19 @@ class Scorecard:
 
 
 def _judged(variant: Variant, stuck: int) -> Variant:
-    """To call a run that has not begun to learn "worse" would blame the mixer's limits too soon."""
+    """Revises the verdict of a variant that has `stuck` seeds on the plateau.
+
+    To call it "worse" would blame the mixer's limits too soon. To call it "better" while most of
+    its seeds are on the plateau would praise it for a luckier kind of guessing.
+    """
     if not stuck:
         return variant
-    remark = (
-        _ON_PLATEAU
-        if stuck == len(variant.scores)
-        else f"{stuck} of {len(variant.scores)} {_ON_PLATEAU}"
-    )
-    stands = variant.verdict == "baseline" or (
-        variant.verdict.startswith("better") and stuck < len(variant.scores)
-    )
-    return dataclasses.replace(
-        variant, verdict=f"{variant.verdict} ({remark})" if stands else remark
-    )
+    seeds = len(variant.scores)
+    verdict, text = Verdict.ON_PLATEAU, str(Verdict.ON_PLATEAU)
+    if stuck < seeds:
+        verdict, text = Verdict.PARTLY_ON_PLATEAU, f"{stuck} of {seeds} {text}"
+    if variant.verdict == Verdict.BASELINE or (
+        variant.verdict == Verdict.BETTER and stuck <= seeds / 2
+    ):
+        verdict, text = variant.verdict, f"{variant.verdict_text} ({text})"
+    return dataclasses.replace(variant, verdict=verdict, verdict_text=text)

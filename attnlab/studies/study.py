@@ -1,11 +1,12 @@
 """A study from start to end: tune each variant, train its seeds, and compare."""
 
+import collections
 import dataclasses
 import itertools
 import json
 import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from attnlab.config.inherit import is_import
@@ -17,15 +18,16 @@ from attnlab.runs.config import resolve_stored
 from attnlab.runs.migrations import read_config
 from attnlab.runs.plugins import registries_restored, run_stored_plugins
 from attnlab.runs.workdir import Workdir
-from attnlab.studies.comparison import Findings, chosen_metric, compare
+from attnlab.studies.comparison import Findings, chosen_metric, compare, require_outputs
 from attnlab.studies.design import Settings, Study, variant_config
-from attnlab.studies.identity import effective_settings
-from attnlab.studies.outcomes import Outcome, measure
+from attnlab.studies.identity import CHANGED, effective_settings, shares_a_fixed_vocabulary
+from attnlab.studies.outcomes import Outcome, is_current, measure
 from attnlab.studies.plan import PlannedRun, Planner, plan_on_one_model, twin_notes
 from attnlab.studies.running import Workers
 from attnlab.studies.tuning import Tuning
 from attnlab.training.configuring import run_plugins
 from attnlab.training.optimizer import CHOICES
+from attnlab.training.probe import trained_by_the_same_code
 
 log = logging.getLogger(__name__)
 
@@ -52,22 +54,36 @@ class StudyRunner:
             self._variants = plan_on_one_model(
                 str(study.model), variants, folder, study.tests, trust_code
             )
+            self._has_one_vocabulary = True
         else:
             configs = {name: variant_config(study, own) for name, own in variants.items()}
-            planner = Planner(configs, folder, study.tests, trust_code)
+            planner = Planner(configs, folder, study.tests, trust_code, study.beyond_training)
             self._variants, self._plan_at = planner.plan_all(study.tune), planner.plan
+            self._has_one_vocabulary = planner.has_one_vocabulary()
         self._notes = twin_notes(self._variants)
         first = next(iter(self._variants.values()))[0].config
         run_plugins(override(first, {"plugins": ()} if study.model else {}))  # for its metric
-        self._tuned_metric = chosen_metric(
-            study.metric, first.train.metric, corpus_kind(first), bool(study.model)
+        allows_perplexity = bool(study.model or (self._has_one_vocabulary and study.metric))
+        self._metric = chosen_metric(
+            study.metric, first.train.metric, corpus_kind(first), allows_perplexity
         )
+        self._require_metric()
         if study.cost_at and not first.data.running_text:
             raise UserError("cost_at is for language models. Drop it from this study.")
         self._trials = self._first_trials() if study.tune else {}
-        self.failures: dict[str, str] = {}
+        self._accidents: dict[Path, str] = {}  # why this command left a run without a result
         for note in self._notes:
             log.warning("%s", note)
+
+    def _require_metric(self) -> None:
+        """Refuses now a metric that some run would lack after all its training."""
+        for run in itertools.chain(*self._variants.values()):
+            require_outputs(self._metric, run.config.train.metric)
+            if self._study.tune and self._metric not in run.metrics:
+                raise UserError(
+                    f"The variant {run.variant!r} cannot be tuned by {self._metric}, since none of "
+                    f"its plugins registers that metric. List the plugin in the study's settings."
+                )
 
     def _first_trials(self) -> dict[str, list[PlannedRun]]:
         """With a seed that is not judged: the one that chose a rate was lucky at it."""
@@ -83,66 +99,103 @@ class StudyRunner:
             return at(self._seeds[0])
         return at(next(seed for seed in itertools.count(_TUNING_SEED) if seed not in self._seeds))
 
-    def trials(self, failed: Collection[Path] = ()) -> list[PlannedRun]:
-        """As far as they are known: a variant's grid widens once all its trials have ended."""
-        for name, own in self._trials.items():
-            while self._widens and len(own) < len(self._variants[name]) + _MOST_WIDENINGS:
-                tuning = Tuning.read(self._tuned_metric, {name: own})
-                is_open = any(run.missing() and run.folder not in failed for run in own)
-                if is_open or not tuning.trials or not (point := tuning.next_point(name)):
+    def trials(self, shard: slice = slice(None)) -> list[PlannedRun]:
+        """The shard's trials, as far as they are known.
+
+        A variant's grid widens once all its trials have a result. The new trial belongs to
+        whichever shard sees that first, so tuning ends when each shard has run once.
+        """
+        first_trials = [
+            trial
+            for name, trials in self._trials.items()
+            for trial in trials[: len(self._variants[name])]
+        ]
+        of_other_shards = set(map(id, first_trials)) - set(map(id, first_trials[shard]))
+        for name, trials in self._trials.items():
+            while self._widens and len(trials) < len(self._variants[name]) + _MOST_WIDENINGS:
+                tuning = Tuning.read(self._metric, {name: trials})
+                has_winner = tuning.trials and all(trial.has_result() for trial in trials)
+                if not has_winner or not (point := tuning.next_point(name)):
                     break
-                own.append(_trial(self._plan_at(name, point), own[0].seed))
-        return [run for own in self._trials.values() for run in own]
+                trials.append(_trial(self._plan_at(name, point), trials[0].seed))
+        all_trials = itertools.chain(*self._trials.values())
+        return [trial for trial in all_trials if id(trial) not in of_other_shards]
 
     def _tuning(self) -> Tuning | None:
-        return Tuning.read(self._tuned_metric, self._trials) if self._trials else None
+        """Of the variants whose trials all have a result. No other has a winner yet."""
+        if not self._trials:
+            return None
+        unsettled = {trial.variant for trial in self.trials() if not trial.has_result()}
+        settled = {name: trials for name, trials in self._trials.items() if name not in unsettled}
+        return Tuning.read(self._metric, settled)
 
-    def _is_tuned(self) -> bool:
-        return not any(trial.missing() for trial in self.trials())
+    def runs(self, shard: slice = slice(None)) -> list[PlannedRun]:
+        """The shard's runs of the seeds, for the variants that are tuned or need no tuning.
 
-    def runs(self) -> list[PlannedRun]:
-        """Seed by seed, so that an interrupted study has something of every variant."""
-        chosen = [runs[0] for runs in self._variants.values()]
+        They go seed by seed, so that an interrupted study has something of every variant.
+        """
+        chosen = {name: runs[0] for name, runs in self._variants.items()}
         if tuning := self._tuning():
-            chosen = [dataclasses.replace(tuning.best(n)[0], is_trial=False) for n in tuning.trials]
+            chosen = {name: tuning.best(name)[0] for name in tuning.trials}
         return [
-            dataclasses.replace(run, seed=seed, cost_at=() if index else self._study.cost_at)
-            for index, seed in enumerate(self._seeds)
-            for run in chosen
+            dataclasses.replace(
+                chosen[name],
+                seed=seed,
+                is_trial=False,
+                cost_at=self._study.cost_at if seed == self._seeds[0] else (),
+            )
+            for seed, name in list(itertools.product(self._seeds, self._variants))[shard]
+            if name in chosen
         ]
 
-    def listed(self, shard: slice) -> list[PlannedRun]:
+    def listed(self, shard: slice = slice(None)) -> list[PlannedRun]:
         """As far as they are known: the seeds' runs follow from the trials."""
-        return self.trials()[shard] + (self.runs()[shard] if self._is_tuned() else [])
+        return self.trials(shard) + self.runs(shard)
 
     def train(self, shard: slice, workers: Workers) -> bool:
         """Returns whether there is something to report, and not a wait for other shards."""
-        is_shard = shard != slice(None)
-        if self._trials:
-            # A trial that fails, as by too high a learning rate, only rules its value out.
-            done: set[Path] = set()
-            while new := [
-                x for x in self.trials(done)[shard] if x.missing() and x.folder not in done
-            ]:
-                failed = workers.run_all(new)
-                self._notes += [f"A trial failed: {run}. {why}" for run, why in failed.items()]
-                done |= {run.folder for run in new}
-            if is_shard and not self._is_tuned():
-                log.info("Tuning is not complete. When all shards have ended, start them again.")
-                return False
-            if lost := self._variants.keys() - {run.variant for run in self.runs()}:
-                self.failures |= dict.fromkeys(lost, "Every trial failed.")
-        self.failures |= workers.run_all(self.runs()[shard])
-        if is_shard and (missing := sum(not run.is_finished() for run in self.runs())):
-            log.info("%d runs are still missing. The command without --shard reports.", missing)
+        tried: set[Path] = set()
+        while trials := [
+            trial
+            for trial in self.trials(shard)
+            if trial.folder not in tried and not trial.has_result()
+        ]:
+            self._accidents |= workers.run_all(trials)
+            tried |= {trial.folder for trial in trials}
+        self._accidents |= workers.run_all(self.runs(shard))
+        if shard == slice(None):
+            return True
+        if not all(trial.has_result() for trial in self.trials()):
+            log.info("Tuning is not complete. When all shards have ended, start them again.")
             return False
-        return True
+        if missing := sum(not run.has_result() for run in self.runs()):
+            log.info("%d runs are still missing. The command without --shard reports.", missing)
+        return not missing
+
+    def failures(self) -> dict[str, str]:
+        """Why a run or a whole variant is missing from the results, by its name."""
+        failures = {}
+        for run in self.listed():
+            if run.folder in self._accidents and not run.has_result():
+                failures[str(run)] = self._accidents[run.folder]
+                if run.is_trial:
+                    failures[str(run)] += " The variant's seeds wait for this trial."
+            elif not run.is_trial and run.has_diverged():
+                failures[str(run)] = f"It diverged, so lower its rate. The log is {run.log}."
+        for name, trials in self._trials.items():
+            if all(trial.has_diverged() for trial in trials):
+                failures[name] = "Every trial diverged, so give `tune` lower rates."
+        return failures
 
     def findings(self, names: Sequence[str]) -> Findings | None:
         """Against the first of `names`. None if that one has no run."""
-        runs, tuning = [run for run in self.runs() if not run.missing()], self._tuning()
+        planned, trials, tuning = self.runs(), self.trials(), self._tuning()
+        runs = [run for run in planned if not run.missing()]
         if not any(run.variant == names[0] for run in runs):
             return None
+        if not self._study.model:
+            _require_one_code([*runs, *(trial for trial in trials if not trial.missing())])
+        diverged = collections.Counter(run.variant for run in planned if run.has_diverged())
         comparisons = [
             compare(
                 {n: [Outcome.read(r.outcome(test)) for r in runs if r.variant == n] for n in names},
@@ -151,6 +204,8 @@ class StudyRunner:
                 one_model=bool(self._study.model),
                 margin=self._study.margin,
                 untuned=not (tuning or self._study.model),
+                one_vocabulary=self._has_one_vocabulary,
+                diverged=diverged,
             )
             for test in runs[0].tests
         ]
@@ -159,18 +214,21 @@ class StudyRunner:
             if tuning
             else [_NOT_TUNED] * (not self._study.model)
         )
-        notes += (
-            self._notes
-            + _warnings(runs)
-            + [f"Left out, as it failed: {r}. {why}" for r, why in self.failures.items()]
-        )
+        notes += self._notes
+        notes += [
+            f"A trial failed: {trial}. It diverged, which rules its values out."
+            for trial in trials
+            if trial.has_diverged()
+        ]
+        notes += _warnings(runs)
+        notes += [f"Left out, as it failed: {run}. {why}" for run, why in self.failures().items()]
         costs = {
             name: [
                 json.loads(x.read_bytes())
                 for r in runs
                 if r.variant == name
                 for x in r.costs().values()
-                if x.exists()
+                if is_current(x)
             ]
             for name in (one.name for one in comparisons[0].variants if self._study.cost_at)
         }
@@ -181,6 +239,15 @@ class StudyRunner:
 
 def _trial(run: PlannedRun, seed: int) -> PlannedRun:
     return dataclasses.replace(run, seed=seed, is_trial=True)
+
+
+def _require_one_code(runs: Sequence[PlannedRun]) -> None:
+    """Refuses to pool runs whose stored probes differ, whatever file's change was the cause."""
+    first_folders: dict[tuple[str, str], Path] = {}
+    for run in runs:
+        first = first_folders.setdefault((run.variant, run.shape), run.folder)
+        if not trained_by_the_same_code(Workdir(first), Workdir(run.folder)):
+            raise UserError(f"The runs of {run.variant!r} compute different things. {CHANGED}")
 
 
 def _warnings(runs: Sequence[PlannedRun]) -> list[str]:
@@ -200,7 +267,9 @@ def compare_trained(
         with registries_restored():
             _require_seeds_of_one_config(name, own, trust_code)
     outcomes = {n: [measure(one, trust_code, corpus) for one in own] for n, own in workdirs.items()}
-    return Findings("", [compare(outcomes, metric)], [])
+    hashes = [workdir.hashes() for workdir in itertools.chain(*workdirs.values())]
+    comparison = compare(outcomes, metric, one_vocabulary=shares_a_fixed_vocabulary(hashes))
+    return Findings("", [comparison], [])
 
 
 def _require_seeds_of_one_config(name: str, workdirs: Sequence[Workdir], trust_code: bool) -> None:
@@ -222,6 +291,11 @@ def _require_seeds_of_one_config(name: str, workdirs: Sequence[Workdir], trust_c
             raise UserError(
                 f"{workdirs[0]} and {workdir} differ in {', '.join(differing[:5])}, so they are no "
                 f"seeds of one variant. Give each its own name."
+            )
+        if not trained_by_the_same_code(workdirs[0], workdir):
+            raise UserError(
+                f"{workdirs[0]} and {workdir} were trained with code that computes different "
+                f"things, so they are no seeds of one variant. Give each its own name."
             )
     if len(seeds) < len(workdirs):
         raise UserError(

@@ -2,8 +2,10 @@
 
 import csv
 import io
+import itertools
 import re
 import textwrap
+import unicodedata
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -13,6 +15,11 @@ from attnlab.evaluation.metrics import format_score, label_of
 from attnlab.studies.comparison import Comparison, Findings, Variant
 from attnlab.studies.design import labels
 
+_GREEK = {
+    "SMALL": "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho "
+    "sigma tau upsilon phi chi psi omega",
+    "CAPITAL": "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega",
+}
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*-`'"},  # else options or ligatures
@@ -22,8 +29,22 @@ _LATEX = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    '"': r'\texttt{"}',
     "±": r"$\pm$",
+    "≤": r"$\le$",
+    "≥": r"$\ge$",
+    "∞": r"$\infty$",
+    "\N{MINUS SIGN}": "$-$",
+    # pdfLaTeX has Greek letters only in formulas.
+    **{
+        unicodedata.lookup(f"GREEK {case} LETTER {name.replace('mbda', 'mda')}"): f"$\\{name}$"
+        for case, names in _GREEK.items()
+        for name in names.split()
+    },
 }
+_FIT_TO_LINE = r"""\providecommand{\fittoline}[1]{\sbox0{#1}\ifdefined\resizebox
+  \ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi\noindent\usebox0\par\medskip}"""
+_MINUS = re.compile(r"(?<!\S)-(?=\d|inf\b)")  # as opposed to a hyphen
 
 
 class Table(NamedTuple):
@@ -101,7 +122,8 @@ def _row(variant: Variant, metric: str) -> list[str]:
         len(variant.runs),
         *map(variant.median, ("parameters", "tokens_per_second", "state_bytes")),
     )
-    return [variant.name, score, *gap, variant.verdict, *(f"{n:,.0f}" if n else "" for n in sizes)]
+    shown_sizes = [f"{size:,.0f}" if size else "" for size in sizes]
+    return [variant.name, score, *gap, variant.verdict_text, *shown_sizes]
 
 
 def as_text(tables: Sequence[Table]) -> str:
@@ -113,8 +135,8 @@ def as_markdown(tables: Sequence[Table]) -> str:
 
 
 def as_latex(tables: Sequence[Table]) -> str:
-    """Needs booktabs."""
-    return "\n".join(map(_latex, tables))
+    """Needs booktabs. With graphicx, a table that is wider than the text shrinks to fit."""
+    return "\n".join([_FIT_TO_LINE, *map(_latex, tables)])
 
 
 def _laid_out(table: Table, style: str) -> str:
@@ -129,23 +151,30 @@ def _text(table: Table) -> str:
 
 def _markdown(table: Table) -> str:
     def plain(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|~&$!#@]|:(?=\S)", r"\\\g<0>", " ".join(text.split()))
+        one_line = " ".join(text.replace("\n", ": ").split())
+        return re.sub(r"[\\`*_\[\]<>|~&$!#@]|:(?=\S)", r"\\\g<0>", one_line)
 
     escaped = table._replace(rows=[list(map(plain, row)) for row in table.rows])
     return "\n\n".join([_laid_out(escaped, "pipe"), *map(plain, table.notes)]) + "\n"
 
 
 def _latex(table: Table) -> str:
-    def line(row: list[str]) -> str:
-        plain = [cell.translate(str.maketrans(_LATEX)) for cell in row]
-        signed = [cell.replace("{-}", "$-$") for cell in plain[1:]]
-        return " & ".join([plain[0], *signed]) + r" \\"
-
-    head, *rows = table.rows
-    columns = "".join("l" if at in table.text_columns else "r" for at in range(len(head)))
+    head, *rows = map(_latex_row, table.rows)
+    if any("\n" in row for row in rows):  # else it is unclear which lines belong together
+        rows = ["\n\\addlinespace\n".join(rows)]
+    columns = "".join("l" if at in table.text_columns else "r" for at in range(len(table.rows[0])))
     lines = [f"% {' '.join(note.split())}" for note in table.notes]
-    lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(head), r"\midrule"]
-    return "\n".join([*lines, *map(line, rows), r"\bottomrule", r"\end{tabular}", ""])
+    lines += [r"\fittoline{%", rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule"]
+    return "\n".join([*lines, *rows, r"\bottomrule", r"\end{tabular}%", "}", ""])
+
+
+def _latex_row(row: list[str]) -> str:
+    """A line of the table for each line of the row's cells."""
+    name, *cells = row
+    cells = [name, *(_MINUS.sub("\N{MINUS SIGN}", cell) for cell in cells)]
+    escaped = [cell.translate(str.maketrans(_LATEX)).split("\n") for cell in cells]
+    lines = itertools.zip_longest(*escaped, fillvalue="")
+    return "\n".join(" & ".join(line) + r" \\" for line in lines)
 
 
 def as_csv(findings: Findings) -> str:
@@ -161,7 +190,7 @@ def as_csv(findings: Findings) -> str:
                 "standard_deviation": variant.spread,
                 "difference": gap and gap.mean,
                 **{name: gap and getattr(gap, name) for name in ("low", "high", "p_value")},
-                "verdict": variant.verdict,
+                "verdict": variant.verdict_text,
                 "seeds": len(variant.runs),
                 "parameters": variant.runs[0].parameters,
                 "tokens_per_second": variant.median("tokens_per_second"),

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+from attnlab.errors import UserError
 from attnlab.evaluation.metrics import METRICS, label_of
 from attnlab.studies.design import labels
 from attnlab.studies.plan import PlannedRun
@@ -17,16 +18,21 @@ RATE = "train.learning_rate"
 @dataclasses.dataclass(frozen=True)
 class Tuning:
     metric: str
-    tried: Mapping[str, list[PlannedRun]]  # by variant, with those that failed
+    tried: Mapping[str, list[PlannedRun]]  # by variant, with those that diverged
     trials: Mapping[str, list[tuple[PlannedRun, float]]]  # those that have a score
 
     @classmethod
     def read(cls, metric: str, tried: Mapping[str, list[PlannedRun]]) -> "Tuning":
         found: dict[str, list[tuple[PlannedRun, float]]] = {}
         for run in itertools.chain(*tried.values()):
-            if run.outcome().exists():
-                score = json.loads(run.outcome().read_bytes())[metric]
-                found.setdefault(run.variant, []).append((run, score))
+            if run.missing():
+                continue
+            if metric not in (scores := json.loads(run.outcome().read_bytes())):
+                raise UserError(
+                    f"The trial in {run.folder} has no {metric} on dev. Choose another --metric, "
+                    f"or delete that folder to train it again."
+                )
+            found.setdefault(run.variant, []).append((run, scores[metric]))
         return cls(metric, tried, found)
 
     @property

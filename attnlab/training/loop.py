@@ -17,7 +17,7 @@ from attnlab.attention.core import paths_taken
 from attnlab.batch import Batch
 from attnlab.data.batching import Batcher, Cursor, StreamBatcher, prefetch
 from attnlab.data.builtin import token_weights
-from attnlab.errors import Interrupted, UserError
+from attnlab.errors import Diverged, Interrupted
 from attnlab.evaluation.evaluate import evaluate, examples_of
 from attnlab.evaluation.metrics import METRICS, format_score
 from attnlab.inference.compiled import Compiled
@@ -316,7 +316,7 @@ class Trainer:
 
     def _require_finite(self, value: float | np.ndarray) -> None:
         if not np.isfinite(value).all():
-            raise UserError(
+            raise Diverged(
                 f"Training diverged by step {self.history.step}: the loss or the weights are not "
                 f"finite. Earlier checkpoints are intact. Start a run in another --workdir with a "
                 f"lower train.learning_rate; train.init_from can give it this one's best weights."

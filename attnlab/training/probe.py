@@ -5,7 +5,8 @@ with every comment and every upgrade.
 """
 
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from attnlab.evaluation.evaluate import evaluate, examples_of
 from attnlab.inference.compiled import Compiled
 from attnlab.model import Model
 from attnlab.models.build import build_graph
-from attnlab.models.graph import GraphDefinition
+from attnlab.models.graph import GraphDefinition, Params
 from attnlab.runs.checkpoints import load_history, load_params
 from attnlab.runs.config import parts_of, program_key
 from attnlab.runs.workdir import Workdir
@@ -31,31 +32,54 @@ from attnlab.training.optimizer import CHOICES, make_optimizer
 
 _VOCAB, _LAYERS, _LENGTH = 32, 3, 72  # longer than the usual window and chunk of a mixer
 _TOLERANCE = 1e-3  # rounding differs by a hundredth of that between devices
+_UPDATES, _DIRECTIONS = 3, 4  # optimizer steps, and the random directions that measure them
+# Format 3 took its two numbers for the optimizer at the device's own precision.
+_FORMAT_3_TOLERANCE = 0.05
 
 
-def probe(config: ConfigDict) -> list[float]:
-    """The outputs and the training loss of a shallow copy of the model, and a few updates."""
+Arrays = dict[str, np.ndarray]  # by the name of a parameter
+
+
+class Fingerprint(TypedDict):
+    """What a run's code computes on fixed inputs. A workdir's manifest holds it as "probe"."""
+
+    outputs: list[float]  # log-probabilities and the training loss
+    updates: list[float]  # of the optimizer, in a few steps
+
+
+def probe(config: ConfigDict) -> Fingerprint:
+    """Runs a shallow copy of the model on one batch, and the optimizer on random gradients.
+
+    All products have the highest precision, so every device gives the same numbers.
+    """
+    config, graph = _shallow_copy(config)
+    facts = config.data.running_text, config.train.label_smoothing
+    with jax.default_matmul_precision("highest"):
+        outputs = reused(("outputs", str(config.model), *facts), lambda: _outputs(graph, *facts))
+        updates = reused(("updates", program_key(config, CHOICES)), lambda: _updates(config, graph))
+    return Fingerprint(outputs=outputs, updates=updates)
+
+
+def _shallow_copy(config: ConfigDict) -> tuple[ConfigDict, GraphDefinition]:
     changes: dict[str, Any] = {"train.freeze": "", "model.remat": False}
     for half in ("model.encoder", "model.decoder"):
         needed = max(_LAYERS, len(names_in(config[half].mixers)))
         changes[f"{half}.layers"] = min(config[half].layers, needed)
     config = override(config, changes)
-    graph = build_graph(config, None, _VOCAB)
-    facts = config.data.running_text, config.train.label_smoothing
-    outputs, few = reused(("outputs", str(config.model), *facts), lambda: _outputs(graph, *facts))
-    key = "updates", program_key(config, CHOICES)
-    return [*outputs, *reused(key, lambda: _updates(config, graph, few))]
+    return config, build_graph(config, None, _VOCAB)
 
 
-def _outputs(
-    graph: GraphDefinition, running_text: bool, smoothing: float
-) -> tuple[list[float], dict[str, Any]]:
-    """Also the smallest matrix and the smallest vector among the parameters."""
-    random = np.random.RandomState(0)
-    params = {  # with noise, since a parameter that starts at zero would hide what it multiplies
+def _noisy_params(graph: GraphDefinition, random: np.random.RandomState) -> Arrays:
+    """The first weights plus noise: a parameter that starts at zero hides what it multiplies."""
+    return {
         name: x + random.normal(0, 0.3 * (x.std() or 0.5), x.shape).astype(x.dtype)
         for name, x in sorted(jax.device_get(graph.initialise(0)).items())
     }
+
+
+def _outputs(graph: GraphDefinition, running_text: bool, smoothing: float) -> list[float]:
+    random = np.random.RandomState(0)
+    params = _noisy_params(graph, random)
     batch = _batch(running_text, graph, random)
 
     def numbers(params: Any) -> jax.Array:
@@ -65,11 +89,7 @@ def _outputs(
         terms = model.pop_loss_terms(jnp.ones(()), jnp.ones(())).values()
         return jnp.hstack([last.ravel(), sum(terms, loss) / batch.weights.sum()])
 
-    with jax.default_matmul_precision("highest"):
-        found = jax.jit(numbers, compiler_options=cpu_options(once=True))(params)
-    by_size = sorted(params, key=lambda name: (-params[name].size, name))
-    smallest = {graph.matrices[name]: name for name in by_size}
-    return found.tolist(), {name: params[name] for name in smallest.values()}
+    return jax.jit(numbers, compiler_options=cpu_options(once=True))(params).tolist()
 
 
 def _batch(running_text: bool, graph: GraphDefinition, random: np.random.RandomState) -> Batch:
@@ -84,31 +104,104 @@ def _batch(running_text: bool, graph: GraphDefinition, random: np.random.RandomS
     return Batch.of(source, target)
 
 
-def _updates(config: ConfigDict, graph: GraphDefinition, params: dict[str, Any]) -> list[float]:
-    """Of these parameters, in units of the learning rate."""
-    train = override(config, {"train.steps": 4, "train.warmup_steps": 1}).train
+def _run_optimizer(
+    config: ConfigDict, graph: GraphDefinition, params: Arrays, gradients: Arrays
+) -> Arrays:
+    """The updates in units of the learning rate. Gradients and updates have a row for each step."""
+    train = override(config, {"train.steps": _UPDATES + 1, "train.warmup_steps": 1}).train
     (construct,) = parts_of(config, CHOICES).constructors("train.optimizer", config)
     optimizer = make_optimizer(train, construct, {name: graph.matrices[name] for name in params})
 
-    def run(own: Any) -> jax.Array:
-        def update(state: Any, step: jax.Array) -> Any:
-            gradients = jax.tree.map(lambda x: jnp.sin(x + step), own)
-            return optimizer.update(gradients, state, own, peak=1.0)[::-1]
+    def run(params: Params, gradients: Params) -> Params:
+        def update(state: optax.OptState, gradient: Params) -> tuple[optax.OptState, Params]:
+            updates, state = optimizer.update(gradient, state, params, peak=1.0)
+            return state, updates
 
-        updates = jax.lax.scan(update, optimizer.init(own), jnp.arange(3.0))[1]
-        return jnp.hstack(
-            [optax.tree.norm(x) / math.sqrt(x.size) for x in jax.tree.leaves(updates)]
-        )
+        return jax.lax.scan(update, optimizer.init(params), gradients)[1]
 
-    program = jax.jit(run, compiler_options=cpu_options(once=True))
-    return program(params).tolist()
+    return jax.device_get(jax.jit(run, compiler_options=cpu_options(once=True))(params, gradients))
 
 
-def computes_the_same(workdir: Workdir, config: ConfigDict, now: list[float]) -> bool:
-    """`now` is the probe of `config`, which is the run's."""
-    if then := workdir.manifest().get("probe"):
-        return len(then) == len(now) and np.allclose(then, now, _TOLERANCE, _TOLERANCE, True)
-    return _scores_the_same(workdir, config)
+def _updates(config: ConfigDict, graph: GraphDefinition) -> list[float]:
+    """The size of each kind of parameter's updates, and their projections on random directions.
+
+    The size alone would miss most changes: Muon's and Adam's updates have about the same size
+    whatever their direction.
+    """
+    random = np.random.RandomState(0)
+    shapes = {name: graph.shapes[name].shape for name in _one_of_each_kind(graph)}
+    params = {name: random.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    gradients = {
+        name: random.normal(size=(_UPDATES, *shape)).astype(np.float32)
+        for name, shape in shapes.items()
+    }
+    numbers = []
+    for _, updates in sorted(_run_optimizer(config, graph, params, gradients).items()):
+        scaled = np.ravel(updates).astype(float) / math.sqrt(updates.size)
+        numbers.append(float(np.linalg.norm(scaled)))
+        numbers += [float(scaled @ random.normal(size=scaled.size)) for _ in range(_DIRECTIONS)]
+    return numbers
+
+
+def _one_of_each_kind(graph: GraphDefinition) -> list[str]:
+    """The smallest parameter of each kind that an optimizer may have a rule of its own for.
+
+    A kind is a role (kernel, bias, table and so on), and for a matrix whether it is wide or tall.
+    """
+    smallest = {}
+    for name in _largest_first(graph):
+        shape = graph.shapes[name].shape
+        is_tall = math.prod(shape[:-1]) > math.prod(shape[-1:])
+        smallest[name.rpartition(".")[2], graph.matrices[name], is_tall] = name
+    return sorted(smallest.values())
+
+
+def _largest_first(graph: GraphDefinition) -> list[str]:
+    return sorted(graph.shapes, key=lambda name: (-graph.shapes[name].size, name))
+
+
+def computes_the_same(workdir: Workdir, config: ConfigDict, now: Fingerprint) -> bool:
+    """Whether today's code computes what the run's did. `now` is the probe of its `config`."""
+    then = workdir.manifest().get("probe")
+    if not then:
+        return _scores_the_same(workdir, config)
+    if isinstance(then, Mapping):
+        return _are_close(then["outputs"] + then["updates"], now["outputs"] + now["updates"])
+    # Format 3 has one list: the outputs, and then the sizes of two parameters' updates.
+    outputs, sizes = then[: len(now["outputs"])], then[len(now["outputs"]) :]
+    key = "format 3 updates", program_key(config, CHOICES)
+    return _are_close(outputs, now["outputs"]) and _are_close(
+        sizes, reused(key, lambda: _format_3_update_sizes(config)), _FORMAT_3_TOLERANCE
+    )
+
+
+def trained_by_the_same_code(first: Workdir, second: Workdir) -> bool:
+    """Compares the stored probes of two runs of one config, as far as their formats allow."""
+    probes = [workdir.manifest().get("probe", []) for workdir in (first, second)]
+    if not all(probes):
+        return True
+    if all(isinstance(stored, Mapping) for stored in probes):
+        return all(_are_close(probes[0][part], probes[1][part]) for part in probes[0])
+    return _are_close(*(x["outputs"] if isinstance(x, Mapping) else x[:-2] for x in probes))
+
+
+def _are_close(then: Sequence[float], now: Sequence[float], tolerance: float = _TOLERANCE) -> bool:
+    return len(then) == len(now) and np.allclose(then, now, tolerance, _TOLERANCE, equal_nan=True)
+
+
+def _format_3_update_sizes(config: ConfigDict) -> list[float]:
+    """Of the smallest matrix and the smallest vector."""
+    config, graph = _shallow_copy(config)
+    names = {graph.matrices[name]: name for name in _largest_first(graph)}.values()
+    with jax.default_matmul_precision("highest"):
+        all_params = _noisy_params(graph, np.random.RandomState(0))
+        params = {name: all_params[name] for name in names}
+        gradients = {
+            name: np.stack([np.sin(x + step) for step in range(_UPDATES)])
+            for name, x in params.items()
+        }
+        updates = _run_optimizer(config, graph, params, gradients)
+    return [float(np.sqrt(np.mean(np.square(x)))) for _, x in sorted(updates.items())]
 
 
 def _scores_the_same(workdir: Workdir, config: ConfigDict) -> bool:

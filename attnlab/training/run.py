@@ -127,7 +127,9 @@ def _require_same_code(run: Run) -> None:
             f"that a plugin imports, has changed since. Restore it to resume, or choose another "
             f"--workdir."
         )
-    if hosts.is_first() and not (workdir.steps() and workdir.manifest().get("probe")):
+    # An earlier format's probe, a list, tells less about the optimizer, and is replaced.
+    is_stored = workdir.steps() and isinstance(workdir.manifest().get("probe"), dict)
+    if hosts.is_first() and not is_stored:
         workdir.update_manifest(probe=now)
 
 

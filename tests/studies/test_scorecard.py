@@ -1,14 +1,16 @@
 import dataclasses
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
 
+import attnlab
 from attnlab.data.builtin import built_in_pairs
 from attnlab.evaluation.metrics import Item, Units
 from attnlab.studies.comparison import Findings, compare
 from attnlab.studies.outcomes import Outcome
-from attnlab.studies.probes import PROBES, variant_of
+from attnlab.studies.probes import PROBES, studies, variant_of
 from attnlab.studies.scorecard import Scorecard
 from tests.support import story
 
@@ -112,3 +114,55 @@ def test_the_baseline_is_trained_once_for_a_workdir(cli, tmp_path, own_registrie
         ("finished", "attention"),
         ("new", "window"),
     }
+
+
+def test_no_mixer_is_better_while_most_of_its_seeds_are_on_the_plateau():
+    scores = {
+        "attention": (52.2, 52.2, 51.8),
+        "most": (57.6, 57.2, 56.9),
+        "few": (57.6, 57.9, 57.2),
+    }
+    runs = {name: [_outcome("parity", x) for x in seeds] for name, seeds in scores.items()}
+    comparison = compare(runs)
+    assert [variant.verdict for variant in comparison.variants[1:]] == ["better"] * 2
+    card = Scorecard(["parity"], {"parity": Findings("", [comparison], [])})
+    assert [record["verdict"] for record in card.records()[1:]] == [
+        "2 of 3 on the plateau",
+        "better (1 of 3 on the plateau)",
+    ]
+
+
+def test_parity_scores_only_the_positions_past_the_training_length(cli, tmp_path, jobs):
+    settings = {
+        "data.train": "parity/8:train",
+        "data.test": "parity/12-16:test",
+        "train.steps": 30,
+        "train.optimizer": "adamw",
+        "train.test_items": 20,
+        "model.decoder.layers": 1,
+    }
+    design = dataclasses.replace(studies(None, False)["parity"], tune={})
+    flags = [f"--config.{key}={value}" for key, value in settings.items()]
+    command = "scorecard", f"--workdir={tmp_path}", "--probes=parity", "--mixer=sigmoid", *flags
+    command += "--seeds=0", "--json"
+
+    def attention_score(design):
+        with mock.patch("attnlab.studies.probes.studies", return_value={"parity": design}):
+            return json.loads(cli(*command).lines[0])[0]["score"]
+
+    # Scores of whole lines that the workdir holds are not reused, and nothing is trained again.
+    of_whole_lines = attention_score(dataclasses.replace(design, beyond_training=False))
+    jobs.clear()
+    score = attention_score(design)
+    assert [job["trains"] for job in jobs] == [False] * 2
+
+    folder = next(tmp_path.glob("parity/runs/attention*"))
+    model, items = attnlab.load(folder), Outcome.read(folder / "outcome.json").items
+    right = []
+    for item in items:
+        labels = model.vocabulary.target.encode(item.references[0])[:-1]
+        right.append(np.argmax(model.logits(item.source), axis=-1)[: len(labels)] == labels)
+    assert of_whole_lines == pytest.approx(100 * np.concatenate(right).mean())
+    assert score == pytest.approx(100 * np.concatenate([line[8:] for line in right]).mean())
+    assert score != pytest.approx(of_whole_lines)
+    assert "longer lines" in cli(*command, "--config.data.test=parity/8:test").refusal

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -14,12 +15,10 @@ import pytest
 import safetensors.numpy
 
 import attnlab
-from attnlab.errors import UserError
-from attnlab.evaluation.metrics import Item, Units
+from attnlab.evaluation.metrics import METRICS, Item, Units
 from attnlab.pretrained.importing import import_model
-from attnlab.runs.plugins import registries_restored
 from attnlab.runs.workdir import Workdir
-from attnlab.studies import running, tables, worker
+from attnlab.studies import running, tables
 from attnlab.studies.comparison import Findings, compare
 from attnlab.studies.outcomes import Outcome
 from attnlab.studies.plan import Planner
@@ -32,6 +31,7 @@ from tests.support import (
     ROOT,
     STORED,
     TINY,
+    TINY_MODELS,
     TRANSFORMER,
     TRANSFORMER_TEXT,
     finish,
@@ -46,20 +46,6 @@ TWO = {"narrow": {}, "wide": {"model.features": 32}}
 SPARSE = {"model.attention.normaliser": "sparsemax"}
 BORROWED = {"a": SPARSE | {"plugins": [f"{ROOT}/experiments/plugins/sparsemax.py"]}, "b": SPARSE}
 CRASH = "import os, sys\nif 'worker' in sys.argv[0]:\n    os.kill(os.getpid(), 9)\n"
-
-
-@pytest.fixture
-def study(tmp_path):
-    """Writes a study's file, and returns the command."""
-    settings = TINY | {"data.train": str(write_reversals(tmp_path / "pairs.tsv"))}
-
-    def write(**fields):
-        fields = {"base": "transformer", "settings": settings, "seeds": [0]} | fields
-        text = f"import attnlab\ndef get_study():\n    return attnlab.Study(**{fields!r})\n"
-        (tmp_path / "study.py").write_text(text)
-        return "study", f"--config={tmp_path / 'study.py'}", f"--workdir={tmp_path / 'out'}"
-
-    return write
 
 
 def _listed(cli, *command):
@@ -93,25 +79,6 @@ def test_it_resumes_goes_on_past_a_crash_and_skips_what_is_finished(
     assert "2 runs are still missing" in cli(*study(variants=TWO), "--seeds=0,1", "--shard=0/4").err
     assert "verdict holds for one shared setting" in " ".join(outcome.out.split())
     assert "parameter counts differ by over 10%: wide has" in " ".join(outcome.out.split())
-
-
-@pytest.fixture
-def jobs(monkeypatch, own_registries):
-    """Runs the workers in this process, which spares a test many starts of Python."""
-
-    def in_this_process(_, run, on_line):
-        jobs.append(running._job(run, running.Share([], {})))
-        try:
-            with registries_restored():
-                worker.work(json.loads(json.dumps(jobs[-1], default=os.fspath)))
-        except UserError as error:
-            return str(error)
-
-    jobs = []
-    monkeypatch.setattr(running._Worker, "run", in_this_process)
-    monkeypatch.setattr(running._Worker, "start", lambda *_: None)
-    monkeypatch.setattr(running, "machine_shares", lambda *_: [running.Share([], {})])
-    return jobs
 
 
 def test_tuning_on_dev_and_a_test_set_that_is_added_later(cli, study, tmp_path, jobs):
@@ -190,6 +157,23 @@ def test_verdicts_with_a_margin_and_seeds_that_solve_the_task_or_not():
     assert re.fullmatch(r"cannot tell \(needs about \d+ seeds\)", luck[5])
 
 
+def test_a_verdict_that_diverged_seeds_could_reverse_is_withheld():
+    def runs(*errors):
+        sets = ([Item("a", ["b"], "c" if at < n else "b") for at in range(1000)] for n in errors)
+        return [
+            Outcome("sequence_error_rate", "", Units(), "test", {}, x, 9, 1, 1, [], None)
+            for x in sets
+        ]
+
+    def verdicts(**diverged):
+        variants = {"old": runs(500, 502, 504), "good": runs(400, 403), "bad": runs(600, 603)}
+        return [row[5] for row in tables.cells(compare(variants, diverged=diverged))[2:]]
+
+    assert verdicts() == ["better", "worse"]
+    assert verdicts(good=1, bad=1) == ["cannot tell (1 of 3 diverged)", "worse (1 of 3 diverged)"]
+    assert verdicts(old=1) == ["better", "cannot tell (the baseline diverged)"]
+
+
 def test_variants_that_are_alike_are_named_and_share_their_runs(cli, study):
     lstm = {"model.encoder.kind": "lstm", "model.decoder.kind": "lstm"}
     grid = {"model.attention.heads": [1, 2]}
@@ -235,7 +219,19 @@ def test_a_file_that_changes_during_a_study_is_noticed(tmp_path, jobs):
     config = tiny_config(write_reversals(tmp_path / "pairs.tsv"))
     (run,) = Planner({"only": config}, tmp_path).plan_all()["only"]
     write_reversals(tmp_path / "pairs.tsv", seed=1)
-    assert "has changed" in running._Worker.run(None, run, print)
+    assert "has changed" in running._Worker.run(None, run, print).reason
+
+
+def test_a_test_under_other_model_settings_is_scored_again_by_other_code(tmp_path, monkeypatch):
+    def outcome_files():
+        config = tiny_config(write_reversals(tmp_path / "pairs.tsv"))
+        tests = {"beam": {"search.beam_size": 2}, "cache": {"model.attention.cache_budget": 8}}
+        (run,) = Planner({"only": config}, tmp_path, tests).plan_all()["only"]
+        return [run.outcome(test) for test in ("", *tests)]
+
+    before = outcome_files()
+    monkeypatch.setattr("attnlab.studies.plan.code_hash", lambda _: "upgraded")
+    assert [a == b for a, b in zip(before, outcome_files(), strict=True)] == [True, True, False]
 
 
 def test_what_a_study_does_unless_it_is_asked_otherwise(tmp_path):
@@ -435,10 +431,10 @@ def test_names_and_text_stay_text_in_every_format(tmp_path):
         "sequence_error_rate", "greedy", Units(), "test", {}, items, 9, 1, 1, curve, None
     )
     wrong = dataclasses.replace(right, items=[dataclasses.replace(i, output="<u>") for i in items])
-    comparison = compare({"wrong": [wrong] * 2, name: [right] * 2}, test="<s>")
+    comparison = compare({"wrong": [wrong] * 3, name: [right] * 3}, test="<s>")
     findings = Findings("<s>", [comparison], [])
     assert tables.cells(comparison)[2][:6] == [
-        *(name, "0.00 ± 0.00", "-100.00", "-100.00 to -100.00", "<0.001", "better")
+        *(name, "0.00 ± 0.00", "-100.00", "-100.00 to -82.38", "<0.001", "better")
     ]
     write_report(findings, tmp_path)
     page = (tmp_path / "report.html").read_text().partition("<body>")[2]
@@ -447,3 +443,103 @@ def test_names_and_text_stay_text_in_every_format(tmp_path):
     latex = r"=\_\textless{}b\textgreater{}\textbar{}\$x\_\$ 50\% \& \textbackslash{}input\{a\}"
     assert latex in (tmp_path / "results.tex").read_text()
     assert list(csv.reader(io.StringIO(tables.as_csv(findings))))[2][0] == f"'{name}"
+
+
+def test_two_variants_that_get_all_of_16_items_right_are_not_the_same():
+    items = [Item(str(n), ["b"], "b", tokens=3, right_tokens=3) for n in range(16)]
+    run = Outcome("bleu", "", Units(), "test", {"accuracy": 100}, items, 9, 1, 1, [], None)
+    for metric in ("sequence_error_rate", "token_error_rate", "accuracy", "chrf"):
+        for seeds in (1, 3):
+            comparison = compare({"a": [run] * seeds, "b": [run] * seeds}, metric, margin=2)
+            _, _, row = tables.cells(comparison)
+            assert row[3] == "-20.59 to +20.59"  # 1 - 0.025^(1/16)
+            assert row[5].startswith("cannot tell")
+
+
+METRIC_PLUGIN = """
+import attnlab
+
+@attnlab.register_metric("blanks")
+class Blanks(attnlab.Metric):
+    def count(self, item):
+        return not item.output, 1
+"""
+
+
+@pytest.mark.parametrize("corpus", ["parity/8:train", "pairs", "text"])
+def test_every_metric_works_with_tuning_or_is_refused_before_training(
+    cli, study, tmp_path, jobs, corpus, monkeypatch
+):
+    monkeypatch.setattr("attnlab.studies.report.write_report", lambda *_: None)  # it is slow
+    (book := tmp_path / "book.txt").write_text("\n".join(story(60)))
+    (plugin := tmp_path / "blanks.py").write_text(METRIC_PLUGIN)
+    settings = TINY | {"train.steps": 2, "train.dev_items": 4, "train.test_items": 4}
+    settings["data.train"] = str(
+        {"pairs": tmp_path / "pairs.tsv", "text": book}.get(corpus, corpus)
+    )
+    if corpus != "pairs":
+        settings["model.encoder.kind"] = "none"
+        del settings["model.encoder.layers"], settings["search.beam_size"]
+    variants = {"a": {"plugins": [str(plugin)]}, "b": {"train.warmup_steps": 1}}
+    command = study(settings=settings, variants=variants, tune={"train.learning_rate": [0.01]})
+    worked = []
+    for metric in (*METRICS.names(), "blanks"):
+        jobs.clear()
+        outcome = cli(*command, f"--metric={metric}")
+        if outcome.status:
+            assert metric in outcome.refusal and not jobs
+        else:
+            worked.append(metric)
+    assert ("bits_per_byte" if corpus == "text" else "accuracy") in worked
+    assert ("sequence_error_rate" in worked) == (corpus == "pairs")
+
+
+def test_trained_language_models_take_a_needle_test_and_perplexity_with_one_tokenizer(
+    cli, study, tmp_path, jobs
+):
+    words = np.random.default_rng(0).choice(["bad", "cafe", "head", "ace", "bee"], (300, 8))
+    (book := tmp_path / "book.txt").write_text("\n".join(map(" ".join, words)))
+    settings = {"data.train": str(book), "data.window": 16, "train.optimizer": "adamw"}
+    settings |= {"model.features": 16, "model.decoder.layers": 1, "train.batch_tokens": 64}
+    settings |= {"train.steps": 2, "train.dev_items": 2, "train.test_items": 2}
+    fields = {"base": "transformer_lm", "variants": TWO, "metric": "perplexity"}
+    fields["tests"] = {"needle": {"data.test": "needle/2:test"}}
+    assert "one fixed vocabulary" in cli(*study(**fields, settings=settings)).refusal
+    assert "variant, on needle" in cli(*study(**fields | {"metric": None}, settings=settings)).out
+    shutil.rmtree(tmp_path / "out")
+    settings["data.pretrained_tokenizer"] = str(TINY_MODELS / "gpt2/tokenizer.json")
+    assert cli(*study(**fields, settings=settings)).status == 0
+    rows = list(csv.DictReader(io.StringIO((tmp_path / "out/results.csv").read_text())))
+    assert [row["metric"] for row in rows] == ["perplexity"] * 2 + ["exact_match"] * 2
+    narrow = attnlab.load(next(tmp_path.glob("out/runs/narrow*")))
+    assert float(rows[0]["mean"]) == pytest.approx(narrow.evaluate()["perplexity"], rel=1e-4)
+
+
+def _latex_tables():
+    name = r"""-1 α=0.5 "Λ" [a]--b_<é> 50% & \input{a}"""
+    rows = [
+        ["variant", "teacher-forced accuracy, %", "top-1", "interval"],
+        [name, "1.5 ± 0.1\nsame", "-0.25", "-inf to -1e-3"],
+        ["[first]", "*", "", ""],
+    ]
+    return tables.as_latex([tables.Table("Scores", rows, (0,), ["A note\nof 100% text."])] * 2)
+
+
+def test_latex_has_a_minus_only_in_front_of_a_number():
+    latex = _latex_tables()
+    assert "teacher{-}forced" in latex and "top{-}1" in latex
+    assert "$-$0.25 & $-$inf to $-$1e{-}3" in latex
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="LaTeX is not installed.")
+@pytest.mark.parametrize("packages", ["booktabs", "booktabs,graphicx"])
+def test_the_latex_tables_compile(tmp_path, packages):
+    (tmp_path / "results.tex").write_text(_latex_tables(), "utf-8")
+    (tmp_path / "paper.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{{packages}}}"
+        r"\begin{document}\input{results}\end{document}"
+    )
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "paper.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, errors="replace")
+    assert done.returncode == 0, done.stdout[-2000:]
+    assert ("Overfull" in done.stdout) == ("graphicx" not in packages)
