@@ -48,7 +48,8 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     from attnlab.analysis import alignment, maps
 
     maps.require_attention(model)
-    corpus = open_corpus(values.corpus, shared_flags.reading_settings(values, model.config))
+    data = shared_flags.reading_settings(values, model.config)
+    corpus = open_corpus(values.corpus, data, keep_every_row=True)
     total = corpus.check()
     given: dict[str, Any] = {
         n: values[n].value for n in alignment.Choice._fields if values[n].value is not None

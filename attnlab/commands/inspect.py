@@ -95,7 +95,7 @@ def _sentences(model: Any, values: flags.FlagValues) -> Iterator[SentenceAttenti
     size = 1 if values.line else _CHUNK
     chunks: Iterator[tuple[list[str], list[str] | None]]
     if values.corpus:
-        corpus = open_corpus(values.corpus, data)
+        corpus = open_corpus(values.corpus, data, keep_every_row=True)
         corpus.check()
         parts = in_chunks(corpus, size)
         chunks = (([p.source for p in part], [p.target for p in part]) for part in parts)

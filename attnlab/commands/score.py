@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from absl import flags
 
@@ -11,15 +11,14 @@ from attnlab.batch import in_chunks
 from attnlab.commands import shared_flags
 from attnlab.commands.shared_flags import settings_help as settings_help
 from attnlab.commands.streams import CHUNK, check_output, path_or_standard, write_lines
-from attnlab.data.corpora import corpus_files, is_plain_text, open_corpus
-from attnlab.data.pairs import Pair, joined
-from attnlab.data.readers.text import read_lines
+from attnlab.data.corpora import corpus_files, open_corpus, text_lines
+from attnlab.data.pairs import Pair
 from attnlab.errors import UserError
 from attnlab.runs.workdir import json_line
 from attnlab.runtime.progress import Progress
 
 if TYPE_CHECKING:
-    from attnlab.model import Scored
+    from attnlab.model import Model, Scored
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -39,21 +38,22 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     write_lines(output, _score(shared_flags.load_model(values, overrides), values))
 
 
-def _score(model: Any, values: flags.FlagValues) -> Iterator[list[str]]:
+def _score(model: "Model", values: flags.FlagValues) -> Iterator[list[str]]:
     """A language model scores each line of a text file on its own, or else each document."""
     data = shared_flags.reading_settings(values, model.config)
     is_text, total = model.requests.is_text, None
-    if is_text and is_plain_text(values.corpus):
-        files = (read_lines(x, data.encoding, verbatim=True) for x in corpus_files(values.corpus))
-        pairs: Iterator[Pair] = (Pair("", line) for lines in files for line in lines)
+    pairs: Iterable[Pair]
+    if is_text and (lines := text_lines(values.corpus, data)):
+        pairs = (Pair("", line) for line in lines)
     else:
-        corpus = open_corpus(values.corpus, data)
-        total, pairs = None if is_text else corpus.check(), joined(corpus)
+        pairs = corpus = open_corpus(values.corpus, data, keep_every_row=True)
+        total = None if is_text else corpus.check()
     first = 1
     with contextlib.closing(Progress("line", total)) as progress:
         for chunk in in_chunks(pairs, CHUNK):
             sources, targets = map(list, zip(*chunk, strict=True))
-            scores = model.likelihoods(*(targets, None) if is_text else (sources, targets), first)
+            texts, continuations = (targets, None) if is_text else (sources, targets)
+            scores = model.likelihoods(texts, continuations, first)
             progress.clear()
             yield [
                 _record(number, pair.source, one) if values.format == "jsonl" else _text(one)

@@ -1,6 +1,7 @@
 """Where the commands read lines and write results."""
 
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -40,12 +41,11 @@ def _identity(path: Path | None, standard: TextIO) -> object:
 
 def write_lines(output: Path | None, chunks: Iterator[list[str]]) -> None:
     """Writes each chunk as it comes. A file stays as it was until the first one is ready."""
-    chunk = next(chunks, [])
+    first_chunk = next(chunks, [])
     with contextlib.ExitStack() as stack:
         file: IO[str] = sys.stdout
         if output is not None:
             file = stack.enter_context(open_for_writing(output))
-        while chunk:
+        for chunk in itertools.chain([first_chunk], chunks):
             file.writelines(line + "\n" for line in chunk)
             file.flush()
-            chunk = next(chunks, [])

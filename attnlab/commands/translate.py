@@ -14,7 +14,7 @@ from attnlab.commands import shared_flags
 from attnlab.commands.shared_flags import settings_help as settings_help
 from attnlab.commands.streams import CHUNK, check_output, path_or_standard, write_lines
 from attnlab.data.readers.inputs import input_chunks
-from attnlab.data.readers.text import open_binary, read_lines
+from attnlab.data.readers.text import open_binary, read_lines, require_file_encoding
 from attnlab.errors import UserError
 from attnlab.runs.workdir import json_line
 from attnlab.runtime.progress import Progress
@@ -62,6 +62,7 @@ def _translate(model: "Model", values: flags.FlagValues) -> Iterator[list[str]]:
     path, prefix_file = path_or_standard(values.input), path_or_standard(values.target_prefix_file)
     prefixes: Iterator[str] = itertools.repeat(values.target_prefix)
     if prefix_file:
+        require_file_encoding(prefix_file, data.encoding)
         prefixes = read_lines(prefix_file, data.encoding)
     if typed := path is None and sys.stdin.isatty():
         log.info("Type a line and press Enter. Ctrl-D ends.")

@@ -176,6 +176,11 @@ SETTINGS: dict[str, Setting] = {
     "data.keep_overlap": Setting(
         False, "Train on what is also in a dev or test set.", changes_result=False
     ),
+    "data.legacy_reading": Setting(
+        False,
+        "Set in a run that an earlier release began, so that it resumes on the same text.",
+        changes_result=False,
+    ),
     "data.hold_out": _count(
         1000,
         "Sources to hold out for a split, up to a tenth of train.",

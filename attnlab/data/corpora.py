@@ -2,6 +2,7 @@
 
 A comma joins the files of one part side by side, and a plus joins parts end to end:
 `a.de,a.en+b.tsv`. A pattern such as `shard-*.tsv`, or a folder, stands for one part for each file.
+In a folder, the files' names tell which of them are train, dev and test.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,14 @@ from ml_collections import ConfigDict
 
 from attnlab.config.layers import override
 from attnlab.data.builtin import built_in_names, built_in_pairs, cmudict_file
+from attnlab.data.folders import (
+    EVERY_FILE,
+    TEST_FILES,
+    TRAIN_FILES,
+    FolderPart,
+    in_order,
+    without_metadata,
+)
 from attnlab.data.pairs import Continued, Pair, fingerprint, joined
 from attnlab.data.readers.books import book_paragraphs
 from attnlab.data.readers.documents import (
@@ -27,7 +36,7 @@ from attnlab.data.readers.documents import (
     read_documents,
     rows_are_documents,
 )
-from attnlab.data.readers.formats import RECORD_SUFFIXES
+from attnlab.data.readers.formats import DELIMITED_SUFFIXES, RECORD_SUFFIXES, Records, format_of
 from attnlab.data.readers.markup import TEST_SET_SUFFIXES, read_sources, read_test_set
 from attnlab.data.readers.tables import (
     NOT_LINES,
@@ -37,14 +46,23 @@ from attnlab.data.readers.tables import (
     open_table,
     require_rereadable,
 )
-from attnlab.data.readers.text import format_suffix, open_binary, read_lines, warn_of_lost_letters
+from attnlab.data.readers.text import (
+    format_suffix,
+    open_binary,
+    read_lines,
+    require_downloaded,
+    require_file_encoding,
+    warn_of_lost_letters,
+)
 from attnlab.errors import UserError, did_you_mean
-from attnlab.runtime.storage import is_remote, locate, visible_files
+from attnlab.runtime.storage import is_remote, locate
 
 log = logging.getLogger(__name__)
 
 MAX_SCORED_PAIRS = 1_000_000  # dev and test sets are held in memory
 SIDES = ("source", "target")
+_SPLITS = ("train", "dev", "test")
+_SAMPLED_FILES = 20  # that show whether a corpus holds pairs or documents
 _TFDS = ("tfds", "multi30k")
 _ID_AND_TEXT = re.compile(r"([^\s\d]*+\d\S*)\t[^\t]*")
 _MOST_MARKS_IN_A_NAME, _MOST_IN_A_BUCKET = 40, 8  # commas and pluses; each costs a look-up
@@ -88,11 +106,59 @@ class Corpus:
         return pairs
 
 
-def open_corpus(corpus: str, data: ConfigDict) -> Corpus:
-    """`data` is the config's section of that name."""
+def split_corpora(data: ConfigDict, in_buckets: bool = True) -> dict[str, tuple[str, FolderPart]]:
+    """For each split that is not held out, its corpus and the part of its folders to read.
+
+    If `data.dev` or `data.test` is empty, files named for that split in train's folders serve.
+    """
+    corpora = {}
+    for split in _SPLITS:
+        named_files = FolderPart(split, only_named=True)
+        if data[split] or split == "train":
+            corpora[split] = data[split], _part_to_read(FolderPart(split), data)
+        elif not data.legacy_reading and _parts(data.train, named_files, in_buckets):
+            corpora[split] = data.train, named_files
+    return corpora
+
+
+def _part_to_read(part: FolderPart, data: ConfigDict) -> FolderPart:
+    return EVERY_FILE if data.legacy_reading else part
+
+
+def _parts_to_read(corpus: str, data: ConfigDict, part: FolderPart) -> list[list[Path]]:
+    """The files of each part of the corpus, which have passed the checks that any format needs."""
+    parts = _parts(corpus, _part_to_read(part, data))
+    if not data.legacy_reading:
+        for path in itertools.chain(*parts):
+            require_downloaded(path, is_shard=len(parts) > 1)
+            require_file_encoding(path, data.encoding)
+    return parts
+
+
+def _note_chosen_files(corpus: str, data: ConfigDict, part: FolderPart) -> None:
+    chosen, every_file = corpus_files(corpus, _part_to_read(part, data)), corpus_files(corpus)
+    if len(chosen) < len(every_file):
+        names = ", ".join(path.name for path in chosen[:3]) + ", ..." * (len(chosen) > 3)
+        log.info(
+            "%s: by their names, %s reads %d of its %d files: %s.",
+            *(corpus, part.split, len(chosen), len(every_file), names),
+        )
+
+
+def open_corpus(
+    corpus: str, data: ConfigDict, part: FolderPart = TEST_FILES, *, keep_every_row: bool = False
+) -> Corpus:
+    """`data` is the config's section of that name.
+
+    With `keep_every_row`, each row or document of the input gives exactly one row, even if it is
+    empty. A command that writes an output for each input needs that.
+    """
+    _note_chosen_files(corpus, data, part)
     if data.running_text:
-        return Corpus(corpus, partial(_document_rows, corpus, data), _checked=True)
-    table = _open(corpus, data)
+        rows = _whole_documents if keep_every_row else _document_rows
+        sources = _document_sources(corpus, data, part)
+        return Corpus(corpus, lambda: rows(read_documents(corpus, sources, data), data), (), True)
+    table = _open(corpus, data, part, keep_every_row)
 
     def read() -> Iterator[Pair]:
         for row in table.rows():
@@ -109,12 +175,15 @@ def open_corpus(corpus: str, data: ConfigDict) -> Corpus:
 
 def for_other_files(data: ConfigDict) -> ConfigDict:
     """A run's `data` section, less what was true of its training files alone."""
-    return override(data, {"encoding": "utf-8", "sheet": "", "separator": ""})
+    return override(
+        data, {"encoding": "utf-8", "sheet": "", "separator": "", "legacy_reading": False}
+    )
 
 
 def read_references(corpus: str, data: ConfigDict) -> list[tuple[str, list[str]]]:
     """Each source with all its references. In SGML and XML their number may vary by document."""
-    rows = list(itertools.islice(_open(corpus, data).rows(), MAX_SCORED_PAIRS + 1))
+    _note_chosen_files(corpus, data, TEST_FILES)
+    rows = list(itertools.islice(_open(corpus, data, TEST_FILES).rows(), MAX_SCORED_PAIRS + 1))
     _require_scorable(corpus, len(rows))
     warn_of_lost_letters(corpus, [" ".join(row) for row in rows[:1000]])
     return [(source, references) for source, *references in rows]
@@ -130,11 +199,11 @@ def _require_scorable(corpus: str, count: int) -> None:
         )
 
 
-def _open(corpus: str, data: ConfigDict) -> Table:
+def _open(corpus: str, data: ConfigDict, part: FolderPart, keep_every_row: bool = False) -> Table:
     """Its rows are a source and one or more references."""
     scheme, split = _scheme(corpus)
     if "+" in corpus and any(
-        _is_named(part.strip()) for part in corpus.split("+")[scheme in _TFDS :]
+        _is_named(name.strip()) for name in corpus.split("+")[scheme in _TFDS :]
     ):
         raise UserError(f"{corpus}: a plus joins only files. A named corpus must stand alone.")
     if scheme in _TFDS:
@@ -144,14 +213,14 @@ def _open(corpus: str, data: ConfigDict) -> Table:
     if _is_named(corpus):
         pairs = built_in_pairs(scheme, split)
         return Table(lambda: map(list, pairs))
-    parts = _parts(corpus)
+    parts = _parts_to_read(corpus, data, part)
     if not parts or (scheme and len(parts[0]) == 1 and not parts[0][0].exists()):
         known = [*built_in_names(), *_TFDS]
         raise UserError(
             f"{corpus} is neither a file nor a named corpus.{did_you_mean(scheme, known)} The "
             f"names are {', '.join(known)}."
         )
-    tables = [_open_part(paths, data) for paths in parts]
+    tables = [_open_part(paths, data, keep_every_row) for paths in parts]
     orders = {tuple(map(str.casefold, table.labels)) for table in tables}
     if turned := sorted(
         order for order in orders if order != order[::-1] and order[::-1] in orders
@@ -164,12 +233,12 @@ def _open(corpus: str, data: ConfigDict) -> Table:
     return Table(lambda: (row for table in tables for row in table.rows()), labels)
 
 
-def _open_part(paths: list[Path], data: ConfigDict) -> Table:
+def _open_part(paths: list[Path], data: ConfigDict, keep_every_row: bool) -> Table:
     plain = [path for path in paths if format_suffix(path) not in TEST_SET_SUFFIXES]
     if not plain:
-        return Table(read_test_set(paths, data).__iter__)
+        return Table(read_test_set(paths, data, keep_every_row).__iter__)
     if len(paths) == 1:
-        return open_table(paths[0], data, SIDES)
+        return open_table(paths[0], data, SIDES, keep_every_row)
     if plain == paths and _start_with_ids(paths, data):
         return Table(lambda: _without_ids(paths, _read_aligned(paths, data)))
     # One side alone may hold tabs, such as a source with its features.
@@ -233,28 +302,38 @@ def _read_aligned(paths: list[Path], data: ConfigDict) -> Iterator[list[str]]:
         )
 
 
-def _document_rows(corpus: str, data: ConfigDict) -> Iterator[Pair]:
+def _whole_documents(documents: Iterable[Document], data: ConfigDict) -> Iterator[Pair]:
+    for pieces in documents:
+        text = "".join(pieces)
+        yield Pair("", "\n".join(book_paragraphs(text)) if data.paragraphs else text)
+
+
+def _document_rows(documents: Iterable[Document], data: ConfigDict) -> Iterator[Pair]:
     """Under `data.paragraphs` each paragraph is a row, and one document is held at a time."""
-    for pieces in open_documents(corpus, data):
+    for pieces in documents:
         if data.paragraphs:
             yield from (Pair("", text) for text in book_paragraphs("".join(pieces)))
         else:
             yield from ((Continued if at else Pair)("", text) for at, text in enumerate(pieces))
 
 
-def open_documents(corpus: str, data: ConfigDict) -> Iterator[Document]:
-    """Reads as it goes, and holds no more than a row or a piece of a file."""
+def _document_sources(corpus: str, data: ConfigDict, part: FolderPart) -> Sequence[Path | Records]:
     if _scheme(corpus)[0] in _TFDS:
         from attnlab.data.readers.tfds import tfds_records  # slow to import
 
-        return read_documents(corpus, [tfds_records(corpus, data)[0]], data)
-    if _names_pairs(corpus):
+        return [tfds_records(corpus, data)[0]]
+    if _names_pairs(corpus, data):
         raise UserError(
-            f"A language model reads text files, folders of them, or rows of JSONL, Parquet or "
-            f"TFDS, and {corpus} is none of these. Save the text in one of those forms, and join "
-            f"several with a plus: a.txt+b.txt."
+            f"A language model reads text files, folders of them, or rows of JSONL, CSV, Parquet "
+            f"or TFDS, and {corpus} is none of these. Save the text in one of those forms, and "
+            f"join several with a plus: a.txt+b.txt."
         )
-    return read_documents(corpus, corpus_files(corpus), data)
+    return [path for (path,) in _parts_to_read(corpus, data, part)]
+
+
+def open_documents(corpus: str, data: ConfigDict) -> Iterator[Document]:
+    """Reads as it goes, and holds no more than a row or a piece of a file."""
+    return read_documents(corpus, _document_sources(corpus, data, TEST_FILES), data)
 
 
 def holds_documents(corpus: str, data: ConfigDict) -> bool | None:
@@ -268,15 +347,26 @@ def holds_documents(corpus: str, data: ConfigDict) -> bool | None:
         found = prepared_files(corpus, data)
         is_there = found and all(path.exists() for path in found)
         return rows_are_documents(tfds_records(corpus, data)[0] if is_there else None, data)
-    return not _names_pairs(corpus) and files_hold_documents(corpus_files(corpus), data)
+    if _names_pairs(corpus, data):
+        return False
+    files = corpus_files(corpus, _part_to_read(TRAIN_FILES, data))[:_SAMPLED_FILES]
+    for path in () if data.legacy_reading else files:
+        require_downloaded(path, is_shard=len(files) > 1)
+    return files_hold_documents(files, data)
 
 
-def _names_pairs(corpus: str) -> bool:
-    """A table among other files in a folder, such as a program's pom.xml, is text."""
-    tables = set(TABLE_SUFFIXES) - set(RECORD_SUFFIXES)
+def _names_pairs(corpus: str, data: ConfigDict) -> bool:
+    """Whether the names alone show pairs. Among a folder's other files, a pom.xml is text."""
+    may_hold_documents = {*RECORD_SUFFIXES, *(() if data.legacy_reading else DELIMITED_SUFFIXES)}
+    tables = set(TABLE_SUFFIXES) - may_hold_documents
+
+    def holds_only_tables(path: Path) -> bool:
+        files = EVERY_FILE.files(path)
+        files = files if data.legacy_reading else without_metadata(files) or files
+        return all(format_suffix(file) in tables for file in files)
+
     return _is_named(corpus) or any(
-        len(paths) > 1 or all(format_suffix(file) in tables for file in _files_of(paths[0]))
-        for paths in _parts(corpus, in_folders=False)
+        len(paths) > 1 or holds_only_tables(paths[0]) for paths in _parts(corpus, None)
     )
 
 
@@ -284,9 +374,23 @@ def is_plain_text(corpus: str) -> bool:
     """Whether it is text files, going by their names. No bucket is contacted."""
     parts = _parts(corpus, in_buckets=False)
     return bool(parts) and all(
-        len(paths) == 1 and format_suffix(paths[0]) not in (*TABLE_SUFFIXES, *TEST_SET_SUFFIXES)
-        for paths in parts
+        len(paths) == 1 and format_suffix(paths[0]) not in TABLE_SUFFIXES for paths in parts
     )
+
+
+def text_lines(corpus: str, data: ConfigDict) -> Iterator[str] | None:
+    """Each line of a corpus of text files, as it is. None if any file holds rows."""
+    parts = _parts(corpus, TEST_FILES)
+    if not parts or any(
+        len(paths) > 1 or format_of(paths[0], data, trust_name=True) in TABLE_SUFFIXES
+        for paths in parts
+    ):
+        return None
+    _note_chosen_files(corpus, data, TEST_FILES)
+    for (path,) in parts:
+        require_downloaded(path, is_shard=len(parts) > 1)
+        require_file_encoding(path, data.encoding)
+    return (line for (path,) in parts for line in read_lines(path, data.encoding, verbatim=True))
 
 
 def prepare_data_sets(data: ConfigDict) -> None:
@@ -301,17 +405,19 @@ def prepare_data_sets(data: ConfigDict) -> None:
 # The corpus string
 
 
-def corpus_files(corpus: str) -> list[Path]:
-    """All the files, also those of patterns and folders; none for a named corpus."""
-    return [path for paths in _parts(corpus) for path in paths]
+def corpus_files(corpus: str, part: FolderPart = EVERY_FILE) -> list[Path]:
+    """The files, also those of patterns and folders; none for a named corpus."""
+    return [path for paths in _parts(corpus, part) for path in paths]
 
 
-def map_corpus_files(corpus: str, rename: Callable[[str], str]) -> str:
+def map_corpus_files(
+    corpus: str, rename: Callable[[str], str], part: FolderPart = EVERY_FILE
+) -> str:
     """The corpus string with `rename(name)` for each local file, in the order of `corpus_files`.
 
     Local patterns and folders are expanded. Names in a bucket stay, and no bucket is contacted.
     """
-    parts = _parts(corpus, in_buckets=False)
+    parts = _parts(corpus, part, in_buckets=False)
     names = [[str(p) if is_remote(p) else rename(str(p)) for p in paths] for paths in parts]
     return "+".join(map(",".join, names)) or corpus
 
@@ -332,11 +438,21 @@ def corpus_stamp(corpus: str, data: ConfigDict) -> str | None:
         digest.update(fingerprint(open_corpus(corpus, data)).encode())
     if len(parts) > 1:  # a+b is not a,b
         digest.update(str(list(map(len, parts))).encode())
+    if not data.legacy_reading:  # a folder's file that is renamed may change its split
+        digest.update(_folder_layout(corpus).encode())
     for path in paths:
         require_rereadable(path)
         with open_binary(path) as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
+
+
+def _folder_layout(corpus: str) -> str:
+    """Says which files of the corpus's folders are in which split. Blank if no name gives one."""
+    named = [set(corpus_files(corpus, FolderPart(split, only_named=True))) for split in _SPLITS]
+    if not any(named):
+        return ""
+    return str([[path in files for files in named] for path in corpus_files(corpus)])
 
 
 def _scheme(corpus: str) -> tuple[str, str]:
@@ -353,8 +469,15 @@ def _is_named(corpus: str) -> bool:
     return _scheme(corpus)[0].partition("/")[0] in (*built_in_names(), *_TFDS)
 
 
-def _parts(corpus: str, in_buckets: bool = True, in_folders: bool = True) -> list[list[Path]]:
-    """The files of each part. A name may hold a comma or a plus: the longest that exists wins."""
+def _parts(
+    corpus: str,
+    part: FolderPart | None = EVERY_FILE,
+    in_buckets: bool = True,
+) -> list[list[Path]]:
+    """The files of each part. A name may hold a comma or a plus: the longest that exists wins.
+
+    A folder stands for its files of `part`, or for itself if that is None.
+    """
     if _is_named(corpus):
         return []
     pieces = re.split("([,+])", corpus)  # names at even places, and marks between them
@@ -367,8 +490,6 @@ def _parts(corpus: str, in_buckets: bool = True, in_folders: bool = True) -> lis
             name = "".join(pieces[start:end]).strip()
             if name and (in_buckets or not is_remote(name)) and (found := _matches(name)):
                 break
-        if in_folders and len(found) == 1:
-            found = _files_of(found[0])
         if absent and mark == "+" and not found and not is_remote(name):
             absent = f"{absent}+{name}"  # an absent c++.tsv is reported by its whole name
             parts[-1][-1] = [locate(absent)]
@@ -378,7 +499,16 @@ def _parts(corpus: str, in_buckets: bool = True, in_folders: bool = True) -> lis
                 parts.append([])
             parts[-1].append(found or [locate(name)])
         start = end + 1
-    return [paths for sides in parts for paths in _side_by_side(sides)]
+
+    def side_files(paths: list[Path]) -> list[Path]:
+        if part is None:
+            return paths
+        if not in_buckets and is_remote(paths[0]):
+            return [] if part.only_named else paths
+        return [file for path in paths for file in part.files(path)]
+
+    files = [list(map(side_files, sides)) for sides in parts]
+    return [paths for sides in files if all(sides) for paths in _side_by_side(sides)]
 
 
 def _matches(name: str) -> list[Path]:
@@ -394,21 +524,7 @@ def _matches(name: str) -> list[Path]:
             for path in locate(folder).glob(pattern):
                 hidden = {part for part in path.parts if part[0] == "."} - {*locate(name).parts}
                 found += [path] if not hidden and path.is_file() else []
-    return _in_order(found)
-
-
-def _files_of(path: Path) -> list[Path]:
-    """A folder's, or the file itself."""
-    if not path.is_dir():
-        return [path]
-    if not (files := visible_files(path)):
-        raise UserError(f"The folder {path} holds no files. Check the path.")
-    return _in_order(files)
-
-
-def _in_order(paths: list[Path]) -> list[Path]:
-    """By name, with 2 before 10."""
-    return sorted(paths, key=lambda p: (re.sub(r"\d+", lambda n: n[0].zfill(20), str(p)), str(p)))
+    return in_order(found)
 
 
 def _side_by_side(sides: list[list[Path]]) -> list[list[Path]]:

@@ -1,6 +1,7 @@
 """Which part of a training corpus becomes a dev or a test set. It takes bounded memory."""
 
 import collections
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 
@@ -36,21 +37,28 @@ class LowestSources:
         return {s: name for i, name in enumerate(names) for s in sources[i * each : (i + 1) * each]}
 
 
-def without_the_end(
-    rows: Iterable[Pair], data: ConfigDict, splits: dict[str, list[Pair]]
-) -> Iterator[Pair]:
-    """Of text, the last of `splits` gets the end, and the one before it what comes before."""
+@dataclasses.dataclass
+class HeldOutText:
+    """The splits that were cut from the end of a text."""
+
+    splits: dict[str, list[Pair]]
+    uncut_rows: list[Pair] = dataclasses.field(default_factory=list)  # that the splits came from
+
+
+def without_the_end(rows: Iterable[Pair], data: ConfigDict, held: HeldOutText) -> Iterator[Pair]:
+    """Yields the training rows, and fills `held`. Its last split gets the very end of the text."""
+    splits = held.splits
     share, most = data.hold_out_share, math.inf
     if share is None:
         share, most = _USUAL_SHARE, _MOST_CHARACTERS
     gap = int(data.paragraphs)  # a paragraph's end counts as a character
-    tail, held, total, size = collections.deque[Pair](), 0, 0, 0
+    tail, in_tail, total, size = collections.deque[Pair](), 0, 0, 0
     for row in rows:
         tail.append(row)
-        held, total = held + len(row.target) + gap, total + len(row.target) + gap
+        in_tail, total = in_tail + len(row.target) + gap, total + len(row.target) + gap
         size = int(min(share * total, most))
-        while held - len(tail[0].target) - gap > 1.3 * len(splits) * (size + 2):
-            held -= len(tail[0].target) + gap
+        while in_tail - len(tail[0].target) - gap > 1.3 * len(splits) * (size + 2):
+            in_tail -= len(tail[0].target) + gap
             yield tail.popleft()
     rest = list(tail)
     for name in reversed(splits):
@@ -61,6 +69,8 @@ def without_the_end(
             f"{data.train} is too short to hold out a share of {share}. Give more text, or change "
             f"data.hold_out_share."
         )
+    is_last_row_cut = bool(rest) and rest[-1] != tail[len(rest) - 1]
+    held.uncut_rows = list(tail)[len(rest) - is_last_row_cut :]
     yield from rest
 
 

@@ -3,29 +3,27 @@
 import collections
 import contextlib
 import dataclasses
-import hashlib
 import itertools
 import logging
 import random
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from attnlab.batch import END, UNKNOWN
-from attnlab.data.builtin import is_task
-from attnlab.data.corpora import SIDES, Corpus, corpus_files, open_corpus, read_references
-from attnlab.data.hold_out import LowestSources, without_the_end
+from attnlab.data.corpora import SIDES
+from attnlab.data.hold_out import LowestSources
 from attnlab.data.pairs import Continued, Pair, fingerprint
-from attnlab.data.readers.tables import require_rereadable
+from attnlab.data.readers.text import tidy
+from attnlab.data.splits import Splits, TrainingRows
 from attnlab.data.summary import Summary
 from attnlab.data.token_store import Sequences, TokenWriter
 from attnlab.data.tokenizers import Tokenizer, encode_lines
 from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
-from attnlab.runtime.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -34,27 +32,14 @@ _LONGEST_HELD_OUT = 4096  # tokens: a stray longer pair would slow every dev sco
 # SentencePiece cannot learn from very long words, so a document is sampled in such parts.
 _SAMPLED_PART = re.compile(r".{1,2000}(?=\s|\Z)|.{1,2000}", re.DOTALL)
 
-Splits = dict[str, list[Pair]]
-
 
 class Preparation:
-    """Two passes over the training corpus. Making one is the first, which writes nothing."""
+    """Streams the training corpus: first to survey it, then in `tokenise` to write its tokens."""
 
     def __init__(self, data: ConfigDict) -> None:
-        for name in ("train", "dev", "test"):
-            for path in corpus_files(data[name]):
-                require_rereadable(path)
-        self._data, self._corpus = data, open_corpus(data.train, data)
-        others = {name: open_corpus(data[name], data) for name in ("dev", "test") if data[name]}
-        for other in others.values():
-            _require_same_direction(self._corpus, other)
-        self._given = {name: corpus.load() for name, corpus in others.items()}
-        scored = itertools.chain(*others.values(), *(_rows(name, data) for name in data.leave_out))
-        self._scored = set() if data.keep_overlap else set(scored)
-        wanted = ("dev", "test") if data.hold_out_test else ("dev",)
-        self._held = [name for name in wanted if name not in self._given]
-        self._size: int | None = None
-        rows = self._read("read", {name: [] for name in self._held})
+        self._data, self._rows = data, TrainingRows(data)
+        self._given, self._held = self._rows.named_splits, self._rows.held_out
+        rows = self._rows.read("read", {name: [] for name in self._held})
         self._survey = survey(rows, data, self._held)
         if not self._survey.sample:
             raise UserError(
@@ -63,7 +48,7 @@ class Preparation:
             )
         # Of the text, by the setting that names it.
         given = {f"data.{name}": fingerprint(self._given.get(name, [])) for name in ("dev", "test")}
-        self.hashes = {"data.train": self._digest, **given}
+        self.hashes = {"data.train": self._rows.digest, **given}
 
     def make_vocabulary(self) -> Vocabulary:
         log.info("Making the vocabulary.")
@@ -71,7 +56,7 @@ class Preparation:
         return Vocabulary.make(sample, self._data)
 
     def tokenise(self, vocabulary: Vocabulary, folder: Path) -> tuple[Splits, Summary]:
-        """The second pass. Writes train's tokens into `folder`, and returns the other splits."""
+        """Writes train's tokens into `folder`, and returns the other splits."""
         data, tokenizers = self._data, (vocabulary.source, vocabulary.target)
         held: Splits = {name: [] for name in self._held}
         summary = Summary(max_length=data.max_length, held_out=self._held)
@@ -100,7 +85,9 @@ class Preparation:
                 encode_lines(tokenizers[at], [row[at] for row in rows], f"In {name}, {side}")
             for row in rows * data.running_text:
                 summary.add_text(name, row, data.paragraphs)
-        summary.left_out = self._left_out
+        left_out, summary.repeating = self._rows.left_out, self._rows.repeating
+        summary.left_out, summary.left_out_passages = left_out.rows, left_out.passages
+        summary.left_out_characters = left_out.characters
         summary.finish([writer.lengths for writer in writers], splits, vocabulary.sizes)
         return splits, summary
 
@@ -110,15 +97,16 @@ class Preparation:
         """With their numbers. Blank pairs are counted, and held-out rows go to `held`."""
         data, watched = self._data, {row.source for rows in self._given.values() for row in rows}
         seen: dict[str, set[str]] = collections.defaultdict(set)
-        is_text = data.running_text
-        for kept, row in enumerate(self._read("tokenised", held), start=1):
-            number = kept + self._left_out  # as in the corpus
+        is_text, source_key = data.running_text, _source_key(data)
+        held_out_sources = self._survey.held_out
+        for kept, row in enumerate(self._rows.read("tokenised", held), start=1):
+            number = kept + self._rows.left_out.rows  # as in the corpus
             if is_text:
                 summary.add_text("train", row, data.paragraphs)
                 yield number, row
                 continue
             summary.examples += [list(row)] * (kept <= 3)
-            split = self._survey.held_out.get(row.source)
+            split = held_out_sources.get(source_key(row.source)) if held_out_sources else None
             if not all(row):
                 summary.drop("blank", number)
             elif split and _can_be_scored(row, vocabulary, data.max_length):
@@ -127,43 +115,11 @@ class Preparation:
                 if row.source in watched:
                     seen[row.source].add(row.target)
                 yield number, row
-        if self._digest != self.hashes["data.train"]:
+        if self._rows.digest != self.hashes["data.train"]:
             raise UserError(f"{data.train} changed while it was read. Run the command again.")
         for name, rows in self._given.items():
             found = [target in seen[source] for source, target in rows if source in seen]
             summary.overlap[name] = [len(found), sum(found)]
-
-    def _read(self, done: str, held: Splits) -> Iterator[Pair]:
-        """The training corpus, without what a dev or test set has. A text's end goes to `held`."""
-        data, digest, size = self._data, hashlib.sha256(), 0
-        unit = "character" if (is_text := data.running_text) else "pair"
-
-        def rows() -> Iterator[Pair]:
-            nonlocal size
-            self._left_out = 0
-            for row in self._corpus:
-                if row in self._scored:
-                    self._left_out += not isinstance(row, Continued)
-                    continue
-                digest.update(row.to_bytes())
-                progress.advance(count := len(row.target) if is_text else 1)
-                size += count
-                yield row
-            if self._left_out and not size:
-                raise UserError(
-                    f"All of {data.train} is in the dev or test set too, so nothing is left to "
-                    f"train on. Give another corpus, or set data.keep_overlap=True."
-                )
-
-        with contextlib.closing(Progress(f"{unit} {done}", self._size)) as progress:
-            yield from without_the_end(rows(), data, held) if is_text else rows()
-        self._digest, self._size = digest.hexdigest(), size
-
-
-def _rows(corpus: str, data: ConfigDict) -> Iterable[Pair]:
-    if data.running_text:
-        return () if is_task(corpus) else open_corpus(corpus, data)
-    return (Pair(source, one) for source, own in read_references(corpus, data) for one in own)
 
 
 def _in_chunks(rows: Iterable[tuple[int, Pair]]) -> Iterator[list[tuple[int, Pair]]]:
@@ -202,15 +158,6 @@ def _stream(rows: list[Pair], tokenizer: Tokenizer, data: ConfigDict) -> list[li
     return sequences
 
 
-def _require_same_direction(train: Corpus, other: Corpus) -> None:
-    ours, theirs = ([label.casefold() for label in corpus.labels] for corpus in (train, other))
-    if ours != theirs and ours == theirs[::-1]:
-        raise UserError(
-            f"{train.name} has the columns {ours}, and {other.name} has them the other way round. "
-            f"Set data.source_column and data.target_column to their names."
-        )
-
-
 def _can_be_scored(pair: Pair, vocabulary: Vocabulary, max_length: int) -> bool:
     source, target = vocabulary.source.encode(pair.source), vocabulary.target.encode(pair.target)
     return max(len(source), len(target)) <= max(_LONGEST_HELD_OUT, max_length)
@@ -234,7 +181,7 @@ class Survey:
 def survey(rows: Iterable[Pair], data: ConfigDict, hold_out: list[str]) -> Survey:
     """Takes bounded memory. The result does not depend on `seed`, so runs share a vocabulary."""
     lowest, sample = LowestSources(data), _Sample(data.tokenizer_sample)
-    is_text = data.running_text
+    is_text, source_key = data.running_text, _source_key(data)
     for row in rows:
         if is_text:
             for part in _SAMPLED_PART.findall(row.target):
@@ -242,9 +189,14 @@ def survey(rows: Iterable[Pair], data: ConfigDict, hold_out: list[str]) -> Surve
         elif all(row):
             sample.offer(row)
             if hold_out:
-                lowest.offer(row.source)
+                lowest.offer(source_key(row.source))
     held = lowest.splits(hold_out)
-    return Survey(held, [row for _, row in sample.pairs if row.source not in held])
+    return Survey(held, [row for _, row in sample.pairs if source_key(row.source) not in held])
+
+
+def _source_key(data: ConfigDict) -> Callable[[str], str]:
+    """Sources that differ only in their spaces are one source, and are held out together."""
+    return str if data.legacy_reading else tidy
 
 
 class _Sample:

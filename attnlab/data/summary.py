@@ -32,6 +32,10 @@ class Summary:
     characters: dict[str, int] = dataclasses.field(default_factory=dict)
     edges: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     documents: int = 0  # in train
+    left_out_passages: int = 0  # cut out of the documents in train, as dev or test has them
+    left_out_characters: int = 0  # in those passages, and in the documents that `left_out` counts
+    # The held-out splits, if the whole corpus is one passage over and over.
+    repeating: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def sequences(self) -> tuple[int, int]:
@@ -69,7 +73,13 @@ class Summary:
 
     def lines(self) -> list[str]:
         lines = self._of_text() if self.characters else self._of_pairs()
-        if self.left_out:
+        if self.left_out_characters:
+            lines.append(
+                f"Left out of train: {self.left_out:,} documents or paragraphs and "
+                f"{self.left_out_passages:,} passages that dev or test has too, "
+                f"{self.left_out_characters:,} characters in all."
+            )
+        elif self.left_out:
             rows = "documents or paragraphs" if self.characters else "pairs"
             lines.append(f"Left out of train: {self.left_out:,} {rows} that dev or test has too.")
         shared = ", shared" if len(self.vocabulary) == 1 and not self.characters else ""
@@ -119,10 +129,18 @@ class Summary:
         """`remedy` is that for unknown tokens."""
         found = [
             f"{sources:,} of {self.pairs[name]:,} {name} sources also occur in train, {whole:,} "
-            f"with the same target. Such overlap flatters the scores."
+            f"with the same target. If a source has several right targets, set data.lexicon=True, "
+            f"which leaves all of its pairs out of train."
             for name, (sources, whole) in self.overlap.items()
             if sources
         ]
+        if self.repeating:
+            found.append(
+                f"The corpus repeats one passage, so the scores on {' and '.join(self.repeating)} "
+                f"show only how well that passage was memorised."
+            )
+        if self.left_out_characters > self.characters.get("train", 0):
+            found.append("Over half of the training text was left out, as dev or test has it too.")
         kept = self.pairs["train"] - self.beyond_model
         if (dropped := sum(self.dropped.values()) + self.beyond_model) > kept / 10:
             found.append(f"{dropped:,} training pairs were dropped, and {kept:,} kept.")

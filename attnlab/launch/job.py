@@ -15,7 +15,14 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from attnlab.config.layers import Origin, as_layers, flatten, layer, nest, origins, override
-from attnlab.data.corpora import corpus_files, is_plain_text, map_corpus_files, open_corpus
+from attnlab.data.corpora import (
+    corpus_files,
+    is_plain_text,
+    map_corpus_files,
+    open_corpus,
+    split_corpora,
+)
+from attnlab.data.folders import FolderPart
 from attnlab.data.readers.languages import language_code
 from attnlab.data.readers.tables import require_rereadable
 from attnlab.data.vocabulary import pretrained_file, read_sentencepiece
@@ -167,12 +174,11 @@ class _Inputs:
         """`stamp` tells what is already prepared in the workdir."""
         if not self._config.data.train:
             raise UserError("This config needs your corpus. Add --config.data.train=CORPUS.")
-        for split in ("train", "dev", "test"):
-            corpus = self._config.data[split]
+        for split, (corpus, part) in split_corpora(self._config.data, in_buckets=False).items():
             if corpus.startswith(("tfds:", "multi30k:")):
                 self._add_data_set(corpus, self._is_prepared(split, stamp))
-            elif corpus:
-                self._add_files(f"data.{split}", corpus, self._is_prepared(split, stamp))
+            else:
+                self._add_files(f"data.{split}", corpus, part, self._is_prepared(split, stamp))
 
     def _is_prepared(self, split: str, stamp: dict[str, Any]) -> bool:
         data = override(self._config, self.moved).data
@@ -181,7 +187,7 @@ class _Inputs:
             return False
         return stamp["corpora"].get(split, [None])[0] == data[split]
 
-    def _add_files(self, key: str, corpus: str, is_prepared: bool) -> None:
+    def _add_files(self, key: str, corpus: str, part: FolderPart, is_prepared: bool) -> None:
         if not (self._offline and "gs://" in corpus):
             paths = corpus_files(corpus)
             if is_prepared and not all(path.exists() for path in paths):
@@ -189,9 +195,9 @@ class _Inputs:
             for path in paths:
                 require_rereadable(path)
             log.info("Checking %s.", corpus)
-            open_corpus(corpus, self._config.data).check()
+            open_corpus(corpus, self._config.data, part).check()
         numbers = itertools.count()
-        moved = map_corpus_files(corpus, lambda name: self._add(f"{key}{next(numbers)}", name))
+        moved = map_corpus_files(corpus, lambda x: self._add(f"{key}{next(numbers)}", x), part)
         if moved != corpus:
             self.moved[key] = moved
 

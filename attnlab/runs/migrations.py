@@ -47,6 +47,7 @@ def read_config(workdir: Workdir) -> Config:
         stored |= _from_format_2(config)
         stored |= _of_old_import(config, workdir) if is_import(config) else {}
         manifest |= _origins_in(workdir.commands())
+    stored.setdefault("data.legacy_reading", bool(stored.get("data.train")))
     config = with_defaults(nest(stored, dict.fromkeys(stored, Origin.STORED)))
     values, given = flatten(config), manifest.get("given", ())
     known = all_settings()
@@ -60,8 +61,11 @@ def read_config(workdir: Workdir) -> Config:
 
 def with_presets_of(config: ConfigDict, workdirs: Iterable[Workdir]) -> ConfigDict:
     """With its preset as it was when these runs began, so that a study's runs stay comparable."""
+    workdirs = [workdir for workdir in workdirs if workdir.steps()]
+    if any(flatten(run.stored_config()).get("data.legacy_reading", True) for run in workdirs):
+        config = override(config, {"data.legacy_reading": True}, Origin.PRESET)
     then = _PRESETS.get(preset_of(config) or "")
-    if then and any(one.manifest()["format_version"] < 3 for one in workdirs if one.steps()):
+    if then and any(one.manifest()["format_version"] < 3 for one in workdirs):
         return override(config, then, Origin.PRESET)
     return config
 

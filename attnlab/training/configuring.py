@@ -37,7 +37,9 @@ def configure(
 ) -> ConfigDict:
     """Runs the plugins, and resolves the layers. Each key of the user's counts, or is refused."""
     config = with_defaults(config)
-    # The config of a loaded model may serve as a preset.
+    # The config of a loaded model may serve as a preset. A new run reads by today's rules.
+    if origins(config)["data.legacy_reading"] == Origin.STORED:
+        config = override(config, {"data.legacy_reading": False}, Origin.STORED)
     config = with_origin(config, layer(config, Origin.STORED), Origin.PRESET)
     restore_gallery()
     plugins = run_plugins(config)
@@ -50,6 +52,7 @@ def configure(
     if needs_effect:
         require_effect(config, CHOICES)
     _warn_of_absolute_positions(config)
+    _warn_of_legacy_reading(config)
     if config.train.metric not in (offered := metrics_for(corpus_kind(config))):
         raise UserError(
             f"For this kind of corpus, train.metric must be one of {', '.join(offered)}, not "
@@ -93,6 +96,15 @@ def _warn_of_absolute_positions(config: ConfigDict) -> None:
                 "on their distance alone. Use another score, or relative positions.",
                 model.attention.self_score,
             )
+
+
+def _warn_of_legacy_reading(config: ConfigDict) -> None:
+    data = config.data
+    if data.legacy_reading and (data.running_text or data.lexicon):
+        log.warning(
+            "An earlier release began this run or its study, so it keeps that release's training "
+            "text, which may hold copies of dev or test text. A new workdir leaves them out."
+        )
 
 
 def _require_its_plugins(config: ConfigDict, workdir: Workdir) -> None:

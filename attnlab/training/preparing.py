@@ -135,8 +135,9 @@ def input_hashes(config: ConfigDict, resumes: bool = False) -> dict[str, str]:
 def _is_current(stamp: dict[str, Any], data: ConfigDict, inputs: dict[str, str] | None) -> bool:
     if "summary" not in stamp or bool(stamp["summary"].get("characters")) != data.running_text:
         return False
+    stamped = {"legacy_reading": True} | stamp["settings"]  # earlier releases stamped no such key
     for key, value in token_settings(data).items():  # one that is newer than the stamp is as it was
-        if stamp["settings"].get(key, value) != value:
+        if stamped.get(key, value) != value:
             return False
     if list(stamp["corpora"]) != _given(data):
         return False

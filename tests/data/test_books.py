@@ -51,7 +51,7 @@ def test_lines_that_are_not_wrapped_stay_apart(lines):
     assert paragraphs(lines) == list(filter(None, lines))
 
 
-@pytest.mark.parametrize("name", ["a.txt,b.txt", "pairs.tsv", "cmudict:train"])
+@pytest.mark.parametrize("name", ["a.txt,b.txt", "pairs.xlsx", "cmudict:train"])
 def test_pairs_are_no_documents(name):
     with pytest.raises(UserError, match="A language model reads text files"):
         _paragraphs(name)

@@ -77,6 +77,20 @@ def test_every_form_gives_the_text_exactly(name):
     assert holds_documents(name, DATA) is True
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        'id,text\n1,"a, b"\n2," c\n\nd"\n',
+        'id, text\n1, "a, b"\n2, " c\n\nd"\n',
+        'sep=;\r\nMy texts;\r\n;\r\nID;Text\r\n1;a, b\r\n2;" c\r\n\r\nd"\r\n;\r\n',
+    ],
+    ids=["plain", "spaces", "Excel"],
+)
+def test_a_csv_file_gives_its_cells_exactly(table):
+    _save({"a.csv": table})
+    assert texts("a.csv") == ["a, b", " c\n\nd"]
+
+
 def test_folders_patterns_and_parts():
     _save({"d/10.txt": "c", "d/2.txt": "b", "d/1/pom.xml": "a", "d/z.jsonl": _jsonl({"text": "e"})})
     _save({"d/.DS_Store": "\0", "d/.git/x.txt": "hidden", "other/f.txt": "d"})
@@ -119,7 +133,10 @@ def test_pairs_from_a_folder_and_from_parquet():
         ("a.parquet", "version https://git-lfs", "no Parquet file"),
         ("a.txt", b"a\nb\0", "line 2: holds a NUL"),
         ("a.txt", "a\nb\né".encode("cp1252"), "line 3: not utf-8 text"),
-        ("a.tsv", "a\tb\n", "none of these"),
+        ("a.tsv", "a\tb\n", "line 1: has no column 'text'"),
+        ("a.csv", "id,text\n1,a\n2,b,c\n", "line 3: has 3 columns"),
+        ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: .* quotes do not match"),
+        ("a.tmx", "<tmx/>", "none of these"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else None,
 )
@@ -178,9 +195,12 @@ def test_the_pieces_split_into_the_words_of_the_whole(monkeypatch, text):
     [
         *((name, {}, True) for name in ("", "absent.txt", "indented.c", "web.jsonl")),
         *((name, {}, False) for name in ("copy:train", "multi30k:val", "absent.tsv", "a.de,a.en")),
-        *((name, {}, False) for name in ("tables", "pairs.jsonl", "indented.c+absent.csv")),
+        *((name, {}, False) for name in ("tables", "pairs.jsonl", "tabs.txt+absent.csv")),
         *((name, {}, None) for name in ("tabs.txt", "bars.txt", "absent.jsonl")),
         ("indented.c+tabs.txt", {}, None),
+        *((f"{header}.csv", {}, True) for header in ("text", "id text note", "title content")),
+        ("text summary.csv", {}, None),
+        ("source text.csv", {"target_column": "text"}, False),
         ("tabs.txt", {"source_column": "1"}, False),
         ("web.jsonl", {"source_column": "source"}, False),
         ("web.jsonl", {"target_column": "title"}, True),
@@ -191,5 +211,7 @@ def test_documents_or_pairs(corpus, data, verdict):
     _save({"indented.c": "\tint a;\n\tint b;\n", "tables/a.csv": "a,x\n"})
     _save({"tabs.txt": "Title\n" + "a\tx\n" * 9, "bars.txt": "a ||| x\n"})
     _save({"web.jsonl": _jsonl({"source": "wiki", "title": "A", "text": "a"})})
+    for header in ("text", "id text note", "title content", "text summary", "source text"):
+        _save({f"{header}.csv": f"{header}\n{re.sub('[a-z]+', '7', header)}\n".replace(" ", ",")})
     _save({"pairs.jsonl": _jsonl({"de": "a", "en": "x"})})
     assert holds_documents(corpus, override(DATA, data)) is verdict

@@ -86,8 +86,18 @@ def test_windows_1252_is_refused_with_the_line_or_read_by_its_setting(aligned, c
     marked = ("plain\n" * 20_000 + TEXT).encode("utf-8-sig")
     assert aligned(content, marked, encoding="cp1252")[-3:] == list(zip(LINES, LINES, strict=True))
     assert not caplog.text
-    aligned(TEXT.encode("cp1252"), TEXT, encoding="cp1252")
+    aligned(TEXT.encode().decode("cp1252"), TEXT)
     assert "garbled letters" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "latin-1", "mac-roman", "gb18030"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_utf_8_file_is_refused_under_another_encoding(aligned, encoding, pack):
+    start = "plain\n" * 20_000  # the first letter that would be garbled comes late
+    old_file = (start + "Grüße\n").encode(encoding)
+    with pytest.raises(UserError, match=rf"a\.en is UTF-8 text.*{encoding}"):
+        aligned(old_file, pack((start + "naïve\n").encode()), encoding=encoding)
+    assert aligned(old_file, start + "naive\n", encoding=encoding)[-1] == ("Grüße", "naive")
 
 
 @pytest.mark.parametrize(

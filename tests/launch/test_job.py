@@ -69,6 +69,13 @@ def test_corpora_and_tokenizers_arrive(arrive, bucket):
     assert not Path(data.source_sentencepiece_model).is_symlink()
 
 
+def test_a_folder_arrives_with_its_splits(arrive):
+    for name in ("train.tsv", "test.tsv", "README.md"):
+        write_atomically(Path("pairs", name), f"{name}\tx\n")
+    data = resolve(arrive("--config=transformer", "--config.data.train=pairs")).data
+    assert (read(data.train), read(data.test)) == ([("train.tsv", "x")], [("test.tsv", "x")])
+
+
 def test_a_local_data_set_arrives(arrive, monkeypatch):
     options = tfds.download.DownloadConfig(try_download_gcs=False)
     builder = TinyPairs(data_dir="sets", file_format="array_record")

@@ -16,7 +16,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from attnlab.data.readers.text import clean, format_suffix, open_seekable, read_chunks, read_lines
+from ml_collections import ConfigDict
+
+from attnlab.data.readers.text import (
+    clean,
+    format_suffix,
+    is_source_code,
+    open_seekable,
+    read_chunks,
+    read_lines,
+    without_packing,
+)
 from attnlab.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -29,6 +39,12 @@ _NUMBER_FORMAT = re.compile(r"(?P<commas>#,##)?(?P<whole>0+)(\.(?P<places>0+))?(
 _PARQUET_ROWS = 256  # a row may be a whole book
 MAX_RECORD_CHARACTERS = 100_000_000
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+DELIMITED_SUFFIXES = (".tsv", ".tab", ".csv")
+# A format's suffix before a shard's number, as in docs.jsonl.00 or c4.json-00000-of-01024.gz.
+_SHARD = re.compile(r".*(\.(?:jsonl|ndjson|json|parquet|tsv|csv))[-._](?:part|of|[-._\d]|a[a-z])+")
+_JSON_OBJECT_START = re.compile(r'\s*\{\s*"[^"\n]*"\s*:')
+_NEVER_JSON = (".xlsx", ".xlsm", ".tmx", ".sgm", ".sgml", ".xml")
+MOST_TITLE_ROWS = 20
 
 
 class Records(NamedTuple):
@@ -58,22 +74,56 @@ class Row(NamedTuple):
         return sum(map(bool, self.cells))
 
 
-def open_delimited(path: Path, encoding: str, separator: str) -> Callable[[], Iterator[Row]]:
-    """A function that reads the rows. `separator` is the user's setting, and may be empty."""
-    is_csv = format_suffix(path) == ".csv"
-    separator = find_separator(path, encoding, separator) or ("," if is_csv else "\t")
-    quoted = len(separator) == 1 and (is_csv or _is_quoted(path, encoding, separator))
-    return partial(_csv_rows if quoted else _split_rows, path, encoding, separator)
+def format_of(path: Path, data: ConfigDict, trust_name: bool = False) -> str:
+    """The suffix of a file's format: ".jsonl" for JSON Lines named docs.jsonl.00 or dump.zst too.
+
+    With `trust_name`, only a file without any suffix is looked into.
+    """
+    suffix = format_suffix(path)
+    if data.legacy_reading or suffix in (*RECORD_SUFFIXES, *DELIMITED_SUFFIXES):
+        return suffix
+    if shard := _SHARD.fullmatch(without_packing(path).lower()):
+        return shard[1]
+    is_named = (
+        suffix in _NEVER_JSON or is_source_code(path) or (trust_name and suffix[1:].isalpha())
+    )
+    return ".jsonl" if not is_named and _starts_as_json(path, data.encoding) else suffix
 
 
-def find_separator(path: Path, encoding: str, wanted: str = "") -> str:
+def _starts_as_json(path: Path, encoding: str) -> bool:
+    """Whether a file holds JSON objects, on its lines or in an array. A pipe is not looked into."""
+    start = next(read_chunks(path, encoding), "").strip() if path.is_file() else ""
+    if start.startswith("[") and _JSON_OBJECT_START.match(start, 1):
+        return True
+    # A tab shows a table whose first column is JSON. The first line may be the rest of an object,
+    # if a large file was cut by size.
+    lines = [line for line in start.split("\n", 6)[:6] if line.strip()]
+    objects = [line for line in lines if _JSON_OBJECT_START.match(line) and "}\t" not in line]
+    return 2 * len(objects) > len(lines)
+
+
+def open_delimited(path: Path, data: ConfigDict, suffix: str) -> Callable[[], Iterator[Row]]:
+    """A function that reads the rows."""
+    separator, is_quoted = _dialect(path, data, suffix)
+    return partial(_csv_rows if is_quoted else _split_rows, path, data.encoding, separator)
+
+
+def _dialect(path: Path, data: ConfigDict, suffix: str) -> tuple[str, bool]:
+    """What separates the cells, and whether quotes enclose them."""
+    is_csv = suffix == ".csv"
+    separator = find_separator(path, data.encoding, data.separator, is_csv)
+    separator = separator or ("," if is_csv else "\t")
+    return separator, len(separator) == 1 and (is_csv or _is_quoted(path, data.encoding, separator))
+
+
+def find_separator(path: Path, encoding: str, wanted: str = "", is_csv: bool = False) -> str:
     """What separates the columns of the first lines, or "" if most have only one."""
     lines = list(itertools.islice(filter(str.strip, read_lines(path, encoding)), 200))
     head = list(itertools.dropwhile(lambda line: line.startswith("#"), lines)) or lines
     wanted = "\t" if wanted in ("tab", r"\t") else wanted
     if wanted and any(wanted in line for line in head):  # the setting may be for another corpus
         return wanted
-    if format_suffix(path) != ".csv":
+    if not (is_csv or format_suffix(path) == ".csv"):
         counts = {one: sum(one in line.strip() for line in head) for one in ("\t", "|||")}
         best = max(counts, key=counts.__getitem__)
         return best if 2 * counts[best] > len(head) else ""
@@ -129,29 +179,102 @@ def _unquote(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if doubled else cell
 
 
-def _csv_reader(lines: Iterable[str], separator: str) -> Any:
+def _csv_reader(lines: Iterable[str], separator: str, skip_spaces: bool = True) -> Any:
     ended = (line + "\n" for line in lines)
-    return csv.reader(ended, delimiter=separator, strict=True, skipinitialspace=True)
+    return csv.reader(ended, delimiter=separator, strict=True, skipinitialspace=skip_spaces)
 
 
 def _csv_rows(path: Path, encoding: str, separator: str) -> Iterator[Row]:
     lines = read_lines(path, encoding)
-    first = "" if _EXCEL_HINT.fullmatch(first := next(lines, "")) else first
-    reader, start = _csv_reader(itertools.chain([first], lines), separator), 1
+    reader, start = _csv_reader(lines, separator), 1
     try:
         for cells in reader:
-            yield Row(start, [cell.replace("\n", " ").strip() for cell in cells])
+            if start > 1 or not _EXCEL_HINT.fullmatch(separator.join(cells)):
+                yield Row(start, [cell.replace("\n", " ").strip() for cell in cells])
             start = reader.line_num + 1
     except csv.Error as error:
-        raise UserError(
-            f"{path}, line {start}: a cell is too long, or its quotes do not match ({error}). A "
-            f"cell that starts with a quote must end with one, and double those inside."
-        ) from None
+        raise _unmatched_quotes(path, start, error) from None
 
 
-def file_records(path: Path, encoding: str, only: str = "") -> Records:
+def _unmatched_quotes(path: Path, line: int, error: csv.Error) -> UserError:
+    return UserError(
+        f"{path}, line {line}: a cell is too long, or its quotes do not match ({error}). A cell "
+        f"that starts with a quote must end with one, and double those inside."
+    )
+
+
+def delimited_records(path: Path, data: ConfigDict, suffix: str, column: str) -> Records:
+    """The rows below a table's header, with every character of their cells.
+
+    The header is the first row near the top that names `column`. If none does, the table's first
+    row lends its cells as names, for a message. An empty row between others gives empty cells.
+    """
+    separator, is_quoted = _dialect(path, data, suffix)
+
+    def rows(skip_spaces: bool) -> Iterator[Row]:
+        lines = (line for _, line in _numbered_lines(path, data.encoding))
+        if is_quoted:
+            return _long_csv_rows(path, lines, separator, skip_spaces)
+        return (Row(at, line.split(separator)) for at, line in enumerate(lines, start=1))
+
+    def read() -> Iterator[Record]:
+        top = list(itertools.islice((row for row in rows(True) if row.filled), MOST_TITLE_ROWS))
+        named = [row for row in top if column in (cell.strip().casefold() for cell in row.cells)]
+        for header in (named or top)[:1]:
+            labels = [cell.strip() for cell in header.cells]
+            width = max((at + 1 for at, label in enumerate(labels) if label), default=0)
+            start = header.line + 1 if named else header.line
+            # Only if the header is typed as "id, text" is a space after a comma no part of a cell.
+            as_typed = next(row.cells for row in rows(False) if row.line == header.line)
+            body = (row for row in rows(as_typed != header.cells) if row.line >= start)
+            for line, cells in without_empty_end(body):
+                if "".join(cells).strip() and (len(cells) < width or any(cells[len(labels) :])):
+                    raise wrong_width(str(path), line, len(cells), len(labels))
+                yield line, dict(itertools.zip_longest(labels, cells[:width], fillvalue=""))
+
+    return Records(str(path), read)
+
+
+def _long_csv_rows(
+    path: Path, lines: Iterable[str], separator: str, skip_spaces: bool
+) -> Iterator[Row]:
+    reader = _csv_reader(lines, separator, skip_spaces)
+    while True:
+        # A cell may be a whole document. The limit is the whole process's, so it is put back.
+        start, usual_limit = reader.line_num + 1, csv.field_size_limit(MAX_RECORD_CHARACTERS)
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise _unmatched_quotes(path, start, error) from None
+        finally:
+            csv.field_size_limit(usual_limit)
+        if cells is None:
+            return
+        yield Row(start, cells)
+
+
+def without_empty_end(rows: Iterable[Row]) -> Iterator[Row]:
+    """The rows up to the last one that has any text."""
+    empty_rows: list[Row] = []
+    for row in rows:
+        if "".join(row.cells).strip():
+            yield from empty_rows
+            yield row
+            empty_rows = []
+        else:
+            empty_rows.append(row)
+
+
+def wrong_width(name: str, line: int, cells: int, width: int) -> UserError:
+    return UserError(
+        f"{name}, line {line}: has {cells} column{'s' * (cells > 1)}, where the table has {width}. "
+        f"Mend that line: a separator is missing, or stands in the text."
+    )
+
+
+def file_records(path: Path, encoding: str, suffix: str, only: str = "") -> Records:
     """Of JSON or Parquet. Columns other than `only` may be left out, if that one exists."""
-    if format_suffix(path) == ".parquet":
+    if suffix == ".parquet":
         return Records(str(path), partial(_parquet_records, path, only), "row")
     start = next(filter(None, map(str.lstrip, read_chunks(path, encoding))), "")
     unit = "item" if start.startswith("[") else "line"
@@ -184,19 +307,27 @@ def _json_records(path: Path, encoding: str, unit: str) -> Iterator[Record]:
 
 
 def _json_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, with their numbers. Unlike `read_lines`, it changes no letter."""
-    line_ends, pending, number = io.IncrementalNewlineDecoder(None, True), io.StringIO(), 1
+    """The lines that are not blank, with their numbers."""
+    for number, line in _numbered_lines(path, encoding):
+        if line := line.lstrip("\ufeff").strip():
+            yield number, line
+
+
+def _numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    """Unlike `read_lines`, it changes no letter, and a line may hold a whole document."""
+    line_ends, number = io.IncrementalNewlineDecoder(None, True), 1
+    pending: list[str] = []  # the start of a line that earlier chunks held
+    pending_length = 0
     for chunk in itertools.chain(read_chunks(path, encoding), ["\n"]):
         *ends, rest = line_ends.decode(chunk).split("\n")
         for end in ends:
-            if line := (pending.getvalue() + end).lstrip("\ufeff").strip():
-                yield number, line
-            pending, number = io.StringIO(), number + 1
-        pending.write(rest)
-        if pending.tell() > MAX_RECORD_CHARACTERS:
+            yield number, "".join([*pending, end]) if pending else end
+            pending, pending_length, number = [], 0, number + 1
+        pending.append(rest)
+        if (pending_length := pending_length + len(rest)) > MAX_RECORD_CHARACTERS:
             raise UserError(
                 f"{path}, line {number}: more than {MAX_RECORD_CHARACTERS:,} characters. Put each "
-                f"object on a line of its own, or save so long a text as a text file."
+                f"row on a line of its own, or save so long a text as a text file."
             )
 
 

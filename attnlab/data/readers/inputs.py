@@ -1,20 +1,25 @@
 """The lines that a trained model is given, in chunks of bounded size."""
 
+import io
 import logging
 import select
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from ml_collections import ConfigDict
 
 from attnlab.batch import in_chunks
+from attnlab.data.readers.documents import column_texts
+from attnlab.data.readers.formats import format_of
 from attnlab.data.readers.markup import TEST_SET_SUFFIXES, read_sources
 from attnlab.data.readers.tables import TABLE_SUFFIXES, open_table
 from attnlab.data.readers.text import (
-    format_suffix,
     open_binary,
+    require_downloaded,
+    require_encoding,
+    require_file_encoding,
     stream_blocks,
     warn_of_lost_letters,
 )
@@ -37,10 +42,15 @@ def input_chunks(
     as_table = as_table or bool(data.separator)
     if path is None and as_table:
         raise UserError("A table cannot come from standard input. Name its file with --input.")
-    if path is not None and format_suffix(path) in TEST_SET_SUFFIXES:
+    suffix = ""
+    if path is not None:
+        require_downloaded(path)
+        require_file_encoding(path, data.encoding)
+        suffix = format_of(path, data, trust_name=True)
+    if path is not None and suffix in TEST_SET_SUFFIXES:
         chunks = in_chunks(read_sources(path, data), size)
-    elif path is not None and (as_table or format_suffix(path) in TABLE_SUFFIXES):
-        chunks = in_chunks((row[0] for row in open_table(path, data, ["source"]).rows()), size)
+    elif path is not None and (as_table or suffix in TABLE_SUFFIXES):
+        chunks = in_chunks(_source_column(path, data), size)
     else:
         chunks = _line_chunks(path, name, data, size)
     for index, chunk in enumerate(chunks):
@@ -56,11 +66,20 @@ def input_chunks(
         yield chunk
 
 
+def _source_column(path: Path, data: ConfigDict) -> Iterator[str]:
+    """A language model's prompts keep their spaces and line breaks."""
+    if data.running_text and (texts := column_texts(path, data)):
+        return texts
+    return (row[0] for row in open_table(path, data, ["source"], keep_every_row=True).rows())
+
+
 def _line_chunks(path: Path | None, name: str, data: ConfigDict, size: int) -> Iterator[list[str]]:
     """A language model gets each line as it is, and the others get it stripped."""
-    stream = sys.stdin.buffer if path is None else open_binary(path)
+    stream = cast(io.BufferedReader, sys.stdin.buffer) if path is None else open_binary(path)
     waiting: list[str] = []
     try:
+        if path is None or not path.is_file():  # of a pipe, only the start can be checked
+            require_encoding([stream.peek()], name, data.encoding)
         for lines in stream_blocks(stream, name, data.encoding, verbatim=data.running_text):
             waiting += lines if data.running_text else map(str.strip, lines)
             while len(waiting) >= size or (waiting and _pauses(stream)):
@@ -73,7 +92,7 @@ def _line_chunks(path: Path | None, name: str, data: ConfigDict, size: int) -> I
         yield waiting
 
 
-def _pauses(stream: Any) -> bool:
+def _pauses(stream: io.BufferedReader) -> bool:
     try:
         return not select.select([stream], [], [], _PAUSE)[0]
     except (OSError, ValueError):  # no file of the system's

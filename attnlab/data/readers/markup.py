@@ -78,8 +78,13 @@ def read_sources(path: Path, data: ConfigDict) -> list[str]:
     return list(_split(path, data)[0].values())
 
 
-def read_test_set(paths: Sequence[Path], data: ConfigDict) -> list[list[str]]:
-    """Rows of a source and its references, from one file or from SOURCE,REFERENCE,... files."""
+def read_test_set(
+    paths: Sequence[Path], data: ConfigDict, keep_every_row: bool = False
+) -> list[list[str]]:
+    """Rows of a source and its references, from one file or from SOURCE,REFERENCE,... files.
+
+    Under `keep_every_row`, a source without a reference gets an empty one.
+    """
     sources, others = _split(paths[0], data)
     rows = {place: [text] for place, text in sources.items()}
     for path in paths[1:] or paths:
@@ -95,6 +100,8 @@ def read_test_set(paths: Sequence[Path], data: ConfigDict) -> list[list[str]]:
     complete = [rows[place] for place in sources if rows[place][1:]]
     if not complete:
         raise UserError(f"{paths[0]} holds only one side. Give both, as in src.sgm,ref.sgm.")
+    if keep_every_row:
+        return [rows[place] if rows[place][1:] else [*rows[place], ""] for place in sources]
     if left_out := len(rows) - len(complete):  # WMT's files hold test suites too
         log.warning("%s: leaving out %d segments that have only one side.", paths[0], left_out)
     return complete

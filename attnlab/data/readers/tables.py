@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from attnlab.data.readers import formats, markup
-from attnlab.data.readers.formats import RECORD_SUFFIXES, Records, Row
+from attnlab.data.readers.formats import (
+    DELIMITED_SUFFIXES,
+    MOST_TITLE_ROWS,
+    RECORD_SUFFIXES,
+    Records,
+    Row,
+)
 from attnlab.data.readers.languages import language_code
 from attnlab.data.readers.text import clean, format_suffix
 from attnlab.errors import UserError
@@ -22,13 +28,14 @@ log = logging.getLogger(__name__)
 _WORKBOOKS = (".xlsx", ".xlsm")
 _UNREAD = (".xls", ".ods", ".docx", ".tar", ".tgz")
 NOT_LINES = (".tmx", *_WORKBOOKS, *RECORD_SUFFIXES)
-TABLE_SUFFIXES = (".tsv", ".tab", ".csv", *NOT_LINES, *markup.TEST_SET_SUFFIXES, *_UNREAD)
+TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, *NOT_LINES, *markup.TEST_SET_SUFFIXES, *_UNREAD)
 _HEAD = 1000  # rows that show the layout
-_MOST_TITLE_ROWS = 20
 
 _USUAL = {"source": "source|src|inputs?", "target": "targets?|tgt|trg|outputs?|reference"}
 _FILLER = "text|sentences?|words?|translation"
 _KNOWN_LABEL = re.compile("|".join([*_USUAL.values(), _FILLER, "id|index|notes?|comment"]))
+_ROW_ID = re.compile(r"(\w+[ _-])?(id|idx|index|uuid)")
+_QUESTION_AND_ANSWER = re.compile("(question|prompt|instruction) (answer|completion|response)")
 _LABEL = re.compile(r"[^\W\d][\w-]{0,24}( [\w()-]{1,24})?")
 _NUMBER = re.compile(r"#?[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
 _ASK = (
@@ -43,23 +50,28 @@ class Table(NamedTuple):
     labels: tuple[str, ...] = ()  # of the sides, if there is a header
 
 
-def open_table(path: Path, data: ConfigDict, sides: Sequence[str]) -> Table:
-    """A file with no suffix of another format is delimited text. Empty rows are left out."""
-    suffix, name = format_suffix(path), str(path)
+def open_table(
+    path: Path, data: ConfigDict, sides: Sequence[str], keep_every_row: bool = False
+) -> Table:
+    """A file with no suffix of another format is delimited text.
+
+    Empty rows and repeats of the header are left out, unless a command must `keep_every_row` so
+    that its outputs line up with the table.
+    """
     require_rereadable(path)
+    suffix, name = formats.format_of(path, data), str(path)
     if suffix in _UNREAD:
         raise UserError(f"Cannot read {suffix} files. Save {path} as .tsv, .csv, .xlsx or .jsonl.")
     if suffix in RECORD_SUFFIXES:
-        return open_records(formats.file_records(path, data.encoding), data, sides)
+        return open_records(formats.file_records(path, data.encoding, suffix), data, sides)
     if suffix == ".tmx":
         units = Records(name, partial(markup.tmx_records, path, data.encoding))
         return open_records(units, data, sides, allow_missing=True)
     if suffix in _WORKBOOKS:
         rows = partial(formats.sheet_rows, path, formats.choose_sheet(path, data.sheet))
-        return _open_rows(name, rows, data, sides, suffix)
-    return _open_rows(
-        name, formats.open_delimited(path, data.encoding, data.separator), data, sides, suffix
-    )
+        return _open_rows(name, rows, data, sides, suffix, keep_every_row)
+    delimited_rows = formats.open_delimited(path, data, suffix)
+    return _open_rows(name, delimited_rows, data, sides, suffix, keep_every_row)
 
 
 def holds_columns(path: Path, encoding: str) -> bool:
@@ -74,6 +86,27 @@ def names_a_side(label: str) -> bool:
     return bool(language_code(_core(label)) or re.fullmatch(_USUAL["target"], _core(label)))
 
 
+def names_a_pair(labels: Sequence[str], data: ConfigDict) -> bool:
+    """Whether the columns' names say that a row is a pair, as `de` and `en` do."""
+    sides = [_columns_by_label(list(labels), side, data) for side in _USUAL]
+    names = [_core(label) for label in labels if not is_row_id(label)]
+    return (
+        all(sides)
+        or "translation" in names
+        or sum(bool(language_code(name)) for name in names) > 1
+        or _names_a_task(labels)
+    )
+
+
+def is_row_id(label: str) -> bool:
+    return bool(_ROW_ID.fullmatch(_fold(label)))
+
+
+def has_header(labels: Sequence[str], data: ConfigDict) -> bool:
+    """Whether the cells of a table's first row are known names of columns."""
+    return _is_known(Row(1, list(labels)), data) or _fold(labels[0]) in ("id", "idx", "uuid")
+
+
 def require_rereadable(path: Path) -> None:
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise UserError(f"{path} is a pipe or a device, and must be read twice. Save it as a file.")
@@ -85,6 +118,7 @@ def _open_rows(
     data: ConfigDict,
     sides: Sequence[str],
     suffix: str,
+    keep_every_row: bool,
 ) -> Table:
     head = list(itertools.islice((row for row in rows() if row.filled), _HEAD))
     if not head:
@@ -105,23 +139,18 @@ def _open_rows(
     if header:  # a row may leave out later columns, such as notes, if that is usual in this table
         usual = sorted(len(row.cells) for row in body)[max(len(body) // 10, 1) :][:1]
         least = max(min([width, *usual]), max(map(max, columns)) + 1)
-    if len(sides) == 1 and body and body[-1].line - body[0].line >= len(body):
-        log.warning(
-            "%s has empty rows, or cells of several lines. A row with text gets one output line.",
-            name,
-        )
+    if header or not title:  # without either, empty rows at the very top are rows too
+        start = start + 1 if header else 1
 
     def read() -> Iterator[list[str]]:
-        for line, cells in rows():
+        for line, cells in formats.without_empty_end(rows()) if keep_every_row else rows():
             cells += [""] * (width - len(cells)) * ragged
-            if line < start or not any(cells) or cells == labels:
+            if line < start or (not keep_every_row and (not any(cells) or cells == labels)):
                 continue
+            if not any(cells):
+                cells = [""] * width
             if not ragged and (len(cells) < least or any(cells[width:])):
-                raise UserError(
-                    f"{name}, line {line}: has {len(cells)} column{'s' * (len(cells) > 1)}, where "
-                    f"the table has {width}. Mend that line: a separator is missing, or stands in "
-                    f"the text."
-                )
+                raise formats.wrong_width(name, line, len(cells), width)
             for at in itertools.chain(*columns) if ragged else ():
                 if isinstance(cell := cells[at], formats.Unshown):
                     raise UserError(cell.refusal)
@@ -204,10 +233,12 @@ def _find_header(name: str, head: list[Row], data: ConfigDict) -> Row | None:
     widest = max(row.filled for row in head)
     if widest == 1:
         return head[0] if _sides_named(head[0], data) else None
-    rows = [(at, row) for at, row in enumerate(head[:_MOST_TITLE_ROWS]) if row.filled > 1]
+    rows = [(at, row) for at, row in enumerate(head[:MOST_TITLE_ROWS]) if row.filled > 1]
     for at, row in rows:
         below = head[at + 1 :]
         if _is_known(row, data) and not _recurs(row, below):
+            return row
+        if not data.legacy_reading and (_names_row_numbers(row, below) or _names_a_task(row.cells)):
             return row
         # In two columns a short first pair looks like labels too, unless a title is set off above.
         set_off = at > 0 and row.line > head[at - 1].line + 1
@@ -219,6 +250,17 @@ def _find_header(name: str, head: list[Row], data: ConfigDict) -> Row | None:
     # A title as wide as the table looks like data, so what follows it must name both sides.
     named = (row for _, row in rows if _sides_named(row, data) == 2)
     return next((row for row in named if not _recurs(row, head)), None)
+
+
+def _names_row_numbers(row: Row, below: list[Row]) -> bool:
+    """Whether the row starts with a label such as `id`, above a column of numbers."""
+    cells = _column(below, 0)
+    return is_row_id(row.cells[0]) and bool(cells) and all(map(_NUMBER.fullmatch, cells))
+
+
+def _names_a_task(labels: Sequence[str]) -> bool:
+    names = [_fold(label) for label in labels if label and not is_row_id(label)]
+    return bool(_QUESTION_AND_ANSWER.fullmatch(" ".join(names)))
 
 
 def _sides_named(row: Row, data: ConfigDict) -> int:
@@ -301,6 +343,8 @@ def _choose_columns(
             raise UserError(f"{name} has {len(used)} columns: which to read? {shown} {_ASK}")
         if numbered and len(sides) == 1:
             raise UserError(f"{name} starts with a column of numbers: which to read? {_ASK}")
+        if _holds_ids(labels[free[0]], cells) and not data.legacy_reading:
+            raise UserError(f"{name} has a column of ids: which to read? {shown} {_ASK}")
         if len(sides) == 1 and not any(labels):
             log.warning("%s has %d columns and no header. Reading only the first.", name, len(used))
         elif len(used) > 2:
@@ -315,6 +359,11 @@ def _choose_columns(
     if any(labels):
         log.info("%s: reading %s.", name, " -> ".join(map(repr, _join(labels, columns))))
     return columns
+
+
+def _holds_ids(label: str, cells: list[str]) -> bool:
+    """The header `id` may also stand for Indonesian, whose cells have several words."""
+    return is_row_id(label) and bool(cells) and not any(" " in cell for cell in cells)
 
 
 def _wanted(labels: list[str], side: str, data: ConfigDict) -> list[str]:

@@ -9,7 +9,7 @@ import re
 import tempfile
 import unicodedata
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -29,6 +29,11 @@ _NAME_THE_ENCODING = (
 )
 _PACKED = {".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip"}
 _CHUNK = 1 << 16
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_SOURCE_CODE = re.compile(
+    r"\.(pyi?|typed|ipynb|[ch](pp)?|cc|cu|cs|java|kt|scala|go|rs|[jt]sx?|rb|php|pl|lua|r|jl|swift"
+    r"|hs|ml|lean|sh|css)"
+)
 _REFUSED = {
     b"\xd0\xcf\x11\xe0": "is an old or encrypted Office file. Save it as .xlsx without a password",
     b"PAR1\x15": "is a Parquet file. Give it as one file named .parquet",
@@ -118,6 +123,55 @@ def _binary(name: str, line: int) -> UserError:
     return UserError(f"{name}, line {line}: holds a NUL, as text does not. {_NAME_THE_ENCODING}")
 
 
+def require_downloaded(path: Path, is_shard: bool = False) -> None:
+    """Refuses what an unfinished download leaves: a Git LFS pointer, or an empty shard."""
+    if not path.is_file():  # a pipe can be read only once
+        return
+    with open_binary(path) as file:
+        start = file.read(len(_LFS_POINTER))
+    if start == _LFS_POINTER:
+        raise UserError(
+            f"{path} is a Git LFS pointer, and not the file that it stands for. Run `git lfs pull` "
+            f"in its repository, or download the file itself."
+        )
+    if is_shard and not start and not is_source_code(path):
+        raise UserError(
+            f"{path} is an empty file. If its download or copy failed, get it again. Otherwise "
+            f"delete it."
+        )
+
+
+def require_file_encoding(path: Path, encoding: str) -> None:
+    is_text = format_suffix(path) not in (".xlsx", ".xlsm", ".parquet")
+    if encoding != "utf-8" and is_text and path.is_file():
+        with open_binary(path) as file:
+            require_encoding(plain_chunks(file, str(path)), str(path), encoding)
+
+
+def require_encoding(chunks: Iterable[bytes], name: str, encoding: str) -> None:
+    """Refuses UTF-8 text that `encoding` would garble. Other encodings are seldom valid UTF-8."""
+    try:
+        if codecs.lookup(encoding).name.startswith("utf-8"):
+            return
+        is_ascii, decoder = True, codecs.getincrementaldecoder("utf-8")()
+        for index, chunk in enumerate(chunks):
+            if index == 0 and identify_sig_or_bom(chunk)[0]:
+                return
+            is_ascii &= decoder.decode(chunk).isascii()
+    except (LookupError, UnicodeDecodeError):
+        return
+    if not is_ascii:
+        raise UserError(
+            f"{name} is UTF-8 text, whose letters would be garbled if it were read as {encoding}. "
+            f"data.encoding and --encoding apply to every file. Save the other files as UTF-8 too, "
+            f"and leave that setting out."
+        )
+
+
+def is_source_code(path: Path) -> bool:
+    return bool(_SOURCE_CODE.fullmatch(path.suffix.lower()))
+
+
 def format_suffix(path: Path) -> str:
     """The suffix under those of compression: ".csv" for a.CSV.gz, or for a zip file of a.csv."""
     if path.suffix.lower() == ".zip" and path.is_file():
@@ -125,6 +179,11 @@ def format_suffix(path: Path) -> str:
             return Path(_only_member(zipfile.ZipFile(file), str(path))).suffix.lower()
     suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in _PACKED]
     return suffixes[-1] if suffixes else ""
+
+
+def without_packing(path: Path) -> str:
+    """The file's name without the suffix of its compression."""
+    return path.stem if path.suffix.lower() in _PACKED else path.name
 
 
 def open_binary(path: Path) -> io.BufferedReader:
@@ -200,8 +259,8 @@ def warn_of_lost_letters(name: str, lines: list[str]) -> None:
         )
     if len(found := list(filter(_GARBLED.search, lines))) > len(lines) / 200:
         log.warning(
-            "%s has garbled letters, as in %r. data.encoding and --encoding apply to every file, "
-            "so if some are UTF-8, save them all as UTF-8 and leave that setting out.",
+            "%s has garbled letters, as in %r. Some program has read UTF-8 text in another "
+            "encoding. Get the original file, and save it as UTF-8.",
             *(name, found[0][:80]),
         )
 
@@ -210,4 +269,7 @@ _SPACES = re.compile(r"[ \t\r\n]{2,}|[\t\r\n]")
 
 
 def tidy(text: str) -> str:
-    return unicodedata.normalize("NFC", _SPACES.sub(" ", text).strip())
+    """The text with composed accents, single spaces and no line breaks."""
+    if "  " in text or "\t" in text or "\n" in text or "\r" in text:  # far quicker than the search
+        text = _SPACES.sub(" ", text)
+    return unicodedata.normalize("NFC", text.strip())
