@@ -10,6 +10,7 @@ import time
 @dataclasses.dataclass(frozen=True)
 class Measured:
     seconds: float
+    cpu_seconds: float  # of all threads; other programs on the machine change it little
     peak_gigabytes: float
     log: list[tuple[float, str]]  # each line, with the seconds since the start
 
@@ -31,4 +32,5 @@ def measure(*arguments: object) -> Measured:
     if status:
         sys.exit("".join(line for _, line in log))
     unit = 1 if sys.platform == "darwin" else 1024
-    return Measured(time.monotonic() - started, usage.ru_maxrss * unit / 1e9, log)
+    cpu_seconds = usage.ru_utime + usage.ru_stime
+    return Measured(time.monotonic() - started, cpu_seconds, usage.ru_maxrss * unit / 1e9, log)
