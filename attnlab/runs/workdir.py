@@ -18,7 +18,7 @@ from attnlab.errors import UserError
 from attnlab.runs.locks import Lease, file_lock
 from attnlab.runtime.storage import files_under, is_remote, locate, remove_folder, write_atomically
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 COMMITTED = "commit_success.txt"  # the file of a checkpoint that goes into a bucket last
 _LIBRARIES = ("attnlab", "jax", "flax", "optax", "orbax-checkpoint", "sentencepiece", "sacrebleu")
 _MANIFEST = "manifest.json"
