@@ -109,4 +109,8 @@ class KeyNorm(Eviction):
     """Each head keeps its keys of least norm (Devoto et al., 2024)."""
 
     def score(self, cache: CachedKeys) -> PerHeadAndKey:
-        return -jnp.linalg.norm(cache.keys.astype(jnp.float32), axis=-1)
+        norms = jnp.linalg.norm(cache.keys.astype(jnp.float32), axis=-1)
+        # In a first layer, all keys of one word have the same norm but for the rounding of their
+        # rotation. They must count as equal, or that rounding would choose among them.
+        largest = norms.max(axis=-1, keepdims=True)
+        return -jnp.where(norms > (1 - 1e-6) * largest, largest, norms)

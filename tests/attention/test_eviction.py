@@ -204,6 +204,12 @@ def test_streaming_predicts_as_if_the_kept_tokens_were_the_whole_text(settings):
         assert streamed[end - 1] == pytest.approx(short.score(kept).token_log_probs[-1], abs=1e-4)
 
 
+def test_key_norm_drops_the_oldest_key_of_a_repeated_token():
+    weights = _bounded("key_norm").attention("a" * 30).weights["decoder"][0, :, -1]
+    for by_key in weights:  # the start token aside, all keys have one norm
+        assert by_key[-(BUDGET - 1) :].all()
+
+
 def test_block_sparse_with_all_blocks_equals_attention_under_the_same_budget():
     every_block = {"model__block_sparse__size": 4, "model__block_sparse__top_k": 1000}
     sparse = _bounded("streaming", model__decoder__mixers="block_sparse", **every_block)
