@@ -171,7 +171,7 @@ def _random_batcher(
         "hosts": hosts.count(),
     }
     if config.data.running_text:
-        count = 2 * _STEPS * max(train.batch_tokens, config.data.window)  # no batch is part empty
+        count = _STEPS * max(train.batch_tokens, config.data.window)
         tokens = random.integers(1, config.data.vocab_size, count)
         return StreamBatcher(tokens, window=config.data.window, **options)
     pairs = 8 * -(-train.batch_tokens // _SENTENCE)
