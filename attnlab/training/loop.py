@@ -17,7 +17,7 @@ from attnlab.attention.core import paths_taken
 from attnlab.batch import Batch
 from attnlab.data.batching import Batcher, Cursor, StreamBatcher, prefetch
 from attnlab.data.builtin import token_weights
-from attnlab.errors import Diverged, Interrupted
+from attnlab.errors import Diverged, Interrupted, UserError
 from attnlab.evaluation.evaluate import evaluate, examples_of
 from attnlab.evaluation.metrics import METRICS, format_score
 from attnlab.inference.compiled import Compiled
