@@ -1,7 +1,7 @@
 """attnlab: attention in sequence-to-sequence models, in JAX and Flax."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from attnlab.data.builtin import Task, register_task
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from attnlab.training.optimizer import Optimizer, register_optimizer
     from attnlab.training.run import train
 
-# Exported lazily, so that `--help` and `attnlab.data` load no JAX.
+# These names are imported when they are first used, so that `--help` does not wait for JAX.
 _HOMES = {
     "Metric": "attnlab.evaluation.metrics",
     "Optimizer": "attnlab.training.optimizer",
@@ -44,10 +44,12 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'attnlab' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+if not TYPE_CHECKING:  # a type checker would take this to mean that every name exists
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'attnlab' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 Item = TypeVar("Item")
+# A NumPy array on the host, and a JAX array inside a compiled function. `data` imports no JAX.
+BatchArray = Any
 
-# The same in every vocabulary.
+# These ids are the same in every vocabulary.
 PAD, END, UNKNOWN = 0, 1, 2
 START = PAD  # what a decoder reads before a target's first token
 
@@ -16,30 +18,32 @@ START = PAD  # what a decoder reads before a target's first token
 class Rows(NamedTuple):
     """One side of a batch: three int32 arrays of shape (batch, length), padded with 0."""
 
-    tokens: Any
-    segments: Any  # 1, 2, ... for the sentences of a row
-    positions: Any  # from 0 in each sentence
+    tokens: BatchArray
+    segments: BatchArray  # 1, 2, ... for the sentences of a row
+    positions: BatchArray  # from 0 in each sentence
 
 
 class Batch(NamedTuple):
-    """Examples, row by row. A language model's have no source."""
+    """The examples of one step, row by row. A language model's batch has no source."""
 
     source: Rows | None
     target: Rows
-    weights: Any  # (batch, length), float32: each target token's weight in the loss
+    weights: BatchArray  # (batch, length), float32: each target token's weight in the loss
     # What a sequence's first position reads: START, or in a text the token before it. It is
     # (batch,), or (batch, length) if the sequences of a row differ in it.
-    before: Any
-    continues: Any  # (batch,): whether a recurrent state goes on from the last batch
+    before: BatchArray
+    continues: BatchArray  # (batch,): whether a recurrent state goes on from the last batch
 
     @classmethod
     def of(cls, source: Rows | None, target: Rows) -> "Batch":
-        """Each row starts afresh, and each real token has weight 1."""
+        """Makes a batch in which no row continues an earlier one, and each real token has weight 1."""
         rows, weights = len(target.tokens), (target.segments != 0).astype(np.float32)
         return cls(source, target, weights, np.full(rows, START, np.int32), np.zeros(rows, bool))
 
 
-def fill_rows(rows: Sequence[Sequence[Any]], batch_size: int, width: int) -> Rows:
+def fill_rows(
+    rows: Sequence[Sequence[Sequence[int] | np.ndarray]], batch_size: int, width: int
+) -> Rows:
     """Lays out rows, each a list of token sequences, and adds empty ones up to `batch_size`."""
     tokens, segments, positions = np.zeros((3, batch_size, width), np.int32)
     for index, row in enumerate(rows):
@@ -64,11 +68,12 @@ def in_chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def text_batch(windows: Sequence[Sequence[int]], batch_size: int, width: int) -> Batch:
-    """A stretch of text in each row. Its first token is only read, and not predicted."""
+    """Puts a stretch of text in each row. Its first token is only read, and not predicted."""
     batch = Batch.of(None, fill_rows([[window[1:]] for window in windows], batch_size, width))
     batch.before[: len(windows)] = [window[0] for window in windows]
     return batch
 
 
 def power_of_2(least: int) -> int:
+    """The smallest power of 2 that is at least this number."""
     return 1 << max(least - 1, 0).bit_length()

@@ -19,13 +19,13 @@ class Locked(UserError):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the closest known word, or "" if none is close."""
+    """Suggests the closest known word in a sentence. Returns "" if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def first_line(error: Exception) -> str:
-    """A library's error, short enough to stand inside a message of ours."""
+    """Shortens a library's error to one line, which can stand inside a message of ours."""
     line = str(error).strip().partition("\n")[0].rstrip(".")
     return textwrap.shorten(line, 400, placeholder=" ...") or type(error).__name__
 
@@ -42,7 +42,7 @@ PLUGIN_MODULE = "attnlab_plugin_"  # how the name of a plugin's module starts
 
 
 def place_in_plugin(error: BaseException | None) -> str:
-    """As in "FILE, line N: ", if a plugin's code led to the error or to its cause, else ""."""
+    """Returns "FILE, line N: " if a plugin's code led to the error or its cause, and else ""."""
     while error is not None:
         for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
             if frame.f_globals.get("__name__", "").startswith(PLUGIN_MODULE):

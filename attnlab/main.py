@@ -3,63 +3,38 @@
 import importlib
 import sys
 from collections.abc import Sequence
-from types import ModuleType
 
 from absl import flags
 
 from attnlab.commands import cluster
+from attnlab.commands.flags import COMMANDS, Command
 from attnlab.errors import UserError, did_you_mean
 from attnlab.runtime.process import guarded, set_up_process
 
-COMMANDS = {
-    "train": "train",
-    "prepare": "prepare",
-    "evaluate": "evaluate",
-    "translate": "translate",
-    "generate": "generate",
-    "score": "score",
-    "inspect": "inspect",
-    "heads": "heads",
-    "align": "align",
-    "report": "report",
-    "harness": "harness",
-    "study": "study",
-    "scorecard": "scorecard",
-    "import": "import_model",
-    "export": "export",
-    "check": "check",
-    "tpu": "tpu",
-}
 _OVERRIDE = "--config."
 
 
-def _module(command: str) -> ModuleType:
-    if command not in COMMANDS:
-        raise UserError(
-            f"There is no command {command!r}.{did_you_mean(command, COMMANDS)} "
-            f"The commands are {', '.join(COMMANDS)}."
-        )
-    return importlib.import_module(f"attnlab.commands.{COMMANDS[command]}")
-
-
 def _overview() -> str:
-    lines = [f"  {command:<11}{_module(command).__doc__}" for command in COMMANDS]
+    lines = [f"  {name:<11}{command.purpose}" for name, command in COMMANDS.items()]
     usage = "usage: attnlab [COMMAND] FLAGS, or python -m attnlab.main [COMMAND] FLAGS"
     more = "The default command is train. `attnlab COMMAND --help` lists a command's flags."
     return "\n".join([usage, "", *lines, "", more])
 
 
-def _help(command: str, module: ModuleType, values: flags.FlagValues) -> str:
-    actions = f" {'|'.join(module.ACTIONS)}" if hasattr(module, "ACTIONS") else ""
-    lines = [f"usage: attnlab {command}{actions} FLAGS", "", str(module.__doc__), ""]
-    for name in values:
-        flag = values[name]
-        default = "" if flag.default in (None, False, "") else f"={flag.default}"
-        meaning = str(flag.help).partition(";\n")[0]  # absl appends to that of a repeatable flag
-        lines += [f"  --{name}{default}", f"      {meaning}"]
+def _help(name: str, command: Command) -> str:
+    actions = f" {'|'.join(command.actions)}" if command.actions else ""
+    lines = [f"usage: attnlab {name}{actions} FLAGS", "", command.purpose, ""]
+    for flag in command.flags:
+        default = f"={flag.default}" if flag.default else ""
+        lines += [f"  --{flag.name}{default}", f"      {flag.meaning}"]
     lines += ["  --debug", "      Show the traceback of an error."]
-    if hasattr(module, "settings_help"):
-        lines += ["", module.settings_help()]
+    if command.settings:
+        lines += ["", command.settings]
+    if command.lists_settings:
+        from attnlab.models.build import all_settings  # this imports JAX
+
+        for key, setting in all_settings().items():
+            lines += [f"  {key} = {setting.default!r}", f"      {setting.describe()}"]
     return "\n".join(lines)
 
 
@@ -78,24 +53,25 @@ def _take_overrides(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]
     return overrides, rest
 
 
-def _take_action(command: str, actions: Sequence[str], arguments: list[str]) -> str:
+def _take_action(name: str, actions: Sequence[str], arguments: list[str]) -> str:
     action = arguments.pop(0) if arguments else ""
     if action not in actions:
         hint = did_you_mean(action, actions)
-        raise UserError(f"`attnlab {command}` must be followed by {'|'.join(actions)}.{hint}")
+        raise UserError(f"`attnlab {name}` must be followed by {'|'.join(actions)}.{hint}")
     return action
 
 
-def _parse(command: str, values: flags.FlagValues, arguments: list[str]) -> None:
-    see_help = f"`attnlab {command} --help` lists the flags."
+def _parse(name: str, command: Command, arguments: list[str]) -> flags.FlagValues:
+    values, see_help = flags.FlagValues(), f"`attnlab {name} --help` lists the flags."
+    for flag in command.flags:
+        flag.define(values)
     try:
         _, *unused = values(["attnlab", *arguments])
     except flags.UnrecognizedFlagError as error:
-        name = error.flagname
-        hint = did_you_mean(f"--{name}", [f"--{known}" for known in values])
-        if "." in name and hasattr(_module(command), "settings_help"):
-            hint = f" Did you mean {_OVERRIDE}{name}?"
-        raise UserError(f"{command} has no flag --{name}.{hint} {see_help}") from None
+        hint = did_you_mean(f"--{error.flagname}", [f"--{known}" for known in values])
+        if "." in error.flagname and command.settings:
+            hint = f" Did you mean {_OVERRIDE}{error.flagname}?"
+        raise UserError(f"{name} has no flag --{error.flagname}.{hint} {see_help}") from None
     except flags.Error as error:
         raise UserError(f"{str(error).rstrip('.')}. {see_help}") from None
     if unused:
@@ -103,28 +79,35 @@ def _parse(command: str, values: flags.FlagValues, arguments: list[str]) -> None
             f"Unexpected argument {unused[0]!r}. The command comes first, and then only flags, as "
             f"--name=value. {see_help}"
         )
+    for flag in reversed(command.flags):
+        if flag.if_missing and not values[flag.name].value:
+            raise UserError(flag.if_missing)
+    return values
 
 
 def _dispatch(arguments: list[str]) -> None:
-    named = bool(arguments) and not arguments[0].startswith("-")
-    command = arguments.pop(0) if named else "train"
-    wants_help = command == "help" or bool({"--help", "-h", "--helpfull"} & set(arguments))
-    if wants_help and (command == "help" or not named):
+    is_named = bool(arguments) and not arguments[0].startswith("-")
+    name = arguments.pop(0) if is_named else "train"
+    wants_help = bool({"--help", "-h", "--helpfull"} & set(arguments))
+    if name == "help" or (wants_help and not is_named):
         print(_overview())
         return
-    module, values = _module(command), flags.FlagValues()
-    module.define_flags(values)
+    if not (command := COMMANDS.get(name)):
+        raise UserError(
+            f"There is no command {name!r}.{did_you_mean(name, COMMANDS)} "
+            f"The commands are {', '.join(COMMANDS)}."
+        )
     if wants_help:
-        print(_help(command, module, values))
-    elif hasattr(module, "settings_help"):
-        actions = getattr(module, "ACTIONS", ())
-        action = [_take_action(command, actions, arguments)] if actions else []
+        print(_help(name, command))
+        return
+    further: list[object] = []  # the arguments of `run` after the flags
+    if command.actions:
+        further.append(_take_action(name, command.actions, arguments))
+    if command.settings:
         overrides, arguments = _take_overrides(arguments)
-        _parse(command, values, arguments)
-        module.run(values, overrides, *action)
-    else:
-        _parse(command, values, arguments)
-        module.run(values)
+        further.insert(0, overrides)
+    values = _parse(name, command, arguments)
+    importlib.import_module(f"attnlab.commands.{command.module or name}").run(values, *further)
 
 
 def main(arguments: Sequence[str]) -> int:

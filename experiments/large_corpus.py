@@ -14,11 +14,10 @@ import jax
 import numpy as np
 from processes import measure
 
-from attnlab.models.build import build_graph
 from attnlab.runs import checkpoints
 from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
-from attnlab.training.setup import build_optimizer
+from attnlab.training.programs import Programs
 
 SIZES = (45_000, 450_000, 4_500_000)
 ROUNDS = 3
@@ -51,9 +50,9 @@ def move_to_step(folder: Path, step: int) -> None:
     """Renumbers the last checkpoint, with the place in the data and the log of that step."""
     workdir = Workdir(folder)
     config = read_config(workdir)
-    graph = build_graph(config, *workdir.read_vocabulary().sizes)
-    shapes = graph.shapes
-    optimizer = jax.eval_shape(build_optimizer(config, graph).init, shapes)
+    programs = Programs(config, workdir.read_vocabulary().sizes)
+    shapes = programs.graph.shapes
+    optimizer = jax.eval_shape(programs.optimizer.init, shapes)
     history, arrays = checkpoints.restore(workdir, {"params": shapes, "optimizer": optimizer})
     tokens = max(side["total"] for side in workdir.read_stamp()["summary"]["lengths"])
     epoch, batch = divmod(step, tokens // config.train.batch_tokens)

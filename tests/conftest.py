@@ -13,7 +13,7 @@ from typing import NamedTuple
 import hypothesis
 import pytest
 
-from attnlab.runtime.compilation_cache import processor, reusing
+from attnlab.runtime.compilation_cache import processor_hash
 
 # Set before JAX is imported, and inherited by the commands that tests start. Compiling takes most
 # of the time, so it is done without optimisation, and kept from one run to the next.
@@ -27,10 +27,11 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):  # later ones have 
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(
-    Path(__file__).parents[1] / ".pytest_cache" / processor()
+    Path(__file__).parents[1] / ".pytest_cache" / processor_hash()
 )
 gc.set_threshold(100_000)  # tracing makes many objects, and few cycles
 
+_PROGRAMS = {}
 _stand_ins = str(Path(__file__).parent / "stand_ins")
 sys.path.insert(0, _stand_ins)
 os.environ["PYTHONPATH"] = os.pathsep.join([_stand_ins, str(Path(__file__).parents[1])])
@@ -75,15 +76,18 @@ def no_figures_in_pages(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def shared_programs(request, monkeypatch):
-    """Tests that change no code share what is traced, as the runs of a study do."""
+    """Tests that change no code share their compiled steps, as the runs of a study do."""
     patches = "monkeypatch" in inspect.signature(request.function).parameters
     patches |= bool({"own_registries", "optimised", "small_stand_ins"} & {*request.fixturenames})
-    if patches or {"attention", "models", "test_speed.py"} & {*request.path.parts[-2:]}:
-        yield
-        return
-    monkeypatch.setattr("attnlab.training.preparing.reused", lambda key, make: make())
-    with reusing("tests"):
-        yield
+    if not patches and request.path.name != "test_speed.py":
+        share_programs(monkeypatch, _PROGRAMS)
+
+
+def share_programs(monkeypatch, programs):
+    from attnlab.training.programs import SharedWork
+
+    for module in ("training.setup", "studies.worker"):
+        monkeypatch.setattr(f"attnlab.{module}.SharedWork", lambda: SharedWork(programs))
 
 
 @pytest.fixture

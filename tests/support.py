@@ -20,9 +20,13 @@ from attnlab.data.corpora import open_corpus
 from attnlab.data.tokenizers import SymbolTokenizer
 from attnlab.data.vocabulary import Vocabulary
 from attnlab.evaluation.metrics import METRICS, Item, Units
+from attnlab.inference.compiled import Compiled
+from attnlab.model import Model
+from attnlab.models.build import build_graph
 from attnlab.runs.config import resolve
-from attnlab.runs.migrations import read_config
+from attnlab.runs.migrations import read_config, read_params
 from attnlab.runs.workdir import Workdir
+from attnlab.trained.model import TrainedModel
 
 ROOT = Path(__file__).parents[1]
 RELEASES = ROOT / "tests/fixtures/releases"  # an archive of what each release stored
@@ -156,23 +160,17 @@ def model(workdir):
 
 def random_language_model(tokenizer=None, **values):
     """By default on a, b and the space. Its weights are so large that everything matters."""
-    from attnlab.inference.compiled import Compiled
-    from attnlab.model import Model
-    from attnlab.models.build import build_graph
-
     sizes = {"model__features": 8, "model__decoder__layers": 2}
     config = config_of(model__encoder__kind="none", **sizes | values)
     tokenizer = tokenizer or SymbolTokenizer("character", "ab ", verbatim=True)
     random = np.random.default_rng(0)
     graph = build_graph(config, None, tokenizer.size)
     params = {n: np.float32(0.4 * random.normal(size=x.shape)) for n, x in graph.shapes.items()}
-    return Model(config, Vocabulary(tokenizer, tokenizer), Compiled([graph], [params]))
+    vocabulary = Vocabulary(tokenizer, tokenizer)
+    return Model(TrainedModel.of(config, vocabulary, Compiled([graph], [params])))
 
 
 def stored_params(workdir, checkpoint="last", count=1):
-    from attnlab.models.build import build_graph
-    from attnlab.runs.migrations import read_params
-
     workdir = Workdir(workdir)
     graph = build_graph(resolve(read_config(workdir)), *workdir.read_vocabulary().sizes)
     return read_params(workdir, graph.shapes, checkpoint, count)[1]

@@ -32,9 +32,9 @@ def test_a_long_neighbour_changes_no_n_best(workdir):
 
 @pytest.mark.parametrize("workdirs", [TRANSFORMER, LSTM, (TRANSFORMER, LSTM)])
 def test_scoring_gives_the_raw_scores_of_search(workdirs):
-    own = model(workdirs)
-    (found,) = own.search_ids([SHORT], search_options(n_best=5))
-    requests = [Request(own.tokenize(SHORT).ids, [START], one.ids) for one in found]
+    own = model(workdirs)._trained
+    (found,) = own.kind.search(own.compiled, [SHORT], search_options(n_best=5))
+    requests = [Request(own.kind.input_ids(SHORT), [START], one.ids) for one in found]
     for one, (each, _) in zip(found, teacher_forcing.score(own.compiled, requests), strict=True):
         np.testing.assert_allclose(one.token_log_probs, each, atol=1e-4)
         assert (one.log_prob, one.score) == pytest.approx((each.sum(), each.mean()), abs=1e-4)
@@ -76,7 +76,7 @@ def test_an_output_that_outgrows_the_first_cache_is_searched_again(monkeypatch):
 
 
 def test_a_generated_line_break_becomes_a_space(monkeypatch):
-    tokenizer = model(LSTM).vocabulary.target
+    tokenizer = model(LSTM)._trained.vocabulary.target
     monkeypatch.setattr(tokenizer, "decode", lambda ids: "a\nb\r\nc\u2028d")
     assert model(LSTM).translate(SHORT) == "a b c d"
 

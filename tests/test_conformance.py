@@ -119,9 +119,7 @@ def _name(value):
 @pytest.mark.parametrize(("model", "checks"), MODELS, ids=_name)
 def test_built_in_parts(model, checks):
     chosen = [case for case in cases_of_model(model) if str(case).endswith(checks)]
-    assert chosen
-    for case in chosen:
-        case.run()
+    assert {case.run() for case in chosen} == {"passed"}
 
 
 def test_every_built_in_part_is_checked():

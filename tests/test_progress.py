@@ -6,8 +6,8 @@ from attnlab.runtime.progress import Progress
 
 
 def _show():
-    progress = Progress("step", 60, 20, own_status=True)
-    progress.advance(10)
+    progress = Progress("step", 60, 20, has_status=True)
+    progress.update(10)
     progress.status("loss 2.966")
     progress.close()
 

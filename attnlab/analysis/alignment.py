@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -14,9 +14,7 @@ from attnlab.data.pairs import Pair
 from attnlab.data.readers.text import read_lines
 from attnlab.errors import UserError
 from attnlab.search.options import search_options
-
-if TYPE_CHECKING:
-    from attnlab.model import Model
+from attnlab.trained.model import TrainedModel
 
 Links = set[tuple[int, int]]  # (source word, target word), from 0
 _LINK = re.compile(r"(\d{1,6})([-p?])(\d{1,6})")
@@ -24,7 +22,7 @@ _CHUNK = 64  # sentences whose weights are held at once
 
 
 class Choice(NamedTuple):
-    """Where to read the weights: the arguments of `SentenceAttention.alignment`."""
+    """Says which attention weights are read. These are the arguments of `alignment`."""
 
     layer: int | None
     head: int | None  # None: the mean of the layer's heads
@@ -33,16 +31,30 @@ class Choice(NamedTuple):
 
 class Gold(NamedTuple):
     sure: Links
-    possible: Links  # with the sure ones
+    possible: Links  # these include the sure links
+
+
+class AlignmentScores(TypedDict):
+    """The result of `choose_and_score`. Rates are in percent."""
+
+    aer: float
+    precision: float
+    recall: float
+    layer: int | None
+    head: int | None
+    shift: int
+    chosen_on: int  # the number of pairs
+    scored_on: int
+    aer_chosen_on: float
 
 
 def attention_on_pairs(
-    model: "Model", pairs: Iterable[Pair], prefix: str
+    model: TrainedModel, pairs: Iterable[Pair], prefix: str
 ) -> Iterator[SentenceAttention]:
-    """The model reads the `prefix` before each source, but the prefix's words are not counted."""
+    """Yields each pair's attention. The `prefix` is read before each source, but not aligned."""
     first, skipped = 1, len(prefix.split())
     for chunk in in_chunks(pairs, _CHUNK):
-        # Any kind of space parts words, as it does for whoever reads the links.
+        # Any kind of space separates words, as it does for whoever reads the links.
         sources = [" ".join(f"{prefix} {pair.source}".split()) for pair in chunk]
         targets = [" ".join(pair.target.split()) for pair in chunk]
         for sentence in attention_maps(model, sources, targets, search_options(), first):
@@ -55,10 +67,10 @@ def attention_on_pairs(
 
 
 def read_gold(path: Path, pairs: Sequence[Pair], first_word: int | None = None) -> list[Gold]:
-    """A line for each pair, with sure links such as 3-4, and possible ones such as 3p4 or 3?4.
+    """Reads a line of links for each pair. 3-4 is a sure link, and 3p4 or 3?4 a possible one.
 
-    It may start with an id and a tab. Whether the `first_word` is 0 or 1 is found out,
-    unless the links fit both.
+    A line may start with an id and a tab. Without a `first_word`, the links must show whether words
+    count from 0 or from 1.
     """
     lines = list(read_lines(path, "utf-8"))
     while len(lines) > len(pairs) and not lines[-1].strip():
@@ -67,16 +79,18 @@ def read_gold(path: Path, pairs: Sequence[Pair], first_word: int | None = None) 
         raise UserError(f"{path} has {len(lines)} lines for {len(pairs)} pairs. Give one for each.")
     ids = [line.partition("\t")[0].strip() for line in lines if line.strip()]
     # An editor may have trimmed the tab after an id without links, so not every line needs one.
-    if "\t" in "".join(lines) and not any(" " in one or _LINK.fullmatch(one) for one in ids):
+    if "\t" in "".join(lines) and not any(
+        " " in line_id or _LINK.fullmatch(line_id) for line_id in ids
+    ):
         lines = [line.partition("\t")[2] for line in lines]
     rows = []  # line, source word, target word, whether it is sure
     for line, text in enumerate(lines):
         for link in text.split():
-            if not (found := _LINK.fullmatch(link)):
+            if not (parsed := _LINK.fullmatch(link)):
                 raise UserError(
                     f"{path}, line {line + 1}: {link[:30]!r} is no link, as 3-4 or 3p4 is."
                 )
-            rows.append((line, int(found[1]), int(found[3]), found[2] == "-"))
+            rows.append((line, int(parsed[1]), int(parsed[3]), parsed[2] == "-"))
     links = np.array(rows, int).reshape(-1, 4)
     words = links[:, 1:3]
     sizes = np.array([[len(side.split()) for side in pair] for pair in pairs])[links[:, 0]]
@@ -94,54 +108,63 @@ def read_gold(path: Path, pairs: Sequence[Pair], first_word: int | None = None) 
         )
     gold = [Gold(set(), set()) for _ in pairs]
     for line, source, target, is_sure in rows:
-        for own in gold[line][not is_sure :]:
-            own.add((source - first_word, target - first_word))
+        for link_set in gold[line][not is_sure :]:
+            link_set.add((source - first_word, target - first_word))
     return gold
 
 
 def _counts(links: Iterable[tuple[int, int]], gold: Gold) -> np.ndarray:
-    """|A|, |S|, |A & S| and |A & P|"""
-    found = set(links)
-    return np.array([len(x) for x in (found, gold.sure, found & gold.sure, found & gold.possible)])
+    """Counts |A|, |S|, |A & S| and |A & P|, for the links A, the sure S and the possible P."""
+    predicted = set(links)
+    return np.array(
+        [len(x) for x in (predicted, gold.sure, predicted & gold.sure, predicted & gold.possible)]
+    )
 
 
 def _rates(counts: np.ndarray) -> dict[str, float]:
-    """In percent. AER = 1 - (|A & S| + |A & P|) / (|A| + |S|)"""
-    found, sure, in_sure, in_possible = counts.tolist()
+    """Computes the rates in percent. AER = 1 - (|A & S| + |A & P|) / (|A| + |S|)"""
+    predicted, sure, in_sure, in_possible = counts.tolist()
     return {
-        "aer": 100 * (1 - (in_sure + in_possible) / max(found + sure, 1)),
-        "precision": 100 * in_possible / max(found, 1),
+        "aer": 100 * (1 - (in_sure + in_possible) / max(predicted + sure, 1)),
+        "precision": 100 * in_possible / max(predicted, 1),
         "recall": 100 * in_sure / max(sure, 1),
     }
 
 
 def choose_and_score(
     sentences: Iterator[SentenceAttention], gold: Sequence[Gold], given: dict[str, int]
-) -> dict[str, Any]:
-    """Picks the best choice on the first half of the sentences, and scores it on the second.
+) -> AlignmentScores:
+    """Picks the best `Choice` on the first half of the sentences, and scores it on the second.
 
-    The fields of `Choice` that are `given` are not chosen.
+    The fields of `Choice` that are `given` stay fixed.
     """
     half = len(gold) // 2
     if not half:
         raise UserError(
             "One half of the pairs chooses and the other is scored, so give two or more."
         )
-    totals: dict[Choice, Any] = {}
-    for own, sentence in zip(gold[:half], sentences, strict=False):
-        totals = totals or dict.fromkeys(_choices(sentence, given), 0)
+    totals: dict[Choice, np.ndarray] = {}
+    for links, sentence in zip(gold[:half], sentences, strict=False):
+        totals = totals or {choice: np.zeros(4, int) for choice in _choices(sentence, given)}
         for choice in totals:
-            totals[choice] += _counts(sentence.alignment(*choice), own)
+            totals[choice] += _counts(sentence.alignment(*choice), links)
     best = min(totals, key=lambda choice: _rates(totals[choice])["aer"])
-    each = [
-        _counts(one.alignment(*best), own) for own, one in zip(gold[half:], sentences, strict=True)
+    scored_counts = [
+        _counts(sentence.alignment(*best), links)
+        for links, sentence in zip(gold[half:], sentences, strict=True)
     ]
-    facts = {
-        "chosen_on": half,
-        "scored_on": len(each),
-        "aer_chosen_on": _rates(totals[best])["aer"],
-    }
-    return _rates(np.sum(each, axis=0)) | best._asdict() | facts
+    rates = _rates(np.sum(scored_counts, axis=0))
+    return AlignmentScores(
+        aer=rates["aer"],
+        precision=rates["precision"],
+        recall=rates["recall"],
+        layer=best.layer,
+        head=best.head,
+        shift=best.shift,
+        chosen_on=half,
+        scored_on=len(scored_counts),
+        aer_chosen_on=_rates(totals[best])["aer"],
+    )
 
 
 def _choices(sentence: SentenceAttention, given: dict[str, int]) -> list[Choice]:

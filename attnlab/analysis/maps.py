@@ -1,4 +1,4 @@
-"""One sentence pair's attention weights, and what is read off them."""
+"""The attention weights of one sentence pair, and what can be read from them."""
 
 import bisect
 import dataclasses
@@ -6,7 +6,6 @@ import itertools
 import operator
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,9 +15,7 @@ from attnlab.errors import UserError
 from attnlab.inference import teacher_forcing
 from attnlab.inference.requests import Request
 from attnlab.search.options import SearchOptions
-
-if TYPE_CHECKING:
-    from attnlab.model import Model
+from attnlab.trained.model import TrainedModel
 
 KINDS = ("cross", "encoder", "decoder")
 PATTERNS = ("previous_token", "duplicate_token", "induction")
@@ -29,11 +26,13 @@ AXIS_NAMES = {
     "encoder": ("query: token that attends", "key: token attended to"),
     "decoder": ("query: token that attends", "key: token attended to"),
 }
-MAX_INSPECTED_TOKENS = 1024  # each head's weights grow with its square
+MAX_INSPECTED_TOKENS = 1024  # the number of weights grows with the square of the length
 
 
 @dataclasses.dataclass(frozen=True)
 class Side:
+    """The source or the target of a sentence pair."""
+
     text: str
     tokens: list[str]
     words: list[int | None]  # for each token, the number of its space-separated word
@@ -44,23 +43,27 @@ class Side:
         return cls(text, tokenizer.pieces(ids), _word_numbers(text, ids, tokenizer), list(ids))
 
     def membership(self) -> np.ndarray:
-        """(words, tokens): 1 where the token is part of the word."""
+        """Returns an array (words, tokens) that is 1 where the token is part of the word."""
         numbers = np.array([-1 if word is None else word for word in self.words])
         return (np.arange(numbers.max() + 1)[:, None] == numbers).astype(float)
 
 
 def _word_numbers(text: str, ids: Sequence[int], tokenizer: Tokenizer) -> list[int | None]:
-    """By the words of `text`, though a tokenizer may drop one (U+200B) or split one at an accent.
+    """Numbers each token by the word of `text` that it belongs to.
 
-    A word ends where the tokens of the text up to it part from those of the whole.
+    A tokenizer may drop a word (U+200B) or split one at an accent. So a word is taken to end where
+    the tokens of the text up to that word stop agreeing with the tokens of the whole text.
     """
     numbers, stops = tokenizer.word_numbers(ids), [word.end() for word in re.finditer(r"\S+", text)]
     whole, *starts = tokenizer.encode_all([text, *(text[:stop] for stop in stops[:-1])])
     if whole[:-1] != list(ids[: len(whole) - 1]):  # a model may spell its output in other tokens
         return numbers
-    shared = (sum(itertools.takewhile(bool, map(operator.eq, one[:-1], whole))) for one in starts)
+    shared = (
+        sum(itertools.takewhile(bool, map(operator.eq, start_ids[:-1], whole)))
+        for start_ids in starts
+    )
     ends = list(itertools.accumulate(shared, max))
-    return [None if n is None else bisect.bisect(ends, at) for at, n in enumerate(numbers)]
+    return [None if n is None else bisect.bisect(ends, index) for index, n in enumerate(numbers)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +83,7 @@ class SentenceAttention:
 
     @property
     def text(self) -> str:
-        """What the model was given. A language model's source has no tokens."""
+        """The text that the model was given: the source, or a language model's text."""
         return (self.source if self.source.tokens else self.target).text
 
     @property
@@ -88,7 +91,7 @@ class SentenceAttention:
         return next((kind for kind in KINDS if kind in self.weights), KINDS[0])
 
     def labels(self, kind: str) -> tuple[list[str], list[str]]:
-        """The tokens of the queries and of the keys. In self-attention the two are the same."""
+        """Returns the tokens of the queries and of the keys. In self-attention they are equal."""
         if kind == "cross":
             return self.target.tokens, self.source.tokens
         tokens = self._tokens_read(kind, self.source.tokens, self.target.tokens)
@@ -112,14 +115,17 @@ class SentenceAttention:
         return "decoder" if self._has_prompt or self.has_labels else "cross"
 
     def to_source(self, layer: int | None = None, head: int | None = None) -> np.ndarray:
-        """(target, source): cross-attention, or a decoder-only model's attention to its prompt."""
+        """Returns the weights (target, source) by which the target attends to the source.
+
+        In a decoder-only model, these are its weights on the prompt.
+        """
         if self._has_prompt:
             count = len(self.source.tokens)
             return self.select("decoder", layer, head)[count:, :count]
         return self.select(self.source_kind, layer, head)
 
     def select(self, kind: str, layer: int | None = None, head: int | None = None) -> np.ndarray:
-        """One map: of `default_layer`, and the mean of its heads, unless told otherwise."""
+        """Returns one map (queries, keys): by default the mean of the heads in `default_layer`."""
         layers, heads = self.of_kind(kind).shape[:2]
         for name, index, count in (("layer", layer, layers), ("head", head, heads)):
             if index is not None and not 0 <= index < count:
@@ -134,12 +140,12 @@ class SentenceAttention:
         return self.weights[kind]
 
     def default_layer(self, kind: str) -> int:
-        """The last, or with three or more the one before it, which tends to align best."""
+        """Picks the last layer, or of three or more the one before, which tends to align best."""
         layers = np.flatnonzero(self.of_kind(kind).any(axis=(1, 2, 3))).tolist() or [0]
         return layers[-2 if len(layers) >= 3 else -1]
 
     def entropy(self, kind: str | None = None) -> np.ndarray:
-        """(layers, heads): the mean over queries, in bits. 0 means all weight on one key.
+        """Returns each head's mean entropy in bits, as (layers, heads). 0 is all weight on one key.
 
         A head that gives no weights has NaN.
         """
@@ -147,7 +153,7 @@ class SentenceAttention:
         return np.where(weights.any(axis=(2, 3)), entropy(weights).mean(axis=-1), np.nan)
 
     def pattern_scores(self, kind: str) -> dict[str, np.ndarray]:
-        """Each head's mean weight on certain keys, as (layers, heads), in self-attention.
+        """Returns each self-attention head's mean weight on certain keys, as (layers, heads).
 
         `previous_token` counts the position before the query, `duplicate_token` the earlier copies
         of the query's token, and `induction` the positions after those. The means are over the
@@ -168,7 +174,7 @@ class SentenceAttention:
     def alignment(
         self, layer: int | None = None, head: int | None = None, shift: int = 0
     ) -> list[tuple[int, int]]:
-        """(source word, target word): each target word with the source word it attends to most.
+        """Links each target word to the source word that it attends to most: (source, target).
 
         Weights are summed over the pieces of both words. End tokens take no part. With a `shift`
         of 1, a token's weights are those of the step that reads it, not of the one that writes it.
@@ -184,7 +190,7 @@ class SentenceAttention:
         return sorted(zip(sources[by_word.argmax(axis=1)].tolist(), targets.tolist(), strict=True))
 
     def pharaoh(self, layer: int | None = None, head: int | None = None) -> str:
-        """The alignment as in "0-0 1-2"."""
+        """Writes the alignment in the Pharaoh format, as in "0-0 1-2"."""
         return pharaoh(self.alignment(layer, head))
 
 
@@ -193,57 +199,58 @@ def pharaoh(links: Sequence[tuple[int, int]]) -> str:
 
 
 def entropy(weights: np.ndarray) -> np.ndarray:
-    """In bits, over the last axis. Signed weights count by their share of the total size."""
+    """The entropy in bits over the last axis. Signed weights count by their absolute size."""
     sizes = np.abs(weights, dtype=float)
     shares = sizes / np.maximum(sizes.sum(axis=-1, keepdims=True), 1e-30)
     return (shares * np.log2(1 / np.maximum(shares, 1e-30))).sum(axis=-1)
 
 
 def attention_maps(
-    model: "Model",
+    model: TrainedModel,
     lines: list[str],
     targets: list[str] | None,
     options: SearchOptions,
-    first: int = 1,
+    first_line: int = 1,
 ) -> list[SentenceAttention]:
-    """The weights while the model writes `targets`, or else its own best outputs.
+    """Records the weights while the model writes `targets`, or else its best outputs.
 
     A language model reads the `lines` themselves.
     """
-    model.only_graph("attention weights")
-    if model.requests.is_text and targets is None:
-        requests = model.requests.for_attention(lines, None, first)
-        lines, targets = [""] * len(lines), lines
-    elif targets is None:
-        sources = model.without_warnings().requests.sources(lines, first)
-        _require_inspectable(list(map(len, sources)), first)
-        written = [best.ids or [END] for best, *_ in model.search_ids(lines, options, None, first)]
-        requests = list(map(Request, sources, itertools.repeat([START]), written))
-        targets = list(map(model.line, written))
+    model.single_graph("attention weights")
+    if targets is None and model.kind.writes_outputs:
+        sources = model.without_warnings().kind.source_ids(lines, first_line)
+        _require_inspectable(list(map(len, sources)), first_line)
+        n_bests = model.kind.search(model.compiled, lines, options, None, first_line)
+        outputs = [best.ids or [END] for best, *_ in n_bests]
+        requests = [Request(x, [START], y) for x, y in zip(sources, outputs, strict=True)]
+        targets = list(map(model.as_line, outputs))
     else:
-        model.require_pairs()
-        requests = model.requests.for_attention(lines, targets, first)
-    _require_inspectable([one.length for one in requests], first)
+        requests = model.kind.attention_requests(lines, targets, first_line)
+    _require_inspectable([request.length for request in requests], first_line)
+    if targets is None:  # the lines are a language model's texts, which have no source
+        lines, targets = [""] * len(lines), lines
     return maps_of(model, requests, lines, targets)
 
 
 def maps_of(
-    model: "Model", requests: list[Request], sources: Sequence[str], targets: Sequence[str]
+    model: TrainedModel, requests: list[Request], sources: Sequence[str], targets: Sequence[str]
 ) -> list[SentenceAttention]:
-    vocabulary, found = model.vocabulary, teacher_forcing.attention(model.compiled, requests)
+    vocabulary, all_weights = model.vocabulary, teacher_forcing.attention(model.compiled, requests)
     return [
         SentenceAttention(
-            Side.of(source, one.source or (), vocabulary.source),
-            Side.of(target, one.continuation, vocabulary.target),
+            Side.of(source, request.source or (), vocabulary.source),
+            Side.of(target, request.continuation, vocabulary.target),
             weights,
-            model.compiled.graphs[0].labels,
+            model.graph.labels,
         )
-        for one, source, target, weights in zip(requests, sources, targets, found, strict=True)
+        for request, source, target, weights in zip(
+            requests, sources, targets, all_weights, strict=True
+        )
     ]
 
 
-def require_attention(model: "Model") -> None:
-    if not teacher_forcing.attention_kinds(model.only_graph("attention weights")):
+def require_attention(model: TrainedModel) -> None:
+    if not teacher_forcing.attention_kinds(model.single_graph("attention weights")):
         decoder, score = model.config.model.decoder, model.config.model.attention.score
         cause = f"This model's {decoder.kind} decoder has no attention"
         if score == "none":
@@ -251,8 +258,8 @@ def require_attention(model: "Model") -> None:
         raise UserError(f"{cause}, so there are no weights to show.")
 
 
-def _require_inspectable(lengths: list[int], first: int) -> None:
-    for number, length in enumerate(lengths, start=first):
+def _require_inspectable(lengths: list[int], first_line: int) -> None:
+    for number, length in enumerate(lengths, start=first_line):
         if length > MAX_INSPECTED_TOKENS:
             raise UserError(
                 f"Line {number} has {length:,} tokens, and attention weights are given for up to "
@@ -261,7 +268,7 @@ def _require_inspectable(lengths: list[int], first: int) -> None:
 
 
 class EntropyTable:
-    """The mean over all queries, in bits. Blank lines, which have only one key, are left out."""
+    """Each head's mean entropy over all queries. Blank lines have one key, and are left out."""
 
     def __init__(self) -> None:
         self._sums: dict[str, np.ndarray] = {}
@@ -274,7 +281,7 @@ class EntropyTable:
             self._queries[kind] = self._queries.get(kind, 0) + queries
 
     def lines(self) -> list[str]:
-        """Tab-separated, with a header."""
+        """Formats the table with tabs and a header."""
         return ["kind\tlayer\thead\tentropy"] + [
             f"{kind}\t{layer}\t{head}\t{total / self._queries[kind]:.4f}".replace("nan", "-")
             for kind, sums in self._sums.items()

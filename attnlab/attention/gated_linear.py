@@ -10,7 +10,6 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from attnlab.attention.heads import HeadOutputs, join_heads
-from attnlab.attention.initialisers import normal
 from attnlab.attention.kernels.linear_attention import linear_attention
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.attention.mixers import (
@@ -63,7 +62,9 @@ class GatedLinearAttention(Mixer):
         inner, linear = self.heads * self.size, partial(Linear, use_bias=False, rngs=rngs)
         decays = inner if decay == "channel" else self.heads
         self.inputs = linear(features, 3 * inner)
-        self.taps = nnx.Param(normal(rngs.params(), (kernel, 3 * inner), kernel**-0.5))
+        self.taps = nnx.Param(
+            nnx.initializers.normal(kernel**-0.5)(rngs.params(), (kernel, 3 * inner))
+        )
         rank = min(decays, _DECAY_RANK)
         self.decay_down = linear(features, rank)
         self.decay_up = linear(rank, decays) if rank < decays else None

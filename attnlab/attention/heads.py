@@ -28,7 +28,7 @@ class HeadOutputs(nnx.Module):
         self.count = count
         self.keep: Any = nnx.data(None)  # (heads,): 0 removes a head
         self.patch: Any = nnx.data(None)  # (heads, positions, features): NaN where there is none
-        self.nudge: Any = nnx.data(None)  # as `patch`, and added: a gradient is taken by it
+        self.perturbation: Any = nnx.data(None)  # as `patch`, and added: a gradient is taken by it
         self.observe: Any = nnx.data(None)  # is called with the outputs and their positions
 
     def __call__(self, heads: Heads, positions: Int[Array, "#batch length"]) -> Heads:
@@ -41,8 +41,8 @@ class HeadOutputs(nnx.Module):
         if self.patch is not None:
             patch = at_positions(self.patch, jnp.nan)
             heads = jnp.where(jnp.isnan(patch), heads, patch)
-        if self.nudge is not None:
-            heads += at_positions(self.nudge, 0)
+        if self.perturbation is not None:
+            heads += at_positions(self.perturbation, 0)
         if self.observe is not None:
             self.observe(heads, positions)
         return heads

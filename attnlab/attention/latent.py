@@ -9,7 +9,6 @@ from flax import nnx
 from attnlab.attention.call import Call
 from attnlab.attention.core import Weights
 from attnlab.attention.heads import HeadOutputs, Heads, split_heads
-from attnlab.attention.initialisers import normal
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.attention.layer import Positions, States
 from attnlab.attention.mixers import Attend, MixerSpec, SelfAttention, register_mixer
@@ -55,7 +54,7 @@ class LatentAttention(SelfAttention):
         self.query = linear(features, heads * (size + rotary))
         self.down = linear(features, self.rank + rotary)
         self.norm = nnx.RMSNorm(self.rank, rngs=rngs)
-        up = normal(rngs.params(), (2, heads, self.rank, size), self.rank**-0.5)
+        up = nnx.initializers.normal(self.rank**-0.5)(rngs.params(), (2, heads, self.rank, size))
         self.key_kernel, self.value_kernel = nnx.Param(up[0]), nnx.Param(up[1])
         self.score = DotScore(size, size, rngs=rngs)
         self.normaliser = attention.self_normaliser(rngs=rngs)

@@ -10,7 +10,6 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from attnlab.attention.heads import Heads, grouped
-from attnlab.attention.initialisers import normal
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.attention.registry import Registry, setting
 
@@ -148,7 +147,7 @@ class MLPScore(Score):
         hidden = mlp_features or query_features
         self.query_layer = Linear(query_features, hidden, use_bias=False, rngs=rngs)
         self.key_layer = Linear(key_features, hidden, use_bias=False, rngs=rngs)
-        self.vector = nnx.Param(normal(rngs.params(), (hidden,), hidden**-0.5))
+        self.vector = nnx.Param(nnx.initializers.normal(hidden**-0.5)(rngs.params(), (hidden,)))
 
     def prepare(self, keys: Keys) -> Keys:
         return self.key_layer(keys)

@@ -1,4 +1,5 @@
-"""One module for each command, with `define_flags` and `run`. Only they read flags.
+"""The commands. `flags` declares what each takes, and each has a module with a function `run`.
 
-They import JAX inside `run`, so that `--help` and mistakes in flags are answered at once.
+`main` imports a command's module only after its flags are parsed. So `--help` and a mistake in a
+flag are answered at once, without waiting for JAX.
 """

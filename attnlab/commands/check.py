@@ -1,21 +1,22 @@
-"""Checks your own parts, or else a new GPU or TPU against the CPU, and its speed."""
+"""`attnlab check`"""
 
 import collections
 
+import jax
 from absl import flags
 
-from attnlab.commands import cluster
-from attnlab.commands.train import chosen_config
-from attnlab.commands.train import settings_help as settings_help
+from attnlab import conformance
+from attnlab.commands import chosen, cluster
+from attnlab.conformance.accelerator import findings, long_sequence_findings, tokens_per_second
 from attnlab.errors import UserError, place_in_plugin
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    own = "Python files, parted by commas. Runs the conformance checks on the parts in them."
-    flags.DEFINE_list("plugins", None, own, values)
-    timed = "A Python file or a preset, whose model is timed. It needs no corpus."
-    flags.DEFINE_string("config", "transformer", timed, values)
-    cluster.define_flags(values)
+from attnlab.models.build import CHOICES
+from attnlab.runs.config import parse_overrides
+from attnlab.runs.plugins import run_plugin
+from attnlab.runtime import hosts
+from attnlab.runtime.devices import describe, make_mesh, memory_errors, warn_of_unused_gpu
+from attnlab.runtime.storage import locate
+from attnlab.training.configuring import configure
+from attnlab.training.run import TO_SAVE_MEMORY
 
 
 def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
@@ -24,17 +25,8 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
             raise UserError("--plugins builds small models of its own. Drop --config.")
         _check_parts(values.plugins, overrides)
         return
-    config = chosen_config(values, overrides)
+    config = chosen.config(values, overrides)
     cluster.join(values)
-
-    import jax
-
-    from attnlab.conformance.accelerator import tokens_per_second
-    from attnlab.runtime import hosts
-    from attnlab.runtime.devices import describe, make_mesh, memory_errors, warn_of_unused_gpu
-    from attnlab.training.configuring import configure
-    from attnlab.training.run import TO_SAVE_MEMORY
-
     config = configure(config, needs_corpus=False)
     warn_of_unused_gpu()
     print(f"JAX {jax.__version__}, {describe(make_mesh(jax.devices()))}", flush=True)
@@ -48,9 +40,6 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
 
 
 def _check_parts(files: list[str], overrides: dict[str, str]) -> None:
-    from attnlab import conformance
-    from attnlab.runs.config import parse_overrides
-
     counts, model = collections.Counter[str](), None
     for case in conformance.cases(*_parts_in(files), settings=parse_overrides(overrides)):
         if case.model != model:
@@ -70,7 +59,7 @@ def _check_parts(files: list[str], overrides: dict[str, str]) -> None:
 
 
 def _described(error: Exception) -> str:
-    """The error's whole message, after its place in the plugin. Further lines are indented."""
+    """Gives an error's place in the plugin and its whole message, with further lines indented."""
     message = str(error).strip().replace("\n", "\n    ")
     if isinstance(error, UserError):  # such a message names the place itself
         return message
@@ -80,9 +69,6 @@ def _described(error: Exception) -> str:
 
 def _parts_in(files: list[str]) -> list[str]:
     """Runs the files, and returns the names of the parts of a model that they register."""
-    from attnlab.models.build import CHOICES
-    from attnlab.runs.plugins import run_plugin
-    from attnlab.runtime.storage import locate
 
     def registered() -> set[tuple[str, type]]:
         return {named for registry in CHOICES.values() for named in registry.classes.items()}
@@ -99,8 +85,6 @@ def _parts_in(files: list[str]) -> list[str]:
 
 
 def _compare_with_the_cpu(precision: str) -> None:
-    from attnlab.conformance.accelerator import findings, long_sequence_findings
-
     failed = 0
     for group in (
         findings("transformer", precision),

@@ -9,25 +9,14 @@ from collections.abc import Callable
 from absl import flags
 
 from attnlab.errors import UserError, first_line
-from attnlab.runtime.compilation_cache import uses_own_cache
+from attnlab.runtime.compilation_cache import uses_default_cache
 
 _SECONDS_TO_LEAVE = 5  # after a failure
 _SPARE_SECONDS = 60
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    found = "Share the work among the hosts of a Slurm or Open MPI job, or of a TPU slice."
-    flags.DEFINE_bool("distributed", False, found, values)
-    address = "Without those: host 0's ADDRESS:PORT. Needs --hosts and --host."
-    flags.DEFINE_string("coordinator", None, address, values)
-    flags.DEFINE_integer("hosts", None, "How many there are.", 1, flag_values=values)
-    flags.DEFINE_integer("host", None, "This one's number, from 0.", 0, flag_values=values)
-    waited = "How long to wait for all hosts to start."
-    flags.DEFINE_integer("join_seconds", 300, waited, 1, flag_values=values)
-
-
 def join(values: flags.FlagValues) -> None:
-    """Does nothing unless the flags ask for it. It must come before any other use of JAX."""
+    """Connects to the other hosts, if the flags ask for that. Call it before any device is used."""
     given = [value is not None for value in (values.coordinator, values.hosts, values.host)]
     if not (values.distributed or any(given)):
         return
@@ -49,7 +38,7 @@ def join(values: flags.FlagValues) -> None:
     import jax
 
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
-    if uses_own_cache():  # only host 0 would fill it, and on GPUs all must compile together
+    if uses_default_cache():  # only host 0 would fill it, and on GPUs all must compile together
         jax.config.update("jax_enable_compilation_cache", False)
     _keep_stdout_for_results()
     # At its own time-out JAX aborts the process, so ours comes sooner.
@@ -81,7 +70,7 @@ def leave_after_failure(status: int) -> None:
 
 
 def _within(seconds: float, job: Callable[[], object]) -> bool:
-    """Whether the job ended in time. If not, it is left running."""
+    """Returns whether the job ended in time. If it did not, it is left running."""
     errors: list[Exception] = []
 
     def run() -> None:
@@ -99,7 +88,7 @@ def _within(seconds: float, job: Callable[[], object]) -> bool:
 
 
 def _keep_stdout_for_results() -> None:
-    """The libraries that connect hosts print to the process's standard output."""
+    """Sends what libraries print to stderr. Those that connect hosts print to stdout."""
     sys.stdout.flush()
     sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="backslashreplace")
     os.dup2(2, 1)

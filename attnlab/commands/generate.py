@@ -1,41 +1,19 @@
-"""Prints a prompt and a language model's continuation, or the likeliest next words."""
+"""`attnlab generate`"""
 
 import dataclasses
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from absl import flags
 
-from attnlab.commands import shared_flags
-from attnlab.commands.shared_flags import settings_help as settings_help
+from attnlab.commands import chosen
 from attnlab.commands.streams import CHUNK, check_output, path_or_standard, write_lines
 from attnlab.data.readers.inputs import input_chunks
 from attnlab.errors import UserError
+from attnlab.inference.next_words import NextWord
 from attnlab.runs.workdir import json_line
 from attnlab.search.options import SearchOptions, require_new_tokens
-
-if TYPE_CHECKING:
-    from attnlab.model import Model
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    shared_flags.define_model_flags(values)
-    shared_flags.define_reading_flags(values)
-    flags.DEFINE_string("prompt", "", "The text to go on from. By default none.", values)
-    prompts = (
-        "In place of --prompt: a file with one on each line, a table, or - for standard input."
-    )
-    flags.DEFINE_string("input", None, prompts, values)
-    flags.DEFINE_string("output", None, "By default standard output.", values)
-    listed = "List this many likeliest next words with their probabilities, instead."
-    flags.DEFINE_integer("next_words", None, listed, lower_bound=1, flag_values=values)
-    formats = "text puts a blank line between outputs. jsonl adds tokens and scores."
-    flags.DEFINE_enum("format", "text", ["text", "jsonl"], formats, values)
-    cut = "Read only the end of a prompt that is longer than the model's context."
-    flags.DEFINE_bool("truncate_prompt", False, cut, values)
-    shared_flags.define_search_flags(values)
-    values["max_length"].help = "The most tokens to write. By default 100."
+from attnlab.trained.model import TrainedModel
 
 
 def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
@@ -44,60 +22,53 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     source, output = path_or_standard(values.input), path_or_standard(values.output)
     check_output(output, [source] if values.input else [])
     require_new_tokens(values.max_length)
-    shared_flags.chosen_search(values)
-    model = shared_flags.load_model(values, overrides)
-    options, chunks = shared_flags.chosen_search(values, model.config), iter([[values.prompt]])
+    model = chosen.model(values, overrides)
+    options, chunks = chosen.search(values, model.config), iter([[values.prompt]])
     if values.input:
-        data = shared_flags.reading_settings(values, model.config)
+        data = chosen.reading(values, model.config)
         chunks = input_chunks(source, data, CHUNK, as_table=bool(values.source_column))
     is_watched = output is None and sys.stdout.isatty() and values.format == "text"
     if is_watched and options.width == 1 and not values.next_words:
-        for number, prompt in enumerate((one for chunk in chunks for one in chunk), start=1):
+        for number, prompt in enumerate((line for chunk in chunks for line in chunk), start=1):
             _stream(model, prompt, options, number, values.truncate_prompt)
     else:
         write_lines(output, _outputs(model, chunks, options, values))
 
 
 def _outputs(
-    model: "Model",
+    model: TrainedModel,
     chunks: Iterator[list[str]],
     options: SearchOptions,
     values: flags.FlagValues,
 ) -> Iterator[list[str]]:
-    first = 1
+    first_line = 1
     for prompts in chunks:
         if values.next_words:
-            each = model.next_words(
-                prompts, values.next_words, truncate_prompt=values.truncate_prompt
-            )
-            records = [[one._asdict() for one in own] for own in each]
+            words = model.next_words(prompts, values.next_words, values.truncate_prompt)
+            records = [[word._asdict() for word in ranking] for ranking in words]
+            texts = ["\n".join(map(_word_line, ranking)) for ranking in words]
         else:
-            records = [
-                list(map(dataclasses.asdict, own))
-                for own in model.generations(prompts, options, first, values.truncate_prompt)
-            ]
+            n_bests = model.generations(prompts, options, first_line, values.truncate_prompt)
+            records = [list(map(dataclasses.asdict, n_best)) for n_best in n_bests]
+            texts = ["\n\n".join(output.text for output in n_best) for n_best in n_bests]
         lines = []
-        for number, (prompt, own) in enumerate(zip(prompts, records, strict=True), first):
+        for index, prompt in enumerate(prompts):
+            number = first_line + index
             if values.format == "jsonl":
                 place = {"line": number, "prompt": prompt} if values.input else {}
-                lines += [json_line(place | record) for record in own]
+                lines += [json_line(place | record) for record in records[index]]
             else:
-                lines += [""] * (number > 1) + [_as_text(own)]
+                lines += ["", texts[index]] if number > 1 else [texts[index]]
         yield lines
-        first += len(prompts)
+        first_line += len(prompts)
 
 
-def _as_text(records: list[dict]) -> str:
-    if records and "word" in records[0]:
-        words = (
-            one["word"].replace("\n", "\\n") + f"\t{one['probability']:.4g}" for one in records
-        )
-        return "\n".join(words)
-    return "\n\n".join(one["text"] for one in records)
+def _word_line(next_word: NextWord) -> str:
+    return next_word.word.replace("\n", "\\n") + f"\t{next_word.probability:.4g}"
 
 
 def _stream(
-    model: "Model", prompt: str, options: SearchOptions, number: int, truncates: bool
+    model: TrainedModel, prompt: str, options: SearchOptions, number: int, truncate_prompt: bool
 ) -> None:
     """Shows each token as it comes."""
     shown = 0
@@ -108,6 +79,7 @@ def _stream(
         print(text[shown:], end="", flush=True)
         shown = max(shown, len(text))
 
-    print(end="\n" * (number > 1))
-    ((found,),) = model.generations([prompt], options, number, truncates, show)
-    print(found.text[shown:], flush=True)
+    if number > 1:
+        print()
+    ((output,),) = model.generations([prompt], options, number, truncate_prompt, show)
+    print(output.text[shown:], flush=True)

@@ -1,24 +1,18 @@
-"""Only prepares the data, on a CPU, and shows what it read."""
+"""`attnlab prepare`"""
 
-import os
-
+import jax
 from absl import flags
 
-from attnlab.commands.train import config_and_workdir, define_run_flags
-from attnlab.commands.train import settings_help as settings_help
+from attnlab.commands import chosen
 from attnlab.data.corpora import prepare_data_sets
 from attnlab.runs.workdir import Workdir
-
-define_flags = define_run_flags
+from attnlab.training.setup import set_up
 
 
 def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
-    os.environ["JAX_PLATFORMS"] = "cpu"  # leaves the accelerators to others
-    config, workdir = config_and_workdir(values, overrides)
-
-    from attnlab.training.setup import set_up
-
+    jax.config.update("jax_platforms", "cpu")  # leaves the accelerators to others
+    config = chosen.config(values, overrides)
     prepare_data_sets(config.data)
-    with set_up(config, Workdir(workdir)) as prepared:
+    with set_up(config, Workdir(chosen.new_workdir(values))) as prepared:
         lines = prepared.data.summary.lines()
     print("\n".join(lines))

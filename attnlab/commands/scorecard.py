@@ -1,51 +1,27 @@
-"""Runs six probes on a mixer beside attention, each tuned and with seeds."""
+"""`attnlab scorecard`"""
 
 import dataclasses
 import json
 import logging
 
+import jax
 from absl import flags
 
 from attnlab.commands import study as study_command
-from attnlab.commands.study import settings_help as settings_help
 from attnlab.errors import UserError, did_you_mean
+from attnlab.runs.config import parse_overrides
+from attnlab.runs.plugins import registries_restored, run_plugin
+from attnlab.runtime.storage import locate
+from attnlab.studies.probes import BASELINE, PROBES, studies, variant_of
+from attnlab.studies.scorecard import Scorecard
+from attnlab.studies.tables import as_text
 
 log = logging.getLogger(__name__)
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    meaning = (
-        "A mixer or normaliser, or a pattern such as gated_delta,attention. Settings may follow, "
-        "as in window:size=16. Give it once for each."
-    )
-    flags.DEFINE_multi_string("mixer", None, meaning, values)
-    flags.DEFINE_list("plugins", [], "Python files that register mixers, parted by commas.", values)
-    probes = "Only these of recall, fuzzy_recall, selective_copy, parity, text and length."
-    flags.DEFINE_list("probes", None, probes, values)
-    flags.DEFINE_string(
-        "text", None, "The corpus for text and length. Else Python's own source.", values
-    )
-    flags.DEFINE_string(
-        "workdir", None, "Holds a study for each probe. By default runs/scorecard.", values
-    )
-    flags.DEFINE_bool(
-        "json", False, "Print a list with an object for each mixer and probe.", values
-    )
-    study_command.define_training_flags(values)
-
-
 def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
-    if not values.mixer:
-        raise UserError("Name a mixer, as in --mixer=forgetting or --mixer=mine --plugins=mine.py.")
+    jax.config.update("jax_platforms", "cpu")  # leaves the accelerators to the runs
     folder = study_command.study_folder(values.workdir or "runs/scorecard")
-
-    from attnlab.runs.config import parse_overrides
-    from attnlab.runs.plugins import registries_restored, run_plugin
-    from attnlab.runtime.storage import locate
-    from attnlab.studies.probes import BASELINE, PROBES, studies, variant_of
-    from attnlab.studies.scorecard import Scorecard
-    from attnlab.studies.tables import as_text
-
     probes = list(dict.fromkeys(values.probes or PROBES))
     if unknown := next((name for name in probes if name not in PROBES), None):
         raise UserError(
@@ -53,7 +29,7 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
             f"{', '.join(PROBES)}."
         )
     given = parse_overrides(overrides)
-    files = [*values.plugins, *given.pop("plugins", ())]
+    files = [*(values.plugins or ()), *given.pop("plugins", ())]
     if not (mixers := [name for name in values.mixer if name != BASELINE]):
         raise UserError(f"{BASELINE} is the baseline. Name another mixer to compare with it.")
     chosen = {PROBES[name].study: None for name in probes}
@@ -74,7 +50,7 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     }
     findings, failures = study_command.train_studies(planned, values, given, folder)
     if findings:
-        scorecard = Scorecard(probes, {path.name: own for path, own in findings.items()})
+        scorecard = Scorecard(probes, {path.name: of_study for path, of_study in findings.items()})
         print(
             json.dumps(scorecard.records())
             if values.json

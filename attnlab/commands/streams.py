@@ -11,7 +11,7 @@ from typing import IO, TextIO
 from attnlab.errors import UserError
 from attnlab.runtime.storage import is_remote, locate, open_for_writing
 
-CHUNK = 2048  # lines that are sorted by length and run together
+CHUNK = 2048  # so many lines are sorted by length and run together
 
 
 def path_or_standard(name: str | None) -> Path | None:
@@ -28,7 +28,7 @@ def check_output(output: Path | None, inputs: Iterable[Path | None]) -> None:
 
 
 def _identity(path: Path | None, standard: TextIO) -> object:
-    """Of a regular file, through any link or redirection; else None."""
+    """Identifies a regular file, through any link or redirection. Anything else gives None."""
     if is_remote(path):
         return str(path)
     try:

@@ -1,34 +1,12 @@
-"""Runs a config on a TPU VM: launch, status, logs or delete."""
+"""`attnlab tpu`"""
 
 import os
 import shlex
 
 from absl import flags
 
-from attnlab.commands import train
 from attnlab.launch import manage, workers
-from attnlab.launch.vm import KNOWN, Vm, known_hardware
-
-ACTIONS = ("launch", "status", "logs", "delete")
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("config", "default", "A Python file or a preset, as for train.", values)
-    workdir = "gs://BUCKET/FOLDER, or a folder on the VM. By default runs/CONFIG_NAME there."
-    flags.DEFINE_string("workdir", None, workdir, values)
-    flags.DEFINE_string("name", "attnlab", "The VM's name.", values)
-    flags.DEFINE_string("zone", "", "The VM's zone. By default gcloud's.", values)
-    flags.DEFINE_string("project", "", "The Google Cloud project. By default gcloud's.", values)
-    flags.DEFINE_string("accelerator_type", "", f"Of a new VM: {KNOWN}.", values)
-    flags.DEFINE_bool("spot", False, "Create a cheaper VM that can be pre-empted.", values)
-    watch = "Stay, replace the VM if it is pre-empted, and delete it when training ends."
-    flags.DEFINE_bool("watch", False, watch, values)
-    flags.DEFINE_bool("yes", False, "Create and delete without asking.", values)
-    flags.DEFINE_bool("dry_run", False, "Print the gcloud commands, and run none.", values)
-
-
-def settings_help() -> str:
-    return "launch also takes --config.KEY=VALUE. `attnlab train --help` lists the settings."
+from attnlab.launch.vm import Vm, known_hardware
 
 
 def run(values: flags.FlagValues, overrides: dict[str, str], action: str) -> None:
@@ -53,10 +31,12 @@ def run(values: flags.FlagValues, overrides: dict[str, str], action: str) -> Non
 
 def _launch(vm: Vm, values: flags.FlagValues, overrides: dict[str, str]) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # the checks need no accelerator of this machine
-    config, workdir = train.config_and_workdir(values, overrides)
 
+    # Only this action needs JAX, and the others should answer at once.
+    from attnlab.commands import chosen
     from attnlab.launch import job, launcher
 
+    config, workdir = chosen.config(values, overrides), chosen.new_workdir(values)
     kind, spot = values.accelerator_type, values.spot
     hardware = known_hardware(kind, spot)
     job.require_bucket(workdir, spot, hardware.workers if hardware else 1)

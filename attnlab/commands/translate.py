@@ -1,41 +1,25 @@
-"""Writes one output line for each input line."""
+"""`attnlab translate`"""
 
-import contextlib
 import dataclasses
 import itertools
 import logging
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from absl import flags
 
-from attnlab.commands import shared_flags
-from attnlab.commands.shared_flags import settings_help as settings_help
+from attnlab.commands import chosen
 from attnlab.commands.streams import CHUNK, check_output, path_or_standard, write_lines
 from attnlab.data.readers.inputs import input_chunks
 from attnlab.data.readers.text import open_binary, read_lines, require_file_encoding
 from attnlab.errors import UserError
 from attnlab.runs.workdir import json_line
+from attnlab.runtime.profiling import traced
 from attnlab.runtime.progress import Progress
-
-if TYPE_CHECKING:
-    from attnlab.model import Hypothesis, Model
+from attnlab.trained.model import TrainedModel
+from attnlab.trained.results import Hypothesis
 
 log = logging.getLogger(__name__)
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    shared_flags.define_model_flags(values)
-    shared_flags.define_reading_flags(values)
-    flags.DEFINE_string("input", None, "Lines, or a table. By default standard input.", values)
-    flags.DEFINE_string("output", None, "By default standard output.", values)
-    formats = "text puts tabs between the n best. jsonl adds tokens and scores."
-    flags.DEFINE_enum("format", "text", ["text", "jsonl"], formats, values)
-    shared_flags.define_search_flags(values)
-    flags.DEFINE_string("target_prefix", "", "Every output starts with this text.", values)
-    flags.DEFINE_string("target_prefix_file", None, "A prefix for each input line.", values)
-    flags.DEFINE_string("profile", None, "A folder for a jax.profiler trace.", values)
 
 
 def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
@@ -46,19 +30,15 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     if source is not None and not source.is_fifo():
         open_binary(source).close()
     check_output(output, [source, prefix_file] if prefix_file else [source])
-    shared_flags.chosen_search(values)
-    model = shared_flags.load_model(values, overrides)
-    model.require_pairs()
-
-    from attnlab.runtime.profiling import traced
-
+    model = chosen.model(values, overrides)
+    model.kind.require_pairs()
     with traced(values.profile):
         write_lines(output, _translate(model, values))
 
 
-def _translate(model: "Model", values: flags.FlagValues) -> Iterator[list[str]]:
-    options = shared_flags.chosen_search(values, model.config)
-    data = shared_flags.reading_settings(values, model.config)
+def _translate(model: TrainedModel, values: flags.FlagValues) -> Iterator[list[str]]:
+    options = chosen.search(values, model.config)
+    data = chosen.reading(values, model.config)
     path, prefix_file = path_or_standard(values.input), path_or_standard(values.target_prefix_file)
     prefixes: Iterator[str] = itertools.repeat(values.target_prefix)
     if prefix_file:
@@ -67,27 +47,31 @@ def _translate(model: "Model", values: flags.FlagValues) -> Iterator[list[str]]:
     if typed := path is None and sys.stdin.isatty():
         log.info("Type a line and press Enter. Ctrl-D ends.")
     size = max(CHUNK, 4 * (values.batch_size or 0))
-    first = 1
-    with contextlib.closing(Progress("line", hidden=typed)) as progress:
+    first_line = 1
+    with Progress("line", hidden=typed) as progress:
         for lines in input_chunks(path, data, size, as_table=bool(values.source_column)):
             forced = list(itertools.islice(prefixes, len(lines)))
             if len(forced) < len(lines):
-                raise UserError(f"{prefix_file} has no line {first + len(forced)}. Add one.")
-            n_bests = model.hypotheses(lines, options, forced, first, progress.advance)
-            progress.clear()
+                raise UserError(f"{prefix_file} has no line {first_line + len(forced)}. Add one.")
+            n_bests = model.hypotheses(lines, options, forced, first_line, progress.update)
+            progress.make_way()
             yield [
                 _record(number, line, n_best) if values.format == "jsonl" else _text(n_best)
-                for number, (line, n_best) in enumerate(zip(lines, n_bests, strict=True), first)
+                for number, (line, n_best) in enumerate(
+                    zip(lines, n_bests, strict=True), first_line
+                )
             ]
-            first += len(lines)
+            first_line += len(lines)
     if prefix_file and any(prefixes):
-        raise UserError(f"{prefix_file} has more lines than the input's {first - 1}. Align them.")
+        raise UserError(
+            f"{prefix_file} has more lines than the input's {first_line - 1}. Align them."
+        )
 
 
-def _text(n_best: list["Hypothesis"]) -> str:
+def _text(n_best: list[Hypothesis]) -> str:
     return "\t".join(hypothesis.text for hypothesis in n_best)
 
 
-def _record(number: int, source: str, n_best: list["Hypothesis"]) -> str:
+def _record(number: int, source: str, n_best: list[Hypothesis]) -> str:
     ranked = [dataclasses.asdict(hypothesis) for hypothesis in n_best]
     return json_line({"line": number, "source": source, **ranked[0], "n_best": ranked})

@@ -2,11 +2,14 @@
 
 import enum
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 from ml_collections import ConfigDict
 
 from attnlab.errors import UserError, did_you_mean
+
+# Settings by their dotted keys. Each value has its setting's type, which `resolve` checks.
+Values = Mapping[str, Any]
 
 
 class Origin(enum.IntEnum):
@@ -20,16 +23,16 @@ class Origin(enum.IntEnum):
 
 
 class Config(ConfigDict):
-    """Whatever is assigned to it is the user's, even if the value stays the same."""
+    """A ConfigDict with origins. Any value that is assigned to it counts as the user's."""
 
-    _origins: dict[str, Origin]  # of this section's values that are not the user's
+    _origins: dict[str, Origin]  # a value of this section without an entry is the user's
     _preset: str | None
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: object, **options: object) -> None:
         self.__dict__.update(_origins={}, _preset="")
         super().__init__(*arguments, **options | {"type_safe": False})  # `resolve` checks types
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         super().__setitem__(name, value)
         self._origins.pop(name, None)
 
@@ -39,9 +42,9 @@ class Config(ConfigDict):
 
 
 def nest(
-    values: Mapping[str, Any], origins: Mapping[str, Origin] | None = None, preset: str | None = ""
+    values: Values, origins: Mapping[str, Origin] | None = None, preset: str | None = ""
 ) -> Config:
-    """From dotted keys to a config. A key without an origin is the user's."""
+    """Builds a config from dotted keys. A key without an origin is the user's."""
     config = Config()
     for key, value in values.items():
         *sections, name = key.split(".")
@@ -56,7 +59,8 @@ def nest(
     return config
 
 
-def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
+def flatten(config: ConfigDict | Values) -> dict[str, Any]:
+    """Lists all values by their dotted keys."""
     flat = {}
     for name, value in config.items():
         if isinstance(value, ConfigDict | dict):
@@ -66,29 +70,30 @@ def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def origins(config: ConfigDict | Mapping[str, Any]) -> dict[str, Origin]:
-    found, own = {}, config._origins if isinstance(config, Config) else {}
+def origins(config: ConfigDict | Values) -> dict[str, Origin]:
+    """Lists each value's origin by its dotted key."""
+    by_key, section_origins = {}, config._origins if isinstance(config, Config) else {}
     for name, value in config.items():
         if isinstance(value, ConfigDict | dict):
-            found.update({f"{name}.{key}": origin for key, origin in origins(value).items()})
+            by_key.update({f"{name}.{key}": origin for key, origin in origins(value).items()})
         else:
-            found[name] = own.get(name, Origin.USER)
-    return found
+            by_key[name] = section_origins.get(name, Origin.USER)
+    return by_key
 
 
 def layer(config: ConfigDict, origin: Origin = Origin.USER) -> dict[str, Any]:
     """The values of one origin, by dotted key."""
     values = flatten(config)
-    return {key: values[key] for key, own in origins(config).items() if own == origin}
+    return {key: values[key] for key, key_origin in origins(config).items() if key_origin == origin}
 
 
 def preset_of(config: ConfigDict) -> str | None:
-    """The name of the preset that it starts from: "" for none, and None if that is not known."""
+    """Names the preset that a config starts from: "" for none, and None if that is not known."""
     return config._preset if isinstance(config, Config) else ""
 
 
-def override(config: ConfigDict, values: Mapping[str, Any], origin: Origin = Origin.USER) -> Config:
-    """A copy with dotted keys set, but for those that a later layer has set.
+def override(config: ConfigDict, values: Values, origin: Origin = Origin.USER) -> Config:
+    """Returns a copy with dotted keys set, except those that a later layer has set.
 
     Unknown keys pass, since a plugin may declare them.
     """
@@ -103,23 +108,28 @@ def override(config: ConfigDict, values: Mapping[str, Any], origin: Origin = Ori
 
 
 def with_origin(config: ConfigDict, keys: Iterable[str], origin: Origin) -> Config:
-    """A copy in which these keys keep their values, and count as another layer's."""
+    """Returns a copy in which these keys keep their values, but get another origin."""
     return nest(flatten(config), origins(config) | dict.fromkeys(keys, origin), preset_of(config))
 
 
-def as_layers(config: ConfigDict) -> dict[str, Any]:
-    """Plain values for another process, which `from_layers` reads."""
+class Layers(TypedDict):
+    """A config as plain values, which can be sent to another process."""
+
+    preset: str | None
+    of_preset: Values
+    of_user: Values
+
+
+def as_layers(config: ConfigDict) -> Layers:
     of_preset = layer(config, Origin.PRESET)
-    return {"preset": preset_of(config), "of_preset": of_preset, "of_user": layer(config)}
+    return Layers(preset=preset_of(config), of_preset=of_preset, of_user=layer(config))
 
 
-def from_layers(
-    preset: str | None, of_preset: Mapping[str, Any], of_user: Mapping[str, Any]
-) -> Config:
+def from_layers(preset: str | None, of_preset: Values, of_user: Values) -> Config:
     return override(nest(of_preset, dict.fromkeys(of_preset, Origin.PRESET), preset), of_user)
 
 
-def unknown_key(key: str, known: Mapping[str, Any]) -> UserError:
+def unknown_key(key: str, known: Mapping[str, object]) -> UserError:
     same_name = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
     hint = f" Did you mean {' or '.join(same_name)}?" if same_name else did_you_mean(key, known)
     return UserError(f"There is no setting {key}.{hint} `attnlab train --help` lists them all.")

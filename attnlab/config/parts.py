@@ -12,7 +12,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from ml_collections import ConfigDict
 
@@ -23,12 +23,15 @@ from attnlab.errors import UserError
 
 # Each key that chooses a part, with the registry of its candidates.
 Choices = Mapping[str, Any]
+Group = TypeVar("Group")
 _MAY_BE_NONE = ("model.encoder.kind", "model.attention.score")
 
 
 class Part(NamedTuple):
-    choice: str
-    name: str
+    """A class that a config can choose, such as a mixer or an optimizer."""
+
+    choice: str  # the key that chooses it, such as model.attention.score
+    name: str  # under which it is registered
     cls: type
 
     def keywords(self) -> list[inspect.Parameter]:
@@ -36,15 +39,16 @@ class Part(NamedTuple):
         return [p for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "rngs"]
 
     def beside(self, keyword: str) -> str:
-        """As `model.attention.heads` stands beside `model.attention.score`."""
+        """Names a key in the section of the choosing key: heads gives model.attention.heads."""
         return f"{self.choice.rpartition('.')[0]}.{keyword}"
 
     def below_root(self, *names: str) -> str:
+        """Names a key in the top section, such as `model` or `train`."""
         return ".".join([self.choice.partition(".")[0], *names])
 
 
-def described(annotation: Any, default: Any) -> Setting:
-    """From an annotation such as `Annotated[int, "Its meaning."]`, or else the default alone."""
+def described(annotation: object, default: object) -> Setting:
+    """Makes a Setting from a default and an annotation such as `Annotated[int, "Meaning."]`."""
     facts: dict[str, Any] = {"meaning": ""}
     if typing.get_origin(annotation) is Annotated:
         kind, about, *_ = typing.get_args(annotation)
@@ -56,7 +60,12 @@ def described(annotation: Any, default: Any) -> Setting:
     return Setting(tuple(default) if isinstance(default, list) else default, **facts)
 
 
-def group_settings(group: Any, prefix: str) -> dict[str, Setting]:
+def _is_group(keyword: inspect.Parameter) -> bool:
+    return dataclasses.is_dataclass(keyword.annotation)
+
+
+def group_settings(group: type, prefix: str) -> dict[str, Setting]:
+    """Lists the settings that a dataclass declares as its annotated fields."""
     return {
         f"{prefix}.{field.name}": described(field.type, field.default)
         for field in dataclasses.fields(group)
@@ -65,18 +74,18 @@ def group_settings(group: Any, prefix: str) -> dict[str, Setting]:
 
 
 def built_in_settings(choices: Choices) -> dict[str, Setting]:
-    """Those that the built-in parts declare."""
-    found: dict[str, Setting] = {}
+    """Lists the settings that the built-in parts declare."""
+    settings: dict[str, Setting] = {}
     for choice, registry in choices.items():
         for part in (Part(choice, *named) for named in registry.built_in().items()):
             for keyword in part.keywords():
-                if dataclasses.is_dataclass(keyword.annotation):
-                    found |= group_settings(keyword.annotation, part.below_root(keyword.name))
+                if _is_group(keyword):
+                    settings |= group_settings(keyword.annotation, part.below_root(keyword.name))
                 elif keyword.default is not keyword.empty:
                     setting = described(keyword.annotation, keyword.default)
-                    own = part.below_root(part.name, keyword.name)
-                    found[part.beside(keyword.name) if setting.flat else own] = setting
-    return found
+                    key = part.below_root(part.name, keyword.name)
+                    settings[part.beside(keyword.name) if setting.flat else key] = setting
+    return settings
 
 
 class Parts:
@@ -88,8 +97,8 @@ class Parts:
         self._given, self._choices, self._built_in = flatten(config), choices, built_in
         self._groups = {key.rpartition(".")[0] for key in built_in}
         self.chosen = {choice: list(self._named_by(choice)) for choice in choices}
-        self.settings: dict[str, Setting] = {}  # that plugins add
-        self.owners: dict[str, tuple[Part, str]] = {}  # of each of those: the part and the keyword
+        self.settings: dict[str, Setting] = {}  # the settings that plugins add
+        self.owners: dict[str, tuple[Part, str]] = {}  # the part and the keyword behind each
         self.read: set[str] = set()  # the keys that constructors have used
         self._keys = {
             part: {keyword.name: self._key(part, keyword) for keyword in part.keywords()}
@@ -108,6 +117,7 @@ class Parts:
                     raise UserError(f"{choice}: {error} {hint}") from None
 
     def _key(self, part: Part, keyword: inspect.Parameter) -> str:
+        """Finds the key that fills a keyword. A plugin's new setting is added to `settings`."""
         setting, shared = (
             described(keyword.annotation, keyword.default),
             self.shared(part, keyword.name),
@@ -128,7 +138,7 @@ class Parts:
         return key
 
     def shared(self, part: Part, keyword: str) -> str | None:
-        """The built-in setting, or group of settings, that has a keyword's name."""
+        """Finds the built-in setting, or group of settings, that has a keyword's name."""
         keys = [part.beside(keyword), part.below_root(keyword)]
         keys += [part.below_root("attention", keyword)] * (part.choice.endswith("mixers"))
         return next((key for key in keys if key in self._built_in or self._is_group(key)), None)
@@ -137,7 +147,7 @@ class Parts:
         return key in self._groups
 
     def known(self) -> dict[str, Setting]:
-        """All settings: the built-in ones, the chosen parts', and any given of other parts."""
+        """Lists the built-in settings, the chosen parts', and other parts' that were given."""
         parts = (Part(c, *named) for c, r in self._choices.items() for named in r.classes.items())
         of_others = {
             key: described(keyword.annotation, keyword.default)
@@ -151,7 +161,7 @@ class Parts:
 
     def takes(self, key: str) -> bool:
         """Whether a chosen part's constructor is given that setting."""
-        return any(key in own.values() for own in self._keys.values())
+        return any(key in keys.values() for keys in self._keys.values())
 
     def is_for_parts(self, key: str) -> bool:
         """Whether a setting counts only if a constructor reads it."""
@@ -160,35 +170,35 @@ class Parts:
     @functools.cached_property
     def _all_shared(self) -> set[str | None]:
         parts = (Part(c, *n) for c, r in self._choices.items() for n in r.built_in().items())
-        return {self.shared(part, one.name) for part in parts for one in part.keywords()}
+        return {self.shared(part, keyword.name) for part in parts for keyword in part.keywords()}
 
     def constructors(self, choice: str, config: ConfigDict) -> list[Callable[..., Any]]:
-        """The classes that a key chooses, with their keywords filled in from a resolved config."""
+        """Returns the classes that a key chooses, with their keywords filled in from a config."""
 
         def constructor(part: Part) -> Callable[..., Any]:
-            def construct(*arguments: Any, **more: Any) -> Any:
+            def construct(*arguments: object, **more: object) -> object:
                 keys = self._keys[part]
-                own = {k.name: self._value(k, keys[k.name], config) for k in part.keywords()}
-                return part.cls(*arguments, **own, **more)
+                settings = {k.name: self._value(k, keys[k.name], config) for k in part.keywords()}
+                return part.cls(*arguments, **settings, **more)
 
             return construct
 
         return [constructor(part) for part in self.chosen[choice]]
 
-    def _value(self, keyword: inspect.Parameter, key: str, config: ConfigDict) -> Any:
-        if dataclasses.is_dataclass(keyword.annotation):
+    def _value(self, keyword: inspect.Parameter, key: str, config: ConfigDict) -> object:
+        if _is_group(keyword):
             return self.group(keyword.annotation, key, config)
         self.read |= {other for other in self._given if f"{other}.".startswith(f"{key}.")}
         if key in self.chosen:
             return self.constructors(key, config)
         return config[key].to_dict() if isinstance(config[key], ConfigDict) else config[key]
 
-    def group(self, cls: Any, prefix: str, config: ConfigDict, **more: Any) -> Any:
-        """An instance of a dataclass of settings, which notes the fields that are read."""
+    def group(self, cls: type[Group], prefix: str, config: ConfigDict, **more: object) -> Group:
+        """Fills in a dataclass of settings. The instance notes which of its fields are read."""
         read = self.read
 
-        class Watched(cls):
-            def __getattribute__(self, name: str) -> Any:
+        class Watched(cls):  # type: ignore[misc, valid-type]
+            def __getattribute__(self, name: str) -> object:
                 read.add(f"{prefix}.{name}")
                 return super().__getattribute__(name)
 

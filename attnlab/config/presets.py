@@ -4,7 +4,6 @@ import os
 import runpy
 import traceback
 from pathlib import Path
-from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -14,7 +13,7 @@ from attnlab.runtime.storage import local_copy, locate
 
 
 def _preset_folder() -> Path:
-    """Inside the installed package; beside it in a checkout."""
+    """The presets lie inside the installed package, or beside the package in a checkout."""
     package = Path(__file__).resolve().parents[1]
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
@@ -24,7 +23,7 @@ def preset_names() -> list[str]:
 
 
 def read_config_file(name: str | os.PathLike[str]) -> ConfigDict:
-    """A preset by name, or the result of `get_config()` in a Python file."""
+    """Reads a preset by name, or the result of `get_config()` in a Python file."""
     name, names = os.fspath(name), preset_names()
     path = _preset_folder() / f"{name}.py" if name in names else locate(name)
     if path.suffix != ".py" or not path.is_file():
@@ -37,12 +36,12 @@ def read_config_file(name: str | os.PathLike[str]) -> ConfigDict:
         raise UserError(f"{path} must define get_config(), which returns the config.")
     if path.resolve().parent != _preset_folder():
         return config
-    own = dict.fromkeys(layer(config), Origin.PRESET)
-    return nest(flatten(config), origins(config) | own, preset=path.stem)
+    preset_origins = dict.fromkeys(layer(config), Origin.PRESET)
+    return nest(flatten(config), origins(config) | preset_origins, preset=path.stem)
 
 
-def call_in_file(path: Path, name: str) -> Any:
-    """The result of a function in a user's Python file; None if there is no such function."""
+def call_in_file(path: Path, name: str) -> object:
+    """Calls a function in a user's Python file. Returns None if there is no such function."""
     with local_copy(path) as file:
         try:
             function = runpy.run_path(str(file)).get(name)
@@ -54,7 +53,7 @@ def call_in_file(path: Path, name: str) -> Any:
 
 
 def failure_in(path: Path, error: Exception) -> UserError:
-    """One message for an exception in a user's Python file, with the line it came from."""
+    """Turns an exception in a user's Python file into one message that names the line."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if frame.filename == str(path)]
     place = f"{path}, line {lines[-1]}" if lines else str(path)

@@ -1,4 +1,4 @@
-"""From layers of settings to one checked config, with those that follow others filled in."""
+"""Turns layers of settings into one checked config, and fills in the values that follow others."""
 
 import ast
 import codecs
@@ -6,7 +6,6 @@ import math
 import numbers
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -20,7 +19,7 @@ from attnlab.config.layers import (
     preset_of,
     unknown_key,
 )
-from attnlab.config.settings import Setting
+from attnlab.config.settings import Setting, SettingValue, corpus_kind
 from attnlab.errors import UserError
 
 _NOUNS = {
@@ -32,8 +31,8 @@ _NOUNS = {
 }
 
 
-def parse_value(text: str, setting: Setting | None) -> Any:
-    """A command-line value as the type of its setting. What does not fit is left to `checked`."""
+def parse_value(text: str, setting: Setting | None) -> SettingValue:
+    """Converts a flag's text to its setting's type. `checked` refuses what does not fit."""
     kind = setting.kind if setting else None
     if kind is str:
         return text
@@ -48,10 +47,10 @@ def parse_value(text: str, setting: Setting | None) -> Any:
 
 
 def completed(config: ConfigDict, known: Mapping[str, Setting]) -> Config:
-    """A checked, locked config with every known setting, each with its origin.
+    """Returns a checked, locked config with every known setting, each with its origin.
 
-    A key that is not known is dropped, unless it is the user's: a part that is no longer chosen may
-    have left it.
+    An unknown key of the user's is refused. Any other unknown key is dropped, since a part that is
+    no longer chosen may have left it.
     """
     for key in layer(config):
         if key not in known:
@@ -68,13 +67,14 @@ def completed(config: ConfigDict, known: Mapping[str, Setting]) -> Config:
     return nest(values, sources, preset_of(config)).lock()
 
 
-def checked(name: str, value: Any, setting: Setting) -> Any:
-    """The value as the setting's type, if it is allowed."""
+def checked(name: str, value: SettingValue, setting: Setting) -> SettingValue:
+    """Converts a value to the setting's type, and refuses one that the setting does not allow."""
     kind = setting.kind
     if (value is None and setting.default is None) or kind not in _NOUNS:
         return value
     value = ",".join(names_in(value)) if setting.listed else _converted(value, kind)
-    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+    is_of_kind = type(value) is kind
+    if not is_of_kind or (kind is float and not math.isfinite(value)):
         raise UserError(f"{name} must be {_NOUNS[kind]}, not {value!r}.")
     if setting.choices and value not in setting.choices:
         raise UserError(f"{name} must be one of {', '.join(setting.choices)}, not {value!r}.")
@@ -87,12 +87,13 @@ def checked(name: str, value: Any, setting: Setting) -> Any:
     return value
 
 
-def names_in(value: Any) -> list[str]:
+def names_in(value: object) -> list[str]:
+    """Splits a setting that lists names with commas. Python may give a list instead."""
     names = value if isinstance(value, list | tuple) else str(value).split(",")
     return [str(name).strip() for name in names]
 
 
-def _converted(value: Any, kind: type) -> Any:
+def _converted(value: SettingValue, kind: type) -> SettingValue:
     """Makes the conversions that lose nothing, such as 1e4 to 10000 and a Path to text."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if is_number and (kind is float or (kind is int and value % 1 == 0)):
@@ -120,9 +121,10 @@ def _check_together(config: ConfigDict) -> None:
                 f"{model} is given for a side whose tokenizer is {kind}. Set data.source_tokenizer "
                 f"or data.target_tokenizer to sentencepiece."
             )
-    if data.running_text and config.model.encoder.kind != "none":
+    is_language_model = corpus_kind(config) == "text"
+    if is_language_model and config.model.encoder.kind != "none":
         raise UserError("Documents have no source to encode. Set model.encoder.kind=none.")
-    if data.running_text and not data.shared_vocab:
+    if is_language_model and not data.shared_vocab:
         raise UserError(
             "A language model has one vocabulary. Choose it with data.tokenizer, and leave "
             "data.shared_vocab and the settings of each side at None."

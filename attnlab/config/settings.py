@@ -1,37 +1,41 @@
-"""The settings that belong to no single part. A part declares its own: see `parts`."""
+"""The settings that belong to no single part. `parts` explains how a part declares its settings."""
 
+import builtins
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from ml_collections import ConfigDict
 
+SettingValue = Any  # a number, a bool, a text, a tuple or None, as the setting's `kind` says
+
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
     """All that is known of one config key. Checks, help and the reference are derived from it."""
 
-    default: Any
+    default: SettingValue
     meaning: str
-    type: Any = None  # needed where the default is None
+    type: builtins.type | None = None  # needed where the default is None
     choices: tuple[str, ...] = ()
     at_least: float | None = None
     at_most: float | None = None
     below: float | None = None
     leader: str = ""  # the key whose value fills in None
-    follows: Callable[[ConfigDict], Any] | None = None  # or a function of the config that does
-    needs: tuple[Callable[[ConfigDict], Any], str] | None = None  # to count: a test, and in words
-    listed: bool = False  # names parted by commas, for which Python may give a list
-    flat: bool = False  # of a part: it stands beside the key that chooses the part
+    follows: Callable[[ConfigDict], object] | None = None  # or a function that fills in None
+    # The condition under which it has an effect: as a test of the config, and in words.
+    needs: tuple[Callable[[ConfigDict], object], str] | None = None
+    listed: bool = False  # it holds names with commas between them; Python may give a list
+    flat: bool = False  # a part's setting stands beside the key that chooses the part
     corpus: str | None = None  # "pairs" or "text", if only that kind of corpus reads it
     resumable: bool = False  # it may change when a run is resumed
     tokenizer: bool = False  # it describes the tokenizer, which fine-tuning cannot change
     context: bool = False  # fine-tuning takes it over, as it does the model's settings
-    changes_tokens: bool = True  # under `data`: a change makes the corpus be prepared again
-    changes_result: bool = True  # a change makes a study train the run again
+    changes_tokens: bool = True  # if this data setting changes, the corpus is prepared again
+    changes_result: bool = True  # if it changes, a study trains the run again
 
     @property
-    def kind(self) -> Any:
+    def kind(self) -> builtins.type:
         return self.type or type(self.default)
 
     @property
@@ -42,11 +46,11 @@ class Setting:
     def is_derived(self) -> bool:
         return bool(self.leader or self.follows)
 
-    def derive(self, config: ConfigDict) -> Any:
+    def derive(self, config: ConfigDict) -> object:
         return self.follows(config) if self.follows else config[self.leader]
 
     def describe(self) -> str:
-        return self.meaning + f" One of {', '.join(self.choices)}." * bool(self.choices)
+        return f"{self.meaning} One of {', '.join(self.choices)}." if self.choices else self.meaning
 
 
 def _count(default: int | None, meaning: str, **more: Any) -> Setting:
@@ -62,7 +66,7 @@ def _choice(meaning: str, *choices: str, **more: Any) -> Setting:
 
 
 def _mixers(half: str) -> Setting:
-    meaning = f"A Transformer {half}'s mixers, parted by commas and repeated over the layers."
+    meaning = f"A Transformer {half}'s mixers, separated by commas. They repeat over the layers."
     return Setting("attention", meaning, listed=True)
 
 
@@ -78,7 +82,7 @@ def _side_tokenizer(side: str) -> Setting:
 
 
 def _side_model(side: str) -> Setting:
-    meaning = f"The {side} side's. Follows data.sentencepiece_model."
+    meaning = f"The {side} side's SentencePiece file. Follows data.sentencepiece_model."
     return Setting(
         None,
         meaning,
@@ -97,8 +101,8 @@ def _sides_are_alike(config: ConfigDict) -> bool:
 
 def _sister_split(split: str) -> Callable[[ConfigDict], str]:
     def follow(config: ConfigDict) -> str:
-        name, _, own = config.data.train.partition(":")
-        if own != "train":
+        name, _, train_split = config.data.train.partition(":")
+        if train_split != "train":
             return ""
         return f"{name}:{_MULTI30K[split] if name == 'multi30k' else split}"
 
@@ -106,7 +110,7 @@ def _sister_split(split: str) -> Callable[[ConfigDict], str]:
 
 
 def corpus_kind(config: ConfigDict) -> str:
-    """As `Setting.corpus` and `Metric.corpus` name it."""
+    """Names the kind of corpus, as in `Setting.corpus`. `kinds.kind_of` gives its behaviour."""
     return "text" if config.data.running_text else "pairs"
 
 
@@ -126,7 +130,7 @@ _LEARNS = _learns_tokenizer, "a tokenizer that this run trains"
 _MULTI30K = {"dev": "val", "test": "test_2016_flickr"}
 _FAMILIES = "rnn, gru, lstm, transformer, convs2s, bytenet, neural_gpu or a plugin's"
 TOKENIZERS = ("sentencepiece", "character", "whitespace")
-MAX_TOKENS = 65_535  # in one line, if memory allows: prepared data holds a length in 16 bits
+MAX_TOKENS = 65_535  # the longest line, since prepared data holds a length in 16 bits
 MAX_BEAM = 100
 MAX_VOCAB = 1_000_000
 MAX_LAYERS = 512
@@ -145,21 +149,22 @@ SETTINGS: dict[str, Setting] = {
     ),
     "data.dev": Setting(
         None,
-        "Chooses the best checkpoint. NAME:dev beside NAME:train; if empty, held out from train.",
+        "The corpus that chooses the best checkpoint. None: NAME:dev for NAME:train. If it is "
+        "empty, it is held out from train.",
         str,
         follows=_sister_split("dev"),
         **_LOCATION,
     ),
     "data.test": Setting(
         None,
-        "Scored once, at the end. NAME:test beside NAME:train; may be empty.",
+        "The corpus that is scored at the end. None: NAME:test for NAME:train. It may be empty.",
         str,
         follows=_sister_split("test"),
         **_LOCATION,
     ),
     "data.running_text": Setting(
         None,
-        "Documents, not pairs. None: if there is no encoder, and data.train holds documents.",
+        "The corpus holds documents, not pairs. None: found out from data.train and the model.",
         bool,
         follows=lambda c: c.model.encoder.kind == "none",
         changes_tokens=False,
@@ -174,7 +179,7 @@ SETTINGS: dict[str, Setting] = {
         (), "More test corpora whose text must not be trained on.", **_BOOKKEEPING
     ),
     "data.keep_overlap": Setting(
-        False, "Train on what is also in a dev or test set.", changes_result=False
+        False, "Also train on text that a dev or test set has.", changes_result=False
     ),
     "data.legacy_reading": Setting(
         False,
@@ -183,7 +188,7 @@ SETTINGS: dict[str, Setting] = {
     ),
     "data.hold_out": _count(
         1000,
-        "Sources to hold out for a split, up to a tenth of train.",
+        "How many sources a held-out split gets, up to a tenth of train.",
         corpus="pairs",
         needs=_HOLDS_OUT,
     ),
@@ -198,26 +203,28 @@ SETTINGS: dict[str, Setting] = {
         needs=_HOLDS_OUT,
     ),
     "data.hold_out_test": Setting(False, "Hold out a test set too, if data.test is empty."),
-    "data.source_lang": Setting("", "A language code. Picks a table's column by its header."),
-    "data.target_lang": Setting("", "Likewise, and also picks sacreBLEU's tokenizer."),
+    "data.source_lang": Setting("", "The source's language code. It picks a table's column."),
+    "data.target_lang": Setting(
+        "", "The target's language code. It picks a column and BLEU's tokenizer."
+    ),
     "data.source_column": Setting(
-        "", "A table's source column, by header or number from 1. Or several: 1,3.", **_READING
+        "", "A table's source column, by header or number from 1. 1,3 joins two.", **_READING
     ),
     "data.target_column": Setting(
         "",
-        "A table's target column, in the same way; or that of documents, if not text.",
+        "A table's target column. For documents it is the column to read, by default text.",
         **_READING,
     ),
     "data.separator": Setting(
-        "", "What parts a text table's columns, if not a tab or |||.", **_READING
+        "", "The text between a table's columns, if that is not a tab or |||.", **_READING
     ),
     "data.sheet": Setting("", "The sheet to read, in a workbook that has several.", **_READING),
     "data.encoding": Setting(
-        "utf-8", "Of files that are not UTF-8 and have no byte-order mark.", **_READING
+        "utf-8", "The encoding of files that are not UTF-8 and have no byte-order mark.", **_READING
     ),
     "data.tfds_dir": Setting(
         "",
-        "TFDS's folder. Else $TFDS_DATA_DIR or ~/tensorflow_datasets.",
+        "TFDS's folder. By default it is $TFDS_DATA_DIR or ~/tensorflow_datasets.",
         **_LOCATION | _BOOKKEEPING,
     ),
     "data.download_dir": Setting(
@@ -226,7 +233,9 @@ SETTINGS: dict[str, Setting] = {
         **_LOCATION | _BOOKKEEPING,
     ),
     "data.lexicon": Setting(
-        False, "Score rows that share a source as one item; any is right.", corpus="pairs"
+        False,
+        "Score rows that share a source as one item, with several right answers.",
+        corpus="pairs",
     ),
     "data.tokenized": Setting(
         False, "The text is tokenised already, so BLEU splits it no further.", corpus="pairs"
@@ -256,7 +265,7 @@ SETTINGS: dict[str, Setting] = {
     ),
     "data.tokenizer_sample": _count(
         200_000,
-        "Tokenizers learn from at most so many pairs, or parts of documents.",
+        "A tokenizer learns from at most this many pairs, or parts of documents.",
         at_least=100,
         tokenizer=True,
         needs=_LEARNS,
@@ -270,7 +279,7 @@ SETTINGS: dict[str, Setting] = {
     ),
     "data.vocab_size": _count(
         8000,
-        "An upper bound; a small corpus gets less.",
+        "The most tokens in a vocabulary. A small corpus gets fewer.",
         at_least=8,
         at_most=MAX_VOCAB,
         tokenizer=True,
@@ -299,7 +308,9 @@ SETTINGS: dict[str, Setting] = {
     "model.embedding_features": _width("The width of the embeddings."),
     "model.tie_output": Setting(True, "Use the target embedding as the output layer."),
     "model.scale_embeddings": Setting(True, "Multiply embeddings by the root of their width."),
-    "model.scale_output": Setting(False, "Divide the output layer's input by it, as T5 does."),
+    "model.scale_output": Setting(
+        False, "Divide the output layer's input by that root, as T5 does."
+    ),
     "model.hide_special_tokens": Setting(
         False, "Never predict padding or the unknown token, which an imported tokenizer lacks."
     ),
@@ -318,22 +329,28 @@ SETTINGS: dict[str, Setting] = {
     "model.remat": Setting(
         False, "Gradient checkpointing: recompute each layer, to save memory.", resumable=True
     ),
-    "model.encoder.kind": Setting("transformer", f"{_FAMILIES}; none for a decoder-only model."),
+    "model.encoder.kind": Setting(
+        "transformer", f"The encoder: {_FAMILIES}. none makes a decoder-only model."
+    ),
     "model.encoder.layers": _count(3, "The encoder's depth.", at_most=MAX_LAYERS),
     "model.encoder.features": _width("The encoder's width, both directions together."),
     "model.encoder.mixers": _mixers("encoder"),
-    "model.decoder.kind": Setting("transformer", f"{_FAMILIES}."),
+    "model.decoder.kind": Setting("transformer", f"The decoder: {_FAMILIES}."),
     "model.decoder.layers": _count(3, "The decoder's depth.", at_most=MAX_LAYERS),
     "model.decoder.features": _width("The decoder's width."),
     "model.decoder.mixers": _mixers("decoder"),
     "model.attention.score": Setting(
-        "scaled_dot", "Of cross-attention: dot, scaled_dot, bilinear, mlp, none or a plugin's."
+        "scaled_dot", "Cross-attention's score: dot, scaled_dot, bilinear, mlp, none or a plugin's."
     ),
     "model.attention.self_score": Setting(
-        "scaled_dot", "Of self-attention: the same, but not none."
+        "scaled_dot", "Self-attention's score. It has the same choices, except none."
     ),
-    "model.attention.normaliser": Setting("softmax", "Of cross-attention: softmax or a plugin's."),
-    "model.attention.self_normaliser": Setting("softmax", "The same for self-attention."),
+    "model.attention.normaliser": Setting(
+        "softmax", "Cross-attention's normaliser: softmax or a plugin's."
+    ),
+    "model.attention.self_normaliser": Setting(
+        "softmax", "Self-attention's normaliser, with the same choices."
+    ),
     "model.attention.eviction": Setting(
         "streaming",
         "Which key leaves a full cache: streaming, recent, h2o, tova, key_norm or a plugin's.",
@@ -341,23 +358,23 @@ SETTINGS: dict[str, Setting] = {
     ),
     # Training
     "train.steps": _count(
-        3000, "Updates in all. Raise it to train a finished run further.", resumable=True
+        3000, "The number of updates. Raise it to train a finished run further.", resumable=True
     ),
     "train.max_minutes": Setting(
         0.0,
-        "Stop after this long; the same command goes on. 0: no limit.",
+        "Stop after this many minutes. The same command resumes. 0: no limit.",
         at_least=0,
         **_BOOKKEEPING,
     ),
     "train.batch_tokens": _count(1536, "Tokens on a batch's longer side, over all devices."),
     "train.buckets": _count(
         12,
-        "Length buckets, at most, if rows are not packed. Fewer compile sooner, and pad more.",
+        "The most length buckets, if rows are not packed. Fewer compile sooner, but pad more.",
         at_most=100,
         corpus="pairs",
     ),
     "train.microbatches": _count(1, "Gradient accumulation steps, to save memory.", resumable=True),
-    "train.optimizer": Setting("adamw", "adamw, muon or a plugin's."),
+    "train.optimizer": Setting("adamw", "The optimizer: adamw, muon or a plugin's."),
     "train.learning_rate": Setting(
         3e-3, "The peak learning rate. Fine-tuning has a lower one.", at_least=0
     ),
@@ -367,14 +384,16 @@ SETTINGS: dict[str, Setting] = {
     ),
     "train.warmup_steps": _count(
         None,
-        "Follows train.steps: a tenth, up to 4,000.",
+        "The steps in which the rate rises to its peak. None: a tenth of all, up to 4,000.",
         at_least=0,
         follows=lambda c: min(c.train.steps // 10, 4000),
     ),
     "train.adam_b1": _rate(0.9, "Adam's decay of the first moment."),
     "train.adam_b2": _rate(0.98, "Adam's decay of the second moment."),
     "train.adam_epsilon": Setting(1e-8, "Added to Adam's denominator.", at_least=1e-30),
-    "train.weight_decay": Setting(0.01, "On matrices, and not on biases or gains.", at_least=0),
+    "train.weight_decay": Setting(
+        0.01, "Weight decay for matrices. Biases and gains get none.", at_least=0
+    ),
     "train.clip_norm": Setting(1.0, "Gradient clipping: the largest norm. 0: off.", at_least=0),
     "train.label_smoothing": Setting(
         None,
@@ -382,13 +401,16 @@ SETTINGS: dict[str, Setting] = {
         float,
         at_least=0,
         below=1,
-        follows=lambda c: 0.0 if c.data.running_text else 0.1,
+        follows=lambda c: {"pairs": 0.1, "text": 0.0}[corpus_kind(c)],
     ),
     "train.dtype": _choice(
-        "Of activations. Parameters stay float32.", "float32", "bfloat16", resumable=True
+        "The type of the activations. Parameters stay float32.",
+        "float32",
+        "bfloat16",
+        resumable=True,
     ),
     "train.precision": _choice(
-        "Of float32 matrix products. default is TF32 on a GPU and bfloat16 on a TPU.",
+        "The precision of float32 products. default is TF32 on a GPU and bfloat16 on a TPU.",
         *PRECISIONS,
         resumable=True,
     ),
@@ -405,13 +427,16 @@ SETTINGS: dict[str, Setting] = {
         follows=lambda c: min(max(-(-c.train.steps // 10), 100), 5000),
         resumable=True,
     ),
-    "train.dev_items": _count(None, "Score only so many dev items, evenly spaced. None: all."),
+    "train.dev_items": _count(None, "Score only this many dev items, evenly spaced. None: all."),
     "train.test_items": _count(
-        None, "The same for the final test score. 0: skip it.", at_least=0, resumable=True
+        None,
+        "Score only this many test items at the end. 0: skip the test set.",
+        at_least=0,
+        resumable=True,
     ),
     "train.checkpoint_every": _count(
         None,
-        "In steps. Follows train.eval_every.",
+        "Steps between checkpoints. Follows train.eval_every.",
         leader="train.eval_every",
         resumable=True,
     ),
@@ -421,29 +446,22 @@ SETTINGS: dict[str, Setting] = {
         at_least=0,
         **_BOOKKEEPING,
     ),
-    "train.keep": _count(3, "Recent checkpoints that stay, beside the best.", **_BOOKKEEPING),
-    "train.keep_best": _count(3, "Best checkpoints that stay.", **_BOOKKEEPING),
+    "train.keep": _count(3, "How many recent checkpoints are kept.", **_BOOKKEEPING),
+    "train.keep_best": _count(3, "How many of the best checkpoints are kept.", **_BOOKKEEPING),
     "train.metric": Setting(
         None,
         "The dev score that picks the best checkpoint. None: bleu, or bits_per_character for text.",
         str,
-        follows=lambda c: "bits_per_character" if c.data.running_text else "bleu",
+        follows=lambda c: {"pairs": "bleu", "text": "bits_per_character"}[corpus_kind(c)],
     ),
     "train.patience": _count(
         5,
-        "Early stopping: dev scores without a new best. 0: never stop.",
+        "Stop after this many dev scores without a new best. 0: never stop early.",
         at_least=0,
         resumable=True,
     ),
     "train.init_from": Setting(
-        "", "A workdir to fine-tune: gives the model and the vocabulary.", resumable=True
-    ),
-    "train.overrides": Setting(
-        "",
-        "Model settings that fine-tuning takes from the preset, and not from the parent.",
-        listed=True,
-        changes_result=False,
-        needs=(lambda c: c.train.init_from, "train.init_from"),
+        "", "A workdir to fine-tune, which gives the model and the vocabulary.", resumable=True
     ),
     "train.freeze": Setting(
         "",
@@ -452,13 +470,19 @@ SETTINGS: dict[str, Setting] = {
     ),
     # Search
     "search.beam_size": _count(
-        1, "1 is greedy search. Dev scores are always greedy.", at_most=MAX_BEAM, resumable=True
+        1,
+        "The beam's width. 1 is greedy search. Dev scores are always greedy.",
+        at_most=MAX_BEAM,
+        resumable=True,
     ),
     "search.alpha": Setting(
         1.0, "Hypotheses are ranked by log p / penalty^alpha.", at_least=0, resumable=True
     ),
     "search.length_penalty": _choice(
-        "The penalty is n, or (5 + n) / 6.", "length", "gnmt", resumable=True
+        "For n tokens, the penalty is n, or with gnmt (5 + n) / 6.",
+        "length",
+        "gnmt",
+        resumable=True,
     ),
     "search.length_ratio": Setting(
         None,
@@ -467,5 +491,5 @@ SETTINGS: dict[str, Setting] = {
         at_least=0,
         resumable=True,
     ),
-    "search.length_margin": _count(10, "See search.length_ratio.", resumable=True),
+    "search.length_margin": _count(10, "Further tokens that an output may have.", resumable=True),
 }

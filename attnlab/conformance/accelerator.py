@@ -5,7 +5,6 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -20,20 +19,21 @@ from attnlab.attention.masks import Visibility
 from attnlab.batch import Batch, fill_rows, round_up
 from attnlab.config.layers import override
 from attnlab.conformance.checks import stepwise_logits
-from attnlab.data.batching import Batcher, Cursor, StreamBatcher
-from attnlab.data.token_store import Sequences
+from attnlab.data.batching import Cursor
 from attnlab.errors import UserError, first_line
+from attnlab.kinds import kind_of
 from attnlab.models.build import build_graph
 from attnlab.models.graph import GraphDefinition
+from attnlab.models.seq2seq import Seq2Seq
 from attnlab.runs.config import base_config, resolve
-from attnlab.runtime import hosts
 from attnlab.runtime.devices import fetch, make_mesh, place
-from attnlab.training.setup import build_optimizer
+from attnlab.training.loop import batch_layout
+from attnlab.training.programs import Programs
 from attnlab.training.state import new_state
-from attnlab.training.step import TrainState, configured_step, make_train_step, state_mesh
+from attnlab.training.step import TrainState, make_train_step, state_mesh
 
 _VOCAB, _WIDTH = 64, 31  # an odd width, which the fused kernel has to pad
-_LIMITS = {"float32": 1e-3, "bfloat16": 0.1}  # on the norm of the error, relative to the result's
+_LIMITS = {"float32": 1e-3, "bfloat16": 0.1}  # the largest relative error that passes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,10 @@ class Finding:
 
 
 def findings(kind: str, precision: str = "default") -> Iterator[Finding]:
-    """For the model whose encoder and decoder are of this kind, and a run's `train.precision`."""
+    """Compares a small model of this kind on the accelerator and on the CPU.
+
+    `precision` is the `train.precision` of the run that is planned.
+    """
     try:
         cpu = jax.local_devices(backend="cpu")[:1]
     except RuntimeError as error:
@@ -53,13 +56,13 @@ def findings(kind: str, precision: str = "default") -> Iterator[Finding]:
     params = jax.device_get(plain.initialise(0))
     single, training = _batch(1), _batch(3 if usual.takes_packed_rows else 1)
 
-    def logits(device: Any, program: Callable[..., Any]) -> np.ndarray:
+    def logits(device: jax.Device, program: Callable[[Seq2Seq, Batch], jax.Array]) -> np.ndarray:
         run = jax.jit(lambda params, batch: program(plain.bind(params), batch))
         with jax.default_matmul_precision("highest"):
             return np.asarray(run(*jax.device_put((params, single), device)))[single.target[1] != 0]
 
     def gradients(
-        graph: GraphDefinition, line: list[Any], dtype: str, precision: str
+        graph: GraphDefinition, line: list[jax.Device], dtype: str, precision: str
     ) -> np.ndarray:
         """Plain descent at rate 1 turns the real training step's update into its gradient."""
         mesh, descent = make_mesh(line), optax.sgd(1.0)
@@ -68,7 +71,7 @@ def findings(kind: str, precision: str = "default") -> Iterator[Finding]:
         after, _ = step(state, training)
         return np.concatenate([(params[n] - x).ravel() for n, x in fetch(after.params).items()])
 
-    def whole(model: Any, batch: Batch) -> Any:
+    def whole(model: Seq2Seq, batch: Batch) -> jax.Array:
         return model(batch)
 
     wanted = logits(cpu[0], whole)
@@ -88,7 +91,7 @@ def findings(kind: str, precision: str = "default") -> Iterator[Finding]:
 
 
 def long_sequence_findings() -> Iterator[Finding]:
-    """The fast paths that short, packed rows do not reach, against the plain one on this device."""
+    """Compares the fast paths that short rows do not reach with the plain path, on one device."""
     length = 4 * blocked.block_size() + 1
     real = (np.arange(length) < np.array([[length], [length // 2]])).astype(np.int32)
     random, rngs = np.random.default_rng(0), nnx.Rngs(0)
@@ -96,7 +99,7 @@ def long_sequence_findings() -> Iterator[Finding]:
     parts = ScaledDotScore(16, 16, rngs=rngs), Softmax(rngs=rngs)
 
     def gradients(visibility: Visibility, dtype: str, is_fused: bool) -> np.ndarray:
-        def run(*arrays: Any) -> Any:
+        def run(*arrays: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
             core = AttentionCore(*parts, fused=is_fused)
             heads, back = jax.vjp(lambda q, k, v: core.attend(q, k, v, visibility)[0], *arrays)
             return heads, back(heads)
@@ -105,7 +108,7 @@ def long_sequence_findings() -> Iterator[Finding]:
             results = jax.jit(run)(*(jax.numpy.asarray(x, dtype) for x in arrays))
         return np.concatenate([np.float32(x).ravel() for x in jax.tree.leaves(results)])
 
-    kinds: dict[str, dict[str, Any]] = {
+    kinds: dict[str, dict] = {
         "padded": {},
         "causal": {"causal": True},
         "window": {"causal": True, "window": 100},
@@ -142,7 +145,7 @@ def _graph(kind: str, is_fused: bool) -> GraphDefinition:
 
 
 def _batch(pairs_in_a_row: int) -> Batch:
-    """Of random lengths. The last row is empty."""
+    """Makes pairs of random lengths. The last row is empty."""
     random, batch_size = np.random.default_rng(0), round_up(8, jax.local_device_count())
 
     def row() -> list[np.ndarray]:
@@ -154,42 +157,16 @@ def _batch(pairs_in_a_row: int) -> Batch:
     )
 
 
-_SENTENCE = 25  # tokens
 _STEPS = 20
 
 
-def _random_batcher(
-    config: ConfigDict, graph: GraphDefinition, devices: int
-) -> Batcher | StreamBatcher:
-    """Random tokens in the shapes of training: a language model's windows, or short sentences."""
-    train, random = config.train, np.random.default_rng(0)
-    options = {
-        "batch_tokens": train.batch_tokens,
-        "seed": 0,
-        "row_multiple": devices * train.microbatches,
-        "host": hosts.index(),
-        "hosts": hosts.count(),
-    }
-    if config.data.running_text:
-        count = _STEPS * max(train.batch_tokens, config.data.window)
-        tokens = random.integers(1, config.data.vocab_size, count)
-        return StreamBatcher(tokens, window=config.data.window, **options)
-    pairs = 8 * -(-train.batch_tokens // _SENTENCE)
-    side = Sequences.of(random.integers(1, config.data.vocab_size, (pairs, _SENTENCE)).tolist())
-    return Batcher(side, side, packed=graph.takes_packed_rows, **options)
-
-
 def tokens_per_second(config: ConfigDict) -> float:
-    """Real target tokens, over all devices of all hosts, without compilation."""
-    train, vocab, mesh = config.train, config.data.vocab_size, make_mesh(jax.devices())
-    graph = build_graph(config, None, vocab)
-    optimizer = build_optimizer(config, graph)
-    batcher = _random_batcher(config, graph, mesh.size)
+    """Times training in real target tokens a second, over all devices, without compilation."""
+    train, programs = config.train, Programs(config, (None, config.data.vocab_size))
+    graph, optimizer, mesh = programs.graph, programs.optimizer, programs.mesh
+    batcher = kind_of(config).random_batcher(config, graph, batch_layout(config, mesh.size))
     batches = [batch for batch, _ in itertools.islice(batcher.batches(Cursor()), _STEPS)]
-    step, params = (
-        configured_step(train, config.seed, graph, optimizer, mesh),
-        graph.initialise(0),
-    )
+    step, params = programs.train_step(config), graph.initialise(0)
     state = new_state(params, optimizer, state_mesh(mesh, train.parallelism), train.shard_state)
     state, _ = jax.block_until_ready(step(state, batches[0]))
 

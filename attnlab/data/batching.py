@@ -1,6 +1,6 @@
 """Training batches: packed pairs, length buckets, or windows of text.
 
-Their order depends only on the seed, the epoch and the lengths, and on no number of devices.
+Their order depends only on the seed, the epoch and the lengths, not on the number of devices.
 """
 
 import collections
@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypedDict, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,16 @@ from attnlab.config.settings import SETTINGS
 from attnlab.data.token_store import Sequences
 
 MAX_BUCKETS = SETTINGS["train.buckets"].default
+
+
+class BatchLayout(TypedDict):
+    """The arguments that both batchers take. `Batcher` explains them."""
+
+    batch_tokens: int
+    seed: int
+    row_multiple: int
+    host: int
+    hosts: int
 
 
 class Cursor(NamedTuple):
@@ -37,7 +47,7 @@ class Batcher:
     """Cuts a corpus into batches of about `batch_tokens` tokens, in a few fixed shapes.
 
     Empty rows pad each batch to a multiple of `row_multiple`, which leaves the plan as it is: a
-    run sees the same pairs on any number of devices. Of `hosts` that share each batch, number
+    run sees the same pairs on any number of devices. If several `hosts` share each batch, this
     `host` gets its slice of the rows, and reads no other tokens. `token_weights` has the loss
     weight of each target id.
     """
@@ -72,7 +82,7 @@ class Batcher:
         ]
 
     def _batch_size(self, members: np.ndarray, width: np.ndarray, most: int) -> int:
-        """Rows in a batch, which is never much larger than the corpus."""
+        """Chooses the number of rows, so that a batch is never much larger than the corpus."""
         if not (pairs := len(members)):
             return 1
         if not self._packed:  # a bucket is cut into equal, full batches
@@ -83,7 +93,7 @@ class Batcher:
         return min(most, pairs, rows + rows // 20 + 1)  # another order may pack a little worse
 
     def plan(self, epoch: int) -> list[PlannedBatch]:
-        """Batches that hold every pair exactly once."""
+        """Plans an epoch's batches, which hold every pair exactly once."""
         if self._latest_plan[0] != epoch:
             self._latest_plan = epoch, self._make_plan(epoch)
         return self._latest_plan[1]
@@ -121,7 +131,7 @@ class Batcher:
         return batch._replace(weights=batch.weights * self._token_weights[batch.target.tokens])
 
     def batches(self, start: Cursor) -> Iterator[tuple[Batch, Cursor]]:
-        """Batches without end, each with the cursor from which to resume after it."""
+        """Yields batches without end, each with the cursor from which to resume after it."""
         for epoch in itertools.count(start.epoch):
             plan = self.plan(epoch)
             for index in range(start.batch if epoch == start.epoch else 0, len(plan)):
@@ -152,9 +162,9 @@ _GRID = 40  # widths considered on each side
 
 
 def bucket_widths(lengths: np.ndarray, batch_tokens: int, most: int = MAX_BUCKETS) -> np.ndarray:
-    """(source, target) widths, narrowest first, that leave little padding.
+    """Chooses the buckets' (source, target) widths, narrowest first, to leave little padding.
 
-    Adds the bucket that saves most, then lets each bucket move to its best place given the others.
+    It adds the bucket that saves most, and then moves each bucket to its best place given the rest.
     """
     grids = [_grid(side) for side in lengths.T]
     source, target = (np.searchsorted(g, side) for g, side in zip(grids, lengths.T, strict=True))
@@ -182,7 +192,7 @@ def bucket_widths(lengths: np.ndarray, batch_tokens: int, most: int = MAX_BUCKET
 
 
 def _grid(lengths: np.ndarray) -> np.ndarray:
-    """The lengths that occur, thinned evenly on a log scale if there are many."""
+    """Lists the lengths that occur. If there are many, it thins them out evenly on a log scale."""
     distinct = np.unique(lengths)
     if len(distinct) <= _GRID:
         return distinct
@@ -190,13 +200,13 @@ def _grid(lengths: np.ndarray) -> np.ndarray:
     return np.unique(distinct[np.searchsorted(distinct, wanted)])
 
 
-_PAIRS_PER_ROW = 4  # fewer fill a row badly; more make attention, which is quadratic, dear
+_PAIRS_PER_ROW = 4  # fewer pairs fill a row badly, and more make quadratic attention slow
 _WIDEST_USUAL_ROW = 512
 _CHUNK = 512  # pairs that are packed together
 
 
 def packed_widths(lengths: np.ndarray, batch_tokens: int) -> np.ndarray:
-    """One (source, target) row width, and a second if some pairs are far longer than most.
+    """Chooses a (source, target) row width, and a second one if some pairs are far longer.
 
     `lengths` has the shape (pairs, 2). The widths keep the corpus's ratio of source to target
     tokens, so that both sides fill up together.
@@ -209,7 +219,7 @@ def packed_widths(lengths: np.ndarray, batch_tokens: int) -> np.ndarray:
 
 
 def pack(lengths: np.ndarray, width: np.ndarray) -> np.ndarray:
-    """The row of each pair, numbered from 0: first-fit decreasing within chunks of pairs.
+    """Assigns each pair a row, numbered from 0, by first-fit decreasing within chunks of pairs.
 
     All chunks advance together, so the Python loop is short however large the corpus is.
     """
@@ -217,20 +227,20 @@ def pack(lengths: np.ndarray, width: np.ndarray) -> np.ndarray:
     size = min(_CHUNK, count)
     chunks = np.pad(lengths, [(0, -count % size), (0, 0)]).astype(np.int32).reshape(-1, size, 2)
     order = np.argsort(-(chunks / width).sum(axis=2), axis=1, kind="stable")
-    each = np.arange(len(chunks))
+    chunk_index = np.arange(len(chunks))
     free = np.tile(width.astype(np.int32), (len(chunks), size, 1))
     rows = np.zeros((len(chunks), size), np.int64)
     opened = 0
     for pair in order.T:
-        need, room = chunks[each, pair], free[:, : opened + 1]
+        need, room = chunks[chunk_index, pair], free[:, : opened + 1]
         row = ((room[..., 0] >= need[:, :1]) & (room[..., 1] >= need[:, 1:])).argmax(axis=1)
-        free[each, row] -= need
-        rows[each, pair] = each * size + row
+        free[chunk_index, row] -= need
+        rows[chunk_index, pair] = chunk_index * size + row
         opened = max(opened, row.max() + 1)
     return np.unique(rows.ravel()[:count], return_inverse=True)[1]
 
 
-# A carried state starts anew after so many windows: else a model would never learn to begin.
+# A carried state is reset after this many windows, or the model would never learn to begin a text.
 WINDOWS_IN_A_RUN = 32
 
 
@@ -241,7 +251,7 @@ def stream_count(tokens: int, batch_tokens: int, window: int) -> int:
 class StreamBatcher:
     """Reads the text as a ring, from evenly spaced places: row i of each batch follows the last's.
 
-    The places depend on the seed and on no number of devices. `Batcher` explains the rest.
+    The places depend on the seed, not on the number of devices. `Batcher` explains the arguments.
     """
 
     def __init__(
@@ -259,14 +269,16 @@ class StreamBatcher:
         self._streams = streams = stream_count(len(tokens), batch_tokens, window)
         self._per_epoch = -(-len(tokens) // (streams * window))
         self._batch_size = round_up(streams, np.lcm(row_multiple, hosts)) // hosts
-        self._own = np.arange(streams)[host * self._batch_size : (host + 1) * self._batch_size]
+        self._host_streams = np.arange(streams)[
+            host * self._batch_size : (host + 1) * self._batch_size
+        ]
         offset = np.random.default_rng(seed).integers(len(tokens))
-        self._starts = offset + self._own * len(tokens) // streams
+        self._starts = offset + self._host_streams * len(tokens) // streams
 
     def batches(self, start: Cursor) -> Iterator[tuple[Batch, Cursor]]:
         for step in itertools.count(start.epoch * self._per_epoch + start.batch):
             places = self._starts[:, None] + step * self._window + np.arange(self._window + 1)
-            goes_on = ((step + self._own) % WINDOWS_IN_A_RUN != 0) & (step > 0)
+            goes_on = ((step + self._host_streams) % WINDOWS_IN_A_RUN != 0) & (step > 0)
             windows = self._tokens[places % len(self._tokens)].tolist()
             epoch, index = divmod(step, self._per_epoch)
             batch = text_batch(windows, self._batch_size, self._window)
@@ -281,7 +293,10 @@ Item = TypeVar("Item")
 
 
 def prefetch(items: Iterator[Item], depth: int = 4) -> Generator[Item, None, None]:
-    """The same items, none of which may be None. An error in making one is raised in its place."""
+    """Yields the items, which a thread makes ahead of time. No item may be None.
+
+    If making an item fails, the error is raised when that item is due.
+    """
     with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as worker:
         pending = collections.deque(worker.submit(next, items, None) for _ in range(depth))
         while (item := pending.popleft().result()) is not None:

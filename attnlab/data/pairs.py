@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Pair(NamedTuple):
-    """A document is a target without a source."""
+    """A row of a corpus. A document is a target without a source."""
 
     source: str
     target: str
@@ -17,14 +17,14 @@ class Pair(NamedTuple):
 
 
 class Continued(Pair):
-    """A further piece of the document in the row before, which may not fit in memory whole."""
+    """A further piece of the document in the row before. A document may not fit in memory."""
 
     def to_bytes(self) -> bytes:
         return b"\1" + super().to_bytes()
 
 
 def joined(rows: Iterable[Pair]) -> Iterator[Pair]:
-    """With each document in one row."""
+    """Joins the pieces of each document into one row."""
     parts: list[Pair] = []
     for row in itertools.chain(rows, [Pair("", "")]):
         if parts and not isinstance(row, Continued):
@@ -45,7 +45,7 @@ def split_of(source: str) -> str:
 
 
 def fingerprint(pairs: Iterable[Pair]) -> str:
-    """A hash of the text, whichever files it came from."""
+    """Hashes the text of the rows, whichever files it came from."""
     digest = hashlib.sha256()
     for pair in pairs:
         digest.update(pair.to_bytes())

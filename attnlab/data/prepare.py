@@ -1,5 +1,6 @@
 """From a config's corpora to a vocabulary, dev and test sets, and training tokens on disk."""
 
+import abc
 import collections
 import contextlib
 import dataclasses
@@ -7,8 +8,9 @@ import itertools
 import logging
 import random
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -18,111 +20,230 @@ from attnlab.data.corpora import SIDES
 from attnlab.data.hold_out import LowestSources
 from attnlab.data.pairs import Continued, Pair, fingerprint
 from attnlab.data.readers.text import tidy
-from attnlab.data.splits import Splits, TrainingRows
+from attnlab.data.splits import DocumentRows, PairRows, Splits, TrainingRows
 from attnlab.data.summary import Summary
 from attnlab.data.token_store import Sequences, TokenWriter
-from attnlab.data.tokenizers import Tokenizer, encode_lines
+from attnlab.data.tokenizers import encode_lines
 from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 1 << 21  # that are tokenised at once
-_LONGEST_HELD_OUT = 4096  # tokens: a stray longer pair would slow every dev score
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 1 << 21  # at most so much is tokenised at once
+_LONGEST_HELD_OUT = 4096  # in tokens. One stray longer pair would slow every dev score.
 # SentencePiece cannot learn from very long words, so a document is sampled in such parts.
 _SAMPLED_PART = re.compile(r".{1,2000}(?=\s|\Z)|.{1,2000}", re.DOTALL)
 
 
-class Preparation:
-    """Streams the training corpus: first to survey it, then in `tokenise` to write its tokens."""
+NumberedRows = list[tuple[int, Pair]]  # each row with its number in the corpus
+
+
+@dataclasses.dataclass(frozen=True)
+class PreparedData:
+    vocabulary: Vocabulary
+    source: Sequences  # empty for a language model
+    target: Sequences
+    splits: Splits  # "dev", and "test" if there is one
+    summary: Summary
+
+
+class Preparation(abc.ABC):
+    """Streams the training corpus twice: to sample it, and in `tokenise` to write its tokens.
+
+    The sample takes bounded memory. It does not depend on `seed`, so runs share a vocabulary.
+    """
+
+    rows_class: ClassVar[type[TrainingRows]]
 
     def __init__(self, data: ConfigDict) -> None:
-        self._data, self._rows = data, TrainingRows(data)
-        self._given, self._held = self._rows.named_splits, self._rows.held_out
-        rows = self._rows.read("read", {name: [] for name in self._held})
-        self._survey = survey(rows, data, self._held)
-        if not self._survey.sample:
+        self._data, self._rows = data, self.rows_class(data)
+        self._named, self._held_out = self._rows.named_splits, self._rows.held_out
+        self._sample = self._survey(self._rows.read("read", {x: [] for x in self._held_out}))
+        if not self._sample:
             raise UserError(
                 f"{data.train} has too little: nothing is left to train on. Give more, and check "
                 f"that both sides of each pair have text."
             )
-        # Of the text, by the setting that names it.
-        given = {f"data.{name}": fingerprint(self._given.get(name, [])) for name in ("dev", "test")}
-        self.hashes = {"data.train": self._rows.digest, **given}
+        # The hash of each corpus's text, by the setting that names the corpus.
+        self.hashes = {"data.train": self._rows.digest} | {
+            f"data.{name}": fingerprint(self._named.get(name, [])) for name in ("dev", "test")
+        }
 
     def make_vocabulary(self) -> Vocabulary:
         log.info("Making the vocabulary.")
-        sample, self._survey.sample = self._survey.sample, []  # frees its memory afterwards
+        sample, self._sample = self._sample, []  # frees the sample's memory afterwards
         return Vocabulary.make(sample, self._data)
 
     def tokenise(self, vocabulary: Vocabulary, folder: Path) -> tuple[Splits, Summary]:
-        """Writes train's tokens into `folder`, and returns the other splits."""
+        """Writes the training tokens into `folder`, and returns the other splits."""
         data, tokenizers = self._data, (vocabulary.source, vocabulary.target)
-        held: Splits = {name: [] for name in self._held}
-        summary = Summary(max_length=data.max_length, held_out=self._held)
+        held_out: Splits = {name: [] for name in self._held_out}
+        summary = Summary(max_length=data.max_length, held_out=self._held_out)
         with contextlib.ExitStack() as stack:
             writers = [
                 stack.enter_context(contextlib.closing(TokenWriter(folder / side, tokenizer.size)))
                 for side, tokenizer in zip(SIDES, tokenizers, strict=True)
             ]
-            for chunk in _in_chunks(self._training_rows(vocabulary, held, summary)):
-                if data.running_text:
-                    sides = [[], _stream([row for _, row in chunk], vocabulary.target, data)]
-                else:
-                    sides = _fitting(chunk, vocabulary, summary)
-                for at, (writer, sequences) in enumerate(zip(writers, sides, strict=True)):
-                    writer.write(sequences)
-                    summary.unknown[at] += sum(one.count(UNKNOWN) for one in sequences)
+            rows = self._rows.read("tokenised", held_out)
+            numbered = ((kept + self._rows.left_out.rows, row) for kept, row in enumerate(rows, 1))
+            for chunk in _in_chunks(self._for_training(numbered, vocabulary, held_out, summary)):
+                for side, sequences in enumerate(self._encode(chunk, vocabulary, summary)):
+                    writers[side].write(sequences)
+                    summary.unknown[side] += sum(ids.count(UNKNOWN) for ids in sequences)
+        if self._rows.digest != self.hashes["data.train"]:
+            raise UserError(f"{data.train} changed while it was read. Run the command again.")
         if not writers[1].lengths.any():
             raise UserError(
                 f"Every pair is longer than data.max_length={data.max_length} tokens. Raise it."
             )
-        splits = held | self._given
-        for name, rows in splits.items():  # a row that cannot be scored must not wait for the end
-            if not rows:
+        splits = held_out | self._named
+        for name, split in splits.items():
+            if not split:
                 raise UserError(f"No pair that was held out is short enough. Give data.{name}.")
-            for at, side in () if data.running_text else enumerate(SIDES):
-                encode_lines(tokenizers[at], [row[at] for row in rows], f"In {name}, {side}")
-            for row in rows * data.running_text:
-                summary.add_text(name, row, data.paragraphs)
+            self._check_split(name, split, vocabulary, summary)
         left_out, summary.repeating = self._rows.left_out, self._rows.repeating
         summary.left_out, summary.left_out_passages = left_out.rows, left_out.passages
         summary.left_out_characters = left_out.characters
         summary.finish([writer.lengths for writer in writers], splits, vocabulary.sizes)
         return splits, summary
 
-    def _training_rows(
-        self, vocabulary: Vocabulary, held: Splits, summary: Summary
+    @abc.abstractmethod
+    def _survey(self, rows: Iterable[Pair]) -> list[Pair]:
+        """Takes the first pass, and returns a sample from which a tokenizer can learn."""
+
+    @abc.abstractmethod
+    def _for_training(
+        self,
+        rows: Iterable[tuple[int, Pair]],
+        vocabulary: Vocabulary,
+        held_out: Splits,
+        summary: Summary,
     ) -> Iterator[tuple[int, Pair]]:
-        """With their numbers. Blank pairs are counted, and held-out rows go to `held`."""
-        data, watched = self._data, {row.source for rows in self._given.values() for row in rows}
-        seen: dict[str, set[str]] = collections.defaultdict(set)
-        is_text, source_key = data.running_text, _source_key(data)
-        held_out_sources = self._survey.held_out
-        for kept, row in enumerate(self._rows.read("tokenised", held), start=1):
-            number = kept + self._rows.left_out.rows  # as in the corpus
-            if is_text:
-                summary.add_text("train", row, data.paragraphs)
-                yield number, row
-                continue
-            summary.examples += [list(row)] * (kept <= 3)
-            split = held_out_sources.get(source_key(row.source)) if held_out_sources else None
+        """Yields the rows that are trained on, and notes the others in the last two arguments."""
+
+    @abc.abstractmethod
+    def _encode(
+        self, chunk: NumberedRows, vocabulary: Vocabulary, summary: Summary
+    ) -> list[list[list[int]]]:
+        """Returns the source's and the target's sequences of ids."""
+
+    @abc.abstractmethod
+    def _check_split(
+        self, name: str, rows: list[Pair], vocabulary: Vocabulary, summary: Summary
+    ) -> None:
+        """Looks at a dev or test set now, so that a fault in it does not wait for training's end."""
+
+
+class PairPreparation(Preparation):
+    rows_class = PairRows
+
+    def _survey(self, rows: Iterable[Pair]) -> list[Pair]:
+        """Also chooses the sources that are held out. The sample lacks them."""
+        lowest, sample = LowestSources(self._data), _Sample(self._data.tokenizer_sample)
+        for row in filter(all, rows):
+            sample.offer(row)
+            if self._held_out:
+                lowest.offer(self._source_key(row))
+        self._split_of_source = lowest.splits(self._held_out)
+        return [x for _, x in sample.pairs if self._source_key(x) not in self._split_of_source]
+
+    def _source_key(self, row: Pair) -> str:
+        """Sources that differ only in their spaces are one source, and are held out together."""
+        return row.source if self._data.legacy_reading else tidy(row.source)
+
+    def _for_training(
+        self,
+        rows: Iterable[tuple[int, Pair]],
+        vocabulary: Vocabulary,
+        held_out: Splits,
+        summary: Summary,
+    ) -> Iterator[tuple[int, Pair]]:
+        scored_sources = {row.source for split in self._named.values() for row in split}
+        trained_targets: dict[str, set[str]] = collections.defaultdict(set)  # of those sources
+        for number, row in rows:
+            if len(summary.examples) < 3:
+                summary.examples.append(list(row))
+            split = self._split_of_source and self._split_of_source.get(self._source_key(row))
             if not all(row):
                 summary.drop("blank", number)
-            elif split and _can_be_scored(row, vocabulary, data.max_length):
-                held[split].append(row)
+            elif split and _can_be_scored(row, vocabulary, self._data.max_length):
+                held_out[split].append(row)
             else:
-                if row.source in watched:
-                    seen[row.source].add(row.target)
+                if row.source in scored_sources:
+                    trained_targets[row.source].add(row.target)
                 yield number, row
-        if self._rows.digest != self.hashes["data.train"]:
-            raise UserError(f"{data.train} changed while it was read. Run the command again.")
-        for name, rows in self._given.items():
-            found = [target in seen[source] for source, target in rows if source in seen]
-            summary.overlap[name] = [len(found), sum(found)]
+        for name, pairs in self._named.items():
+            has_target = [y in trained_targets[x] for x, y in pairs if x in trained_targets]
+            summary.overlap[name] = [len(has_target), sum(has_target)]
+
+    def _encode(
+        self, chunk: NumberedRows, vocabulary: Vocabulary, summary: Summary
+    ) -> list[list[list[int]]]:
+        """Drops the pairs that are too long."""
+        sides = [
+            vocabulary.source.encode_all([row.source for _, row in chunk]),
+            vocabulary.target.encode_all([row.target for _, row in chunk]),
+        ]
+        fits = np.max([list(map(len, side)) for side in sides], axis=0) <= summary.max_length
+        for index in np.flatnonzero(~fits):
+            summary.drop("long", chunk[index][0])
+        return [list(itertools.compress(side, fits)) for side in sides]
+
+    def _check_split(
+        self, name: str, rows: list[Pair], vocabulary: Vocabulary, summary: Summary
+    ) -> None:
+        encode_lines(vocabulary.source, [row.source for row in rows], f"In {name}, source")
+        encode_lines(vocabulary.target, [row.target for row in rows], f"In {name}, target")
 
 
-def _in_chunks(rows: Iterable[tuple[int, Pair]]) -> Iterator[list[tuple[int, Pair]]]:
+class DocumentPreparation(Preparation):
+    rows_class = DocumentRows
+
+    def _survey(self, rows: Iterable[Pair]) -> list[Pair]:
+        sample = _Sample(self._data.tokenizer_sample)
+        for row in rows:
+            for part in _SAMPLED_PART.findall(row.target):
+                sample.offer(Pair("", part))
+        return [row for _, row in sample.pairs]
+
+    def _for_training(
+        self,
+        rows: Iterable[tuple[int, Pair]],
+        vocabulary: Vocabulary,
+        held_out: Splits,
+        summary: Summary,
+    ) -> Iterator[tuple[int, Pair]]:
+        summary.overlap = {name: [0, 0] for name in self._named}
+        for number, row in rows:
+            summary.add_text("train", row, self._data.paragraphs)
+            yield number, row
+
+    def _encode(
+        self, chunk: NumberedRows, vocabulary: Vocabulary, summary: Summary
+    ) -> list[list[list[int]]]:
+        """The target's sequences join into one text, with the end token between documents."""
+        tokenizer, rows = vocabulary.target, [row for _, row in chunk]
+        if self._data.paragraphs:
+            return [[], tokenizer.encode_paragraphs([row.target for row in rows])]
+        if tokenizer.normalises_spaces:
+            raise UserError(
+                "The parent's tokenizer normalises spaces, so set data.paragraphs=True."
+            )
+        sequences = tokenizer.encode_all([row.target for row in rows])
+        for row, ids in zip(rows, sequences, strict=True):
+            ids.pop()
+            if not isinstance(row, Continued):
+                ids[:0] = dict.fromkeys([END, tokenizer.start])
+        return [[], sequences]
+
+    def _check_split(
+        self, name: str, rows: list[Pair], vocabulary: Vocabulary, summary: Summary
+    ) -> None:
+        for row in rows:
+            summary.add_text(name, row, self._data.paragraphs)
+
+
+def _in_chunks(rows: Iterable[tuple[int, Pair]]) -> Iterator[NumberedRows]:
     chunk, characters = [], 0
     for number, row in rows:
         chunk.append((number, row))
@@ -133,74 +254,22 @@ def _in_chunks(rows: Iterable[tuple[int, Pair]]) -> Iterator[list[tuple[int, Pai
     yield from filter(None, [chunk])
 
 
-def _fitting(
-    chunk: list[tuple[int, Pair]], vocabulary: Vocabulary, summary: Summary
-) -> list[list[list[int]]]:
-    """The ids of each side, of the pairs that are short enough."""
-    tokenizers = vocabulary.source, vocabulary.target
-    sides = [one.encode_all([row[at] for _, row in chunk]) for at, one in enumerate(tokenizers)]
-    fits = np.max([list(map(len, side)) for side in sides], axis=0) <= summary.max_length
-    for index in np.flatnonzero(~fits):
-        summary.drop("long", chunk[index][0])
-    return [list(itertools.compress(side, fits)) for side in sides]
-
-
-def _stream(rows: list[Pair], tokenizer: Tokenizer, data: ConfigDict) -> list[list[int]]:
-    """Sequences that join into one text, with the end token between documents."""
-    if data.paragraphs:
-        return tokenizer.encode_paragraphs([row.target for row in rows])
-    if tokenizer.tidies:
-        raise UserError("The parent's tokenizer tidies its text, so set data.paragraphs=True.")
-    sequences = tokenizer.encode_all([row.target for row in rows])
-    for row, ids in zip(rows, sequences, strict=True):
-        ids.pop()
-        ids[:0] = [] if isinstance(row, Continued) else dict.fromkeys([END, tokenizer.start])
-    return sequences
-
-
 def _can_be_scored(pair: Pair, vocabulary: Vocabulary, max_length: int) -> bool:
     source, target = vocabulary.source.encode(pair.source), vocabulary.target.encode(pair.target)
     return max(len(source), len(target)) <= max(_LONGEST_HELD_OUT, max_length)
 
 
 def length_ratio(source: Sequences, target: Sequences, margin: int) -> float:
-    """A ratio for which ratio x source + margin leaves room for nearly every training target."""
+    """Finds a ratio for which ratio x source + margin leaves room for nearly every target."""
     needed = np.quantile((target.lengths - margin) / source.lengths, 0.999)
     return round(max(1.2 * float(needed), 1.5), 2)
 
 
-_SAMPLE_CHARACTERS = 300  # the mean for a row, beyond which the sample has fewer rows
-
-
-@dataclasses.dataclass
-class Survey:
-    held_out: dict[str, str]  # of pairs: source -> "dev" or "test"
-    sample: list[Pair]  # of the complete rows that are not held out, in their order
-
-
-def survey(rows: Iterable[Pair], data: ConfigDict, hold_out: list[str]) -> Survey:
-    """Takes bounded memory. The result does not depend on `seed`, so runs share a vocabulary."""
-    lowest, sample = LowestSources(data), _Sample(data.tokenizer_sample)
-    is_text, source_key = data.running_text, _source_key(data)
-    for row in rows:
-        if is_text:
-            for part in _SAMPLED_PART.findall(row.target):
-                sample.offer(Pair("", part))
-        elif all(row):
-            sample.offer(row)
-            if hold_out:
-                lowest.offer(source_key(row.source))
-    held = lowest.splits(hold_out)
-    return Survey(held, [row for _, row in sample.pairs if source_key(row.source) not in held])
-
-
-def _source_key(data: ConfigDict) -> Callable[[str], str]:
-    """Sources that differ only in their spaces are one source, and are held out together."""
-    return str if data.legacy_reading else tidy
+_SAMPLE_CHARACTERS = 300  # if rows are longer on average, the sample has fewer of them
 
 
 class _Sample:
-    """An even sample: each pair draws a number, and stays while that is under a falling limit."""
+    """A uniform sample. Each pair draws a number, and stays while that is under a falling limit."""
 
     def __init__(self, size: int) -> None:
         self.pairs: list[tuple[float, Pair]] = []

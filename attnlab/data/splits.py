@@ -1,10 +1,11 @@
 """A run's dev and test sets, and the training rows that remain when their text is left out."""
 
-import contextlib
+import abc
 import dataclasses
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from typing import ClassVar
 
 from ml_collections import ConfigDict
 
@@ -21,12 +22,13 @@ from attnlab.runtime.progress import Progress
 Splits = dict[str, list[Pair]]
 
 
-class TrainingRows:
+class TrainingRows(abc.ABC):
     """Streams the training corpus without the text that is scored, as often as it is asked to.
 
     The tokenizer and the model both learn from `read` alone, so neither sees a dev or test set.
-    Pairs that are held out are still among the rows: `survey` chooses them.
     """
+
+    unit: ClassVar[str]  # in which progress is counted
 
     def __init__(self, data: ConfigDict) -> None:
         for name in ("train", "dev", "test"):
@@ -42,25 +44,96 @@ class TrainingRows:
         self.named_splits = {name: corpus.load() for name, corpus in corpora.items()}
         wanted = ("dev", "test") if data.hold_out_test else ("dev",)
         self.held_out = [name for name in wanted if name not in corpora]
-        self.repeating: list[str] = []  # held-out splits of a corpus that repeats one passage
-        self.left_out, self.digest = LeftOut(), ""  # of the latest `read`
-        self._size: int | None = None
+        self.repeating: list[str] = []  # the held-out splits, if the corpus repeats one passage
+        self.left_out, self.digest = LeftOut(), ""  # both describe the latest `read`
+        self._total_size: int | None = None
 
-        more_tests = (_rows(corpus, data) for corpus in data.leave_out)
+        more_tests = map(self._test_rows, data.leave_out)
         scored = [] if data.keep_overlap else [*itertools.chain(*corpora.values(), *more_tests)]
-        self._row_key = _row_key(data)
-        self._scored_keys = set(map(self._row_key, scored))
-        self._scored_text: ScoredText | None = None
-        self._named_text: ScoredText | None = None
-        if data.running_text and not (data.keep_overlap or data.legacy_reading):
-            self._index_scored_text([row.target for row in joined(scored)])
+        self._scored_keys = set(map(self._key, scored))
+        self._index(scored)
+
+    @abc.abstractmethod
+    def read(self, activity: str, held_out: Splits) -> Iterator[Pair]:
+        """Yields the training rows. `activity` labels the progress."""
+
+    @abc.abstractmethod
+    def _test_rows(self, corpus: str) -> Iterable[Pair]: ...
+
+    @abc.abstractmethod
+    def _key(self, row: Pair) -> object:
+        """A training row is left out if a scored row has the same key."""
+
+    @abc.abstractmethod
+    def _characters(self, row: Pair) -> int | None:
+        """The row's size, if this kind of corpus is measured in characters."""
+
+    def _index(self, scored: list[Pair]) -> None:  # noqa: B027
+        """Prepares to find parts of the scored rows inside training rows."""
+
+    def _without_scored_rows(
+        self, activity: str, add_to_hash: Callable[[bytes], None]
+    ) -> Iterator[Pair]:
+        """Yields the corpus without the rows that equal one of a named dev or test set."""
+        total_size, self.left_out = 0, LeftOut()
+        with Progress(f"{self.unit} {activity}", self._total_size) as progress:
+            for row in self._corpus:
+                characters = self._characters(row)
+                if self._scored_keys and self._key(row) in self._scored_keys:
+                    self.left_out.rows += not isinstance(row, Continued)
+                    self.left_out.characters += characters or 0
+                    continue
+                add_to_hash(row.to_bytes())
+                progress.update(size := 1 if characters is None else characters)
+                total_size += size
+                yield row
+        if self.left_out.rows and not total_size:
+            raise self._nothing_left()
+        self._total_size = total_size
+
+    def _nothing_left(self) -> UserError:
+        return UserError(
+            f"All of {self._data.train} is in the dev or test set too, so nothing is left to "
+            f"train on. Give another corpus, or set data.keep_overlap=True."
+        )
+
+
+class PairRows(TrainingRows):
+    """The pairs that will be held out are still among the rows. The preparation chooses them."""
+
+    unit = "pair"
 
     def read(self, activity: str, held_out: Splits) -> Iterator[Pair]:
-        """Of documents, the corpus's end goes to `held_out`. `activity` labels the progress."""
+        digest = hashlib.sha256()
+        yield from self._without_scored_rows(activity, digest.update)
+        self.digest = digest.hexdigest()
+
+    def _test_rows(self, corpus: str) -> Iterable[Pair]:
+        rows = read_references(corpus, self._data)
+        return (Pair(source, text) for source, references in rows for text in references)
+
+    def _key(self, row: Pair) -> object:
+        if self._data.legacy_reading:
+            return row
+        if self._data.lexicon:  # a word counts as seen under any pronunciation
+            return tidy(row.source)
+        return tidy(row.source), tidy(row.target)  # as a tokenizer sees the pair
+
+    def _characters(self, row: Pair) -> None:
+        return None
+
+
+class DocumentRows(TrainingRows):
+    """The end of the corpus is held out, and passages that are scored are cut from the rest."""
+
+    unit = "character"
+    _scored_text: ScoredText | None = None
+    _named_text: ScoredText | None = None  # only that of the dev and test sets that the user named
+
+    def read(self, activity: str, held_out: Splits) -> Iterator[Pair]:
         digest, cut, is_empty = hashlib.sha256(), LeftOut(), True
         rows = self._without_scored_rows(activity, digest.update)
-        if self._data.running_text:
-            rows = without_the_end(rows, self._data, HeldOutText(held_out))
+        rows = without_the_end(rows, self._data, HeldOutText(held_out))
         if self._scored_text:
             rows = self._scored_text.removed_from(rows, cut)
         for row in rows:
@@ -77,28 +150,20 @@ class TrainingRows:
         if self._named_text:
             self._keep_apart(held_out, self._named_text)
 
-    def _without_scored_rows(
-        self, activity: str, add_to_hash: Callable[[bytes], None]
-    ) -> Iterator[Pair]:
-        """The corpus without the rows that equal one of a named dev or test set."""
-        is_text, size, self.left_out = self._data.running_text, 0, LeftOut()
-        unit = "character" if is_text else "pair"
-        with contextlib.closing(Progress(f"{unit} {activity}", self._size)) as progress:
-            for row in self._corpus:
-                if self._scored_keys and self._row_key(row) in self._scored_keys:
-                    self.left_out.rows += not isinstance(row, Continued)
-                    self.left_out.characters += len(row.target) if is_text else 0
-                    continue
-                add_to_hash(row.to_bytes())
-                progress.advance(count := len(row.target) if is_text else 1)
-                size += count
-                yield row
-        if self.left_out.rows and not size:
-            raise self._nothing_left()
-        self._size = size
+    def _test_rows(self, corpus: str) -> Iterable[Pair]:
+        return () if is_task(corpus) else open_corpus(corpus, self._data)
 
-    def _index_scored_text(self, named_texts: list[str]) -> None:
+    def _key(self, row: Pair) -> object:
+        return row
+
+    def _characters(self, row: Pair) -> int:
+        return len(row.target)
+
+    def _index(self, scored: list[Pair]) -> None:
         """Reads the corpus once more if a split is held out, since that split is its end."""
+        if self._data.keep_overlap or self._data.legacy_reading:
+            return
+        named_texts = [row.target for row in joined(scored)]
         held, start = HeldOutText({name: [] for name in self.held_out}), ""
         if self.held_out:
             rows = self._without_scored_rows("split", lambda _: None)
@@ -125,32 +190,6 @@ class TrainingRows:
                     f"or test set has all of that text. Give data.{name}, or a larger "
                     f"data.hold_out_share."
                 )
-
-    def _nothing_left(self) -> UserError:
-        return UserError(
-            f"All of {self._data.train} is in the dev or test set too, so nothing is left to "
-            f"train on. Give another corpus, or set data.keep_overlap=True."
-        )
-
-
-def _row_key(data: ConfigDict) -> Callable[[Pair], object]:
-    """A training row is left out if a scored row has the same key."""
-    if data.running_text or data.legacy_reading:
-        return lambda row: row
-    if data.lexicon:  # a word counts as seen under any pronunciation
-        return lambda pair: tidy(pair.source)
-    return lambda pair: (tidy(pair.source), tidy(pair.target))  # as a tokenizer sees the pair
-
-
-def _rows(corpus: str, data: ConfigDict) -> Iterable[Pair]:
-    """The rows of a test corpus, with a pair for each reference."""
-    if data.running_text:
-        return () if is_task(corpus) else open_corpus(corpus, data)
-    return (
-        Pair(source, reference)
-        for source, references in read_references(corpus, data)
-        for reference in references
-    )
 
 
 def _require_same_direction(train: Corpus, other: Corpus) -> None:

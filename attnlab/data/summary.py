@@ -7,12 +7,15 @@ import numpy as np
 
 from attnlab.data.pairs import Continued, Pair
 
-_NAMED = 5  # dropped pairs
+_NAMED = 5  # so many dropped pairs are named by their numbers
 
 
 @dataclasses.dataclass
 class Summary:
-    """Holds only what JSON can. Lists of two are of the source and the target."""
+    """Facts about the prepared data, in types that JSON can hold.
+
+    A list of two has the source's value and then the target's.
+    """
 
     max_length: int
     held_out: list[str]
@@ -25,10 +28,10 @@ class Summary:
     lengths: list[dict[str, float]] = dataclasses.field(default_factory=list)
     unknown: list[int] = dataclasses.field(default_factory=lambda: [0, 0])
     vocabulary: list[int] = dataclasses.field(default_factory=list)
-    left_out: int = 0  # of train, as a dev or test set has them
-    beyond_model: int = 0  # of the pairs in train, those whose target the model cannot write
+    left_out: int = 0  # training rows that a dev or test set has too
+    beyond_model: int = 0  # training pairs whose target is too long for the model to write
 
-    # Only of text, by split: its size, and how it begins and ends.
+    # The rest is for documents. The first two give each split's size, and how it begins and ends.
     characters: dict[str, int] = dataclasses.field(default_factory=dict)
     edges: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     documents: int = 0  # in train
@@ -38,8 +41,12 @@ class Summary:
     repeating: list[str] = dataclasses.field(default_factory=list)
 
     @property
+    def corpus_kind(self) -> str:
+        return "text" if self.characters else "pairs"
+
+    @property
     def sequences(self) -> tuple[int, int]:
-        """How many of each side are on disk."""
+        """The number of source sequences and of target sequences on disk."""
         return 0 if self.characters else self.pairs["train"], self.pairs["train"]
 
     def add_text(self, split: str, row: Pair, paragraphs: bool) -> None:
@@ -87,14 +94,15 @@ class Summary:
 
     def _of_text(self) -> list[str]:
         lines = [
-            f"{name.capitalize()}{' (held out)' * (name in self.held_out)}: {count:,} characters, "
+            f"{name.capitalize()}{' (held out)' if name in self.held_out else ''}: "
+            f"{count:,} characters, "
             f"from {self.edges[name][0]!r} to {self.edges[name][1]!r}."
             for name, count in self.characters.items()
         ]
         tokens = self.lengths[1]["total"]
-        each = f"of {self.characters['train'] / tokens:.1f} characters each"
+        token_size = f"of {self.characters['train'] / tokens:.1f} characters each"
         documents = f", in {self.documents:,} documents" * (self.documents > 1)
-        return [*lines, f"Training tokens: {tokens:,}, {each}{documents}."]
+        return [*lines, f"Training tokens: {tokens:,}, {token_size}{documents}."]
 
     def _of_pairs(self) -> list[str]:
         lines = ["The first pairs, as read:"]
@@ -126,8 +134,8 @@ class Summary:
         return lines
 
     def warnings(self, remedy: str) -> list[str]:
-        """`remedy` is that for unknown tokens."""
-        found = [
+        """Lists what looks wrong. `remedy` is the advice for too many unknown tokens."""
+        warnings = [
             f"{sources:,} of {self.pairs[name]:,} {name} sources also occur in train, {whole:,} "
             f"with the same target. If a source has several right targets, set data.lexicon=True, "
             f"which leaves all of its pairs out of train."
@@ -135,21 +143,23 @@ class Summary:
             if sources
         ]
         if self.repeating:
-            found.append(
+            warnings.append(
                 f"The corpus repeats one passage, so the scores on {' and '.join(self.repeating)} "
                 f"show only how well that passage was memorised."
             )
         if self.left_out_characters > self.characters.get("train", 0):
-            found.append("Over half of the training text was left out, as dev or test has it too.")
+            warnings.append(
+                "Over half of the training text was left out, as dev or test has it too."
+            )
         kept = self.pairs["train"] - self.beyond_model
         if (dropped := sum(self.dropped.values()) + self.beyond_model) > kept / 10:
-            found.append(f"{dropped:,} training pairs were dropped, and {kept:,} kept.")
+            warnings.append(f"{dropped:,} training pairs were dropped, and {kept:,} kept.")
         for side, unknown, facts in zip(
             ("source", "target"), self.unknown, self.lengths, strict=True
         ):
             if unknown > facts["total"] / 100:
-                found.append(
+                warnings.append(
                     f"{unknown / facts['total']:.0%} of the {side} tokens are unknown to the "
                     f"vocabulary. {remedy}"
                 )
-        return found
+        return warnings

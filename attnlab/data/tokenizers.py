@@ -29,7 +29,7 @@ class Tokenizer(abc.ABC):
     other_ends: tuple[int, ...] = ()  # at which generation stops, as it does at END
     spare: int = 0  # the last ids, which only spell what training did not show
     # Whether it strips a text and joins its runs of spaces, and so writes a line break as END.
-    tidies: bool = True
+    normalises_spaces: bool = True
 
     def encode(self, text: str) -> list[int]:
         """The ids of a text, and END. No text gives PAD or END, not even "</s>"."""
@@ -44,11 +44,11 @@ class Tokenizer(abc.ABC):
     @functools.cached_property
     def line_break(self) -> int:
         """The token that ends a paragraph."""
-        return END if self.tidies else [END, *self._encode(["\n"])[0]][-1]
+        return END if self.normalises_spaces else [END, *self._encode(["\n"])[0]][-1]
 
     def encode_text(self, text: str) -> list[int]:
         """A language model's text, without a start or an end."""
-        if not self.tidies:
+        if not self.normalises_spaces:
             return self._encode([text])[0]
         lines = text.split("\n")
         ids = [*itertools.chain(*self.encode_paragraphs([one for one in lines if one.strip()]))]
@@ -61,7 +61,7 @@ class Tokenizer(abc.ABC):
         """The text that `ids` add to `before`."""
 
         def text(ids: Sequence[int]) -> str:
-            runs = itertools.groupby(ids, lambda token: self.tidies and token == END)
+            runs = itertools.groupby(ids, lambda token: self.normalises_spaces and token == END)
             return "".join("\n" * len([*run]) if end else self.decode([*run]) for end, run in runs)
 
         return text([*before, *ids])[len(text(before)) :]
@@ -70,12 +70,12 @@ class Tokenizer(abc.ABC):
         """For each id, the one that users see: that in an imported model's own tokenizer."""
         return range(self.size)
 
-    def own_ids(self) -> Sequence[int]:
+    def internal_ids(self) -> Sequence[int]:
         """The inverse of `public_ids`."""
         return range(self.size)
 
     def _tidied(self, text: str) -> str:
-        return tidy(text) if self.tidies else text
+        return tidy(text) if self.normalises_spaces else text
 
     @abc.abstractmethod
     def _encode(self, texts: list[str]) -> list[list[int]]: ...
@@ -112,7 +112,7 @@ class SymbolTokenizer(Tokenizer):
     def __init__(
         self, kind: str, symbols: Sequence[str], verbatim: bool = False, spells: bool = False
     ) -> None:
-        self._kind, self.tidies = kind, not verbatim
+        self._kind, self.normalises_spaces = kind, not verbatim
         self._stored = {"kind": kind, "symbols": list(symbols)}
         self._stored |= {"verbatim": True, "spells": spells} if verbatim else {}  # type: ignore[dict-item]
         spare = sorted({*_as_bytes(bytes(range(256)))} - {*symbols}) if spells else []
@@ -136,7 +136,11 @@ class SymbolTokenizer(Tokenizer):
         if self._kind == "character":
             unseen = {*text} - self._ids.keys() if self.spare else ()
             return text.translate({ord(one): _as_bytes(one.encode()) for one in unseen})
-        return [*filter(None, text.split(" "))] if self.tidies else re.findall(r"\n|\S+", text)
+        return (
+            [*filter(None, text.split(" "))]
+            if self.normalises_spaces
+            else re.findall(r"\n|\S+", text)
+        )
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return [[self._ids.get(symbol, UNKNOWN) for symbol in self._split(text)] for text in texts]
@@ -250,7 +254,7 @@ class SentencePieceTokenizer(Tokenizer):
         self._renumbered = special != [PAD, END, UNKNOWN]
         self.size = len(self._theirs)
         proto: Any = sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
-        self.tidies = proto.normalizer_spec.name != _VERBATIM
+        self.normalises_spaces = proto.normalizer_spec.name != _VERBATIM
         # T5's sentinels are control pieces, which SentencePiece itself neither reads nor writes.
         sentinel_ids = {
             name: theirs
@@ -261,7 +265,7 @@ class SentencePieceTokenizer(Tokenizer):
         self._sentinels = {self._ours[theirs]: name for name, theirs in sentinel_ids.items()}
         # Texts that SentencePiece is not given. It would take the mark of a word for a space.
         self._literals = {name: [theirs] for name, theirs in sentinel_ids.items()}
-        if not self.tidies:
+        if not self.normalises_spaces:
             spelt = [f"<0x{byte:02X}>" for byte in _WORD_START.encode()]
             self._literals[_WORD_START] = processor.piece_to_id(spelt)
         self._literal = re.compile(f"({'|'.join(self._literals)})")
@@ -330,7 +334,7 @@ class SentencePieceTokenizer(Tokenizer):
         for sentinel, run in itertools.groupby(ids, self._sentinels.get):
             own = [self._theirs[index] for index in run if index > UNKNOWN]
             parts += [sentinel] * len(own) if sentinel else [self._processor.decode(own)]
-        return (" " if self.tidies else "").join(filter(None, parts))
+        return (" " if self.normalises_spaces else "").join(filter(None, parts))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         def spelt_text(run: Sequence[int]) -> str:
@@ -405,7 +409,7 @@ class ImportedTokenizer(Tokenizer):
     def public_ids(self) -> Sequence[int]:
         return self._theirs
 
-    def own_ids(self) -> Sequence[int]:
+    def internal_ids(self) -> Sequence[int]:
         return [self._ours[index] for index in range(self.stored["rows"])]
 
     def unknown_texts(self, text: str) -> list[str]:

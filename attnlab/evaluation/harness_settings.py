@@ -1,4 +1,4 @@
-"""A harness task's `generation_kwargs` as search options. Each key is honoured or refused."""
+"""Turns a harness task's `generation_kwargs` into search options. Each key is honoured or refused."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -11,29 +11,16 @@ from rapidfuzz.distance import Levenshtein
 from sacrebleu.metrics import BLEU, CHRF
 
 from attnlab.attention.registry import Registry
+from attnlab.data.examples import Item
 from attnlab.data.readers.languages import language_code
 from attnlab.errors import UserError
+
+# An evaluation's results by name, as in `results.json`: numbers, signatures and lists.
+Scores = dict[str, Any]
 
 _HAN = re.compile("[\u3400-\u9fff]")
 # Thai and Lao, Tibetan, Myanmar, Khmer, and Japanese kana.
 _UNSPACED = re.compile("[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff]")
-
-
-@dataclasses.dataclass(frozen=True)
-class Item:
-    """One example that was scored. A section of a document has no source and no output."""
-
-    source: str
-    references: list[str]
-    output: str = ""
-    log_prob: float | None = None  # of the output
-    length: int = 0  # of the source in tokens, or of the section
-    # Of the references under teacher forcing, where each token counts with its loss weight:
-    loss: float = 0.0  # in nats
-    tokens: float = 0.0
-    right_tokens: float = 0.0  # those that were the model's first choice
-    bits: float = 0.0  # of a section: the loss, and the spelling of unknown tokens
-    cut: bool = False  # the output reached its length limit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +33,7 @@ class Units:
     bleu_tokenizer: str | None = None  # None: sacreBLEU's choice for the language
 
     def for_script(self, references: Sequence[str]) -> "Units":
-        """sacreBLEU splits at spaces unless it knows the language, and some scripts have none."""
+        """Picks BLEU's tokenizer for a script without spaces, if the language is not named."""
         if self.tokenized or self.language in ("zh", "ja", "ko"):
             return self
         text = "".join(references[:1000])
@@ -63,30 +50,31 @@ class Units:
 class Metric:
     """A score of a test set. By default it is 100 x the first count / the second."""
 
-    label: ClassVar[str] = ""  # for people; by default its name
+    label: ClassVar[str] = ""  # what tables call the metric; by default its name
     higher_is_better: ClassVar[bool] = False
-    corpus: ClassVar[str | None] = "pairs"  # or "text" or "prompts" for a language model, or None
+    # What it scores: "pairs", a language model's "text" or "prompts", or with None all of them.
+    corpus: ClassVar[str | None] = "pairs"
     reads_outputs: ClassVar[bool] = True  # False if teacher forcing is all that it needs
     decimals: ClassVar[int] = 2
-    span: ClassVar[float] = math.inf  # from its least to its greatest possible score
+    span: ClassVar[float] = math.inf  # the distance from the least to the greatest possible score
 
     def __init__(self, units: Units) -> None:
         self.units = units
 
     def count(self, item: Item) -> Sequence[float]:
-        """The item's share of the totals."""
+        """Returns the item's counts, which are summed over the test set."""
         raise NotImplementedError
 
     def score(self, totals: np.ndarray) -> float:
-        """From the sum of any items' counts."""
+        """Computes the score from the summed counts of any set of items."""
         return float(100 * totals[0] / totals[1]) if totals[1] else 0.0
 
     def counts(self, items: Sequence[Item]) -> np.ndarray:
-        """A row for each item."""
+        """Returns an array with each item's counts in a row."""
         return np.array([self.count(item) for item in items])
 
     def signature(self) -> str | None:
-        """What must be equal for two scores to be compared. It is asked after `counts`."""
+        """Describes what must be equal for two scores to compare. It is called after `counts`."""
         return None
 
 
@@ -98,7 +86,7 @@ class _SacreMetric(Metric):
     """Uses the methods that sacreBLEU's own significance tests do; it has no public ones."""
 
     higher_is_better, span = True, 100
-    _metric: Any
+    _metric: BLEU | CHRF
 
     def counts(self, items: Sequence[Item]) -> np.ndarray:
         # sacreBLEU takes one stream for each reference, with None where an item has fewer.
@@ -106,7 +94,8 @@ class _SacreMetric(Metric):
             [item.references[rank] if rank < len(item.references) else None for item in items]
             for rank in range(max(len(item.references) for item in items))
         ]
-        return np.array(self._metric._extract_corpus_statistics([i.output for i in items], streams))
+        outputs = [item.output for item in items]
+        return np.array(self._metric._extract_corpus_statistics(outputs, streams))  # type: ignore[arg-type]
 
     def score(self, totals: np.ndarray) -> float:
         return self._metric._compute_score_from_stats(totals.tolist()).score
@@ -118,6 +107,7 @@ class _SacreMetric(Metric):
 @register_metric("bleu")
 class Bleu(_SacreMetric):
     label = "BLEU"
+    _metric: BLEU
 
     def __init__(self, units: Units) -> None:
         tokenizer = "none" if units.tokenized else units.bleu_tokenizer
@@ -131,7 +121,7 @@ class Bleu(_SacreMetric):
             ) from error
 
     def suits(self, references: Sequence[str]) -> bool:
-        """BLEU counts 4-grams, and is 0 without any."""
+        """Whether enough references have a 4-gram. Without any, BLEU is 0."""
         lengths = [len(self._metric.tokenizer(text).split()) for text in references[:1000]]
         return sum(length >= 4 for length in lengths) >= len(lengths) / 10
 
@@ -149,21 +139,28 @@ class SequenceErrorRate(Metric):
     label, span = "sequence error rate, %", 100
 
     def count(self, item: Item) -> Sequence[float]:
-        return int(all(item.output.split() != one.split() for one in item.references)), 1
+        return int(
+            all(item.output.split() != reference.split() for reference in item.references)
+        ), 1
 
 
 @register_metric("token_error_rate")
 class TokenErrorRate(Metric):
-    """Edits to the closest reference, per word of it, or per character if those are the tokens."""
+    """The edit distance to the closest reference, per word of it.
+
+    If the model writes characters, it is per character.
+    """
 
     label = "token error rate, %"
 
     def count(self, item: Item) -> Sequence[float]:
-        said, *wanted = (
+        output, *references = (
             " ".join(text.split()) if self.units.by_character else text.split()
             for text in (item.output, *item.references)
         )
-        return min((Levenshtein.distance(said, one), len(one)) for one in wanted)
+        return min(
+            (Levenshtein.distance(output, reference), len(reference)) for reference in references
+        )
 
     def score(self, totals: np.ndarray) -> float:
         return float(100 * totals[0] / max(totals[1], 1))
@@ -201,7 +198,7 @@ class ExactMatch(Metric):
 
 @register_metric("perplexity")
 class Perplexity(Metric):
-    """Per target token, end tokens included, without label smoothing."""
+    """The perplexity per target token, with end tokens and without label smoothing."""
 
     corpus, reads_outputs = None, False
 
@@ -235,8 +232,8 @@ def format_score(name: str, value: float) -> str:
     return f"{value:.{METRICS[name].decimals}f}"
 
 
-def shown_metrics(scores: dict[str, Any], chosen: str, lexicon: bool) -> list[str]:
-    """Those that suit the task, whose `train.metric` is `chosen`.
+def shown_metrics(scores: Scores, chosen: str, lexicon: bool) -> list[str]:
+    """Picks the metrics that suit a task whose `train.metric` is `chosen`.
 
     BLEU and chrF are for sentences, and not for tasks that have one exact answer.
     """
@@ -246,14 +243,14 @@ def shown_metrics(scores: dict[str, Any], chosen: str, lexicon: bool) -> list[st
     return [name for name in METRICS.names() if name in scores and name not in hidden - {chosen}]
 
 
-def format_size(scores: dict[str, Any]) -> str:
+def format_size(scores: Scores) -> str:
     unit = "characters" if "characters" in scores else "items"
     cut = f" ({count:,} cut at the length limit)" if (count := scores.get("cut_outputs")) else ""
     context = f", read {count:,} tokens at a time" if (count := scores.get("context")) else ""
     return f"{scores[unit]:,} {unit}{cut}{context}"
 
 
-def format_metrics(scores: dict[str, Any], chosen: str, lexicon: bool) -> str:
+def format_metrics(scores: Scores, chosen: str, lexicon: bool) -> str:
     lines = []
     for name in shown_metrics(scores, chosen, lexicon):
         note = scores.get(f"{name}_note")

@@ -1,4 +1,4 @@
-"""Is a difference real? Another test set and other seeds would each give another one."""
+"""Tells whether a difference is real. Another test set or other seeds would change it."""
 
 import bisect
 import dataclasses
@@ -22,29 +22,32 @@ _DOWN, _UP = -1, 1  # from a difference towards the low and the high end of its 
 MOST_SEEDS = 100
 
 Variance = tuple[float, float]  # an estimate, and its degrees of freedom
-Pools = list[list[np.ndarray]]  # of the variants' scores
+Pools = list[list[np.ndarray]]  # groups of variants, each given by its runs' scores
 
 
 @dataclasses.dataclass(frozen=True)
 class System:
     """The runs of one variant, which differ in their seeds."""
 
-    scores: np.ndarray  # of each run
-    resampled: np.ndarray  # their mean on each resampled test set
-    counts: np.ndarray  # their mean, with a row for each item
+    scores: np.ndarray  # each run's score
+    resampled: np.ndarray  # the runs' mean score on each resampled test set
+    counts: np.ndarray  # the runs' mean counts, with a row for each item
 
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    """The interval and the p-value are corrected for the number of comparisons."""
+    """A variant's mean score minus the baseline's.
+
+    The interval and the p-value are corrected for the number of comparisons.
+    """
 
     mean: float
     low: float
     high: float
     p_value: float
     covers_seeds: bool  # False if neither side has more than one
-    # About how many a side would settle it if the difference is as measured. None if no number
-    # would, as the test set is too small.
+    # About how many seeds on each side would settle it, if the difference is as measured. It is
+    # None if no number would, because the test set is too small.
     seeds_needed: int | None = None
     by_seed_counts: bool = False  # seeds succeed or fail here, so the counts of each kind decided
 
@@ -56,7 +59,10 @@ class Difference:
 def make_systems(
     counts: Sequence[Sequence[np.ndarray]], score: Callable[[np.ndarray], float]
 ) -> list[System]:
-    """`counts[variant][run]` has a row for each item. All are resampled alike, which pairs them."""
+    """Bootstraps the variants' scores. `counts[variant][run]` has a row for each item.
+
+    All variants get the same resampled test sets, which makes the bootstrap a paired one.
+    """
     random, items = np.random.default_rng(0), len(counts[0][0])
     stacks = [np.stack(runs, dtype=float) for runs in counts]
     resampled = np.empty((len(stacks), _RESAMPLES))
@@ -64,8 +70,12 @@ def make_systems(
         times = np.bincount(random.integers(items, size=items), minlength=items).astype(float)
         column[:] = [sum(map(score, times @ stack)) / len(stack) for stack in stacks]
     return [
-        System(np.array([score(run.sum(axis=0)) for run in stack]), own, stack.mean(axis=0))
-        for stack, own in zip(stacks, resampled, strict=True)
+        System(
+            np.array([score(run.sum(axis=0)) for run in stack]),
+            variant_resampled,
+            stack.mean(axis=0),
+        )
+        for stack, variant_resampled in zip(stacks, resampled, strict=True)
     ]
 
 
@@ -255,7 +265,7 @@ class _Test:
         return optimize.brentq(overshoot, _LEAST_P, 1)
 
     def half_width(self, alpha: float, direction: int, seeds: float | None = None) -> float:
-        """From the mean to one end of the interval, with `seeds` a side or the present ones."""
+        """The distance from the mean to one end of the interval, with `seeds` on each side."""
         from_seeds = 0.0
         if self.seed_variance:
             (variance, free), count = self.seed_variance, seeds or self.seeds
@@ -294,9 +304,9 @@ def _pooled(variants: Sequence[np.ndarray]) -> Variance:
 
 
 def _alike(variants: Sequence[np.ndarray]) -> Pools:
-    """In groups whose seeds vary about as much as each other's. An F test parts them.
+    """Pools the variants whose seeds vary about equally. An F test keeps the pools apart.
 
-    One whose seeds either solve a task or stay at chance would blur the verdicts on the rest.
+    A variant whose seeds either solve a task or stay at chance would blur the verdicts on the rest.
     """
     pools: Pools = []
     for scores in sorted((x for x in variants if len(x) > 1), key=lambda x: x.var(ddof=1)):
@@ -312,9 +322,10 @@ def _is_noisier(scores: np.ndarray, pool: list[np.ndarray]) -> bool:
 
 
 def _seed_variance(first: np.ndarray, second: np.ndarray, pools: Pools) -> Variance | None:
-    """That of the difference of two means. A side with one seed is taken to vary as the other does.
+    """Estimates how much the difference of two means varies with the seeds.
 
-    A pair in two pools gets Welch's test, with each side's variance from its own pool.
+    A side with one seed is taken to vary as the other side does. Two variants in different pools
+    get Welch's test, with each side's variance from its pool.
     """
     if not (known := [scores for scores in (first, second) if len(scores) > 1]):
         return None
@@ -325,16 +336,20 @@ def _seed_variance(first: np.ndarray, second: np.ndarray, pools: Pools) -> Varia
         total = sum(part for part, _ in parts) if len(known) == 2 else _pooled(known)[0] * weight
         return _with_pool((total, sum(free for _, free in parts)), homes[0], weight)
     parts = [
-        _with_pool(own, pool, 1 / len(x)) for own, pool, x in zip(parts, homes, known, strict=True)
+        _with_pool(part, pool, 1 / len(x))
+        for part, pool, x in zip(parts, homes, known, strict=True)
     ]
     total = sum(part for part, _ in parts)
     return total, total**2 / sum(part**2 / free for part, free in parts)
 
 
-def _with_pool(own: Variance, pool: list[np.ndarray], weight: float) -> Variance:
-    """The greater of the two. The pool lends its degrees of freedom, which three seeds lack."""
+def _with_pool(estimate: Variance, pool: list[np.ndarray], weight: float) -> Variance:
+    """Takes the greater of a pair's variance and its pool's.
+
+    The pool lends its degrees of freedom, which three seeds lack.
+    """
     variance, free = _pooled(pool)
-    if own[0] <= variance * weight or math.isclose(own[0], variance * weight):
+    if estimate[0] <= variance * weight or math.isclose(estimate[0], variance * weight):
         return variance * weight, free
     # One very noisy variant would else be trusted as far as the whole pool.
-    return own[0], (3 * free + own[1]) / 4
+    return estimate[0], (3 * free + estimate[1]) / 4

@@ -1,1 +1,1 @@
-"""Trained parameters at work on token ids: teacher forcing, search and interventions."""
+"""Runs a trained model on token ids: batching, teacher forcing, search and interventions."""

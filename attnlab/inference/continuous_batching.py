@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -18,19 +18,21 @@ from ml_collections import ConfigDict
 from attnlab.batch import power_of_2, round_up
 from attnlab.config.settings import MAX_TOKENS
 from attnlab.inference import compiled
-from attnlab.inference.compiled import TO_SAVE_MEMORY, Compiled
+from attnlab.inference.compiled import TO_SAVE_MEMORY, Compiled, DecodeState
 from attnlab.inference.requests import Bucket, Request, bucket_by_length, require_positions
 from attnlab.runtime.devices import memory_errors
 from attnlab.search.loop import Requests, SearchResult
 from attnlab.search.options import SearchOptions
 
 Ids = Sequence[Sequence[int]]
+Item = TypeVar("Item")
 
-_INTAKE = 8  # inputs are admitted when one row in so many is free
-_ROUNDS_FOR_NARROW = 3  # in a shorter queue, a narrower encoder would not repay its compilation
-_FIRST_RATIO = 1.5  # of the first KV cache's capacity to the source's length
+_INTAKE = 8  # new inputs are admitted as soon as one row in eight is free
+# A large model's encoder is also compiled for narrower inputs, if they fill this many batches.
+_ROUNDS_FOR_NARROW = 3
+_FIRST_RATIO = 1.5  # the first KV cache's capacity, as a multiple of the source's length
 _LARGE_MODEL = 2e7  # parameters
-_SMALLEST_TEXT = 128  # tokens that a language model's search has room for
+_SMALLEST_TEXT = 128  # a language model's KV cache has room for at least this many tokens
 
 
 class TokenHypothesis(NamedTuple):
@@ -42,19 +44,19 @@ class TokenHypothesis(NamedTuple):
 
 
 class Queue(NamedTuple):
-    """What is known of each input, by its index."""
+    """The inputs of a search. Each field has an entry for each input."""
 
     sources: Ids | None  # None for a language model, whose prefixes are its prompts
     prefixes: Ids
-    limits: Sequence[int]
-    numbers: Sequence[int]
+    limits: Sequence[int]  # the most tokens that each output may have
+    numbers: Sequence[int]  # these are folded into the seed of sampling
 
     def length(self, index: int) -> int:
         return len((self.sources or self.prefixes)[index])
 
 
 def search(
-    run: Compiled,
+    model: Compiled,
     requests: Sequence[Request],
     options: SearchOptions,
     settings: ConfigDict,
@@ -62,15 +64,15 @@ def search(
     numbers: Sequence[int] | None = None,
     expected: Sequence[int] | None = None,
     window: int | None = None,
-    on_progress: Callable[[int], Any] | None = None,
-    on_step: Callable[[TokenHypothesis], Any] | None = None,
+    on_progress: Callable[[int], object] | None = None,
+    on_step: Callable[[TokenHypothesis], object] | None = None,
 ) -> list[list[TokenHypothesis]]:
-    """The n best for each request. Without a source, up to `options.max_length` tokens follow.
+    """Finds the n best outputs for each request. A prompt gets `options.max_length` tokens.
 
     Args:
         settings: the config's section `search`.
-        numbers: with its number, the seed fixes a request's samples.
-        expected: lengths of output that the usual limit is raised to cover.
+        numbers: a number for each request, which fixes its samples together with the seed.
+        expected: the lengths of the references. The usual limit is raised to cover them.
         window: the model never sees more tokens than that.
         on_step: is given each row's best hypothesis so far, after every step.
     """
@@ -78,11 +80,10 @@ def search(
     def limit(source: int, forced: int, expected: int = 0) -> int:
         usual = max(math.ceil(settings.length_ratio * source), expected) + settings.length_margin
         asked = options.max_length or min(max(forced, options.min_length) + usual, MAX_TOKENS)
-        bounds = [graph.longest_output(source) for graph in run.graphs]
-        bounds += [
-            one.max_positions and one.max_positions - source * (not one.has_encoder)
-            for one in run.graphs
-        ]
+        bounds = [graph.longest_output(source) for graph in model.graphs]
+        for graph in model.graphs:
+            if graph.max_positions:  # without an encoder, the source uses up positions too
+                bounds.append(graph.max_positions - (0 if graph.has_encoder else source))
         return min([asked, *(max(bound, forced, 1) for bound in bounds if bound is not None)])
 
     def capacity(bucket: Bucket, ratio: float) -> int:
@@ -96,31 +97,38 @@ def search(
         return full if full <= 1.25 * small else small
 
     numbers = numbers or range(len(requests))
-    if sources := [one.source for one in requests if one.source]:
-        require_positions(run.graphs, requests)
-        forced = [one.continuation for one in requests]
+    if sources := [request.source for request in requests if request.source]:
+        require_positions(model.graphs, requests)
+        forced = [request.continuation for request in requests]
         lengths = map(len, sources), map(len, forced), expected or itertools.repeat(0)
         queue = Queue(sources, forced, list(map(limit, *lengths)), numbers)
     else:
-        limits = [len(one.prompt) + options.max_length for one in requests]
-        queue = Queue(None, [one.prompt for one in requests], limits, numbers)
-        options = dataclasses.replace(options, max_length=0)  # so that it needs no compilation
-    rows, devices = run.given_batch_size or _usual_rows(run, options.width), run.mesh.size
+        limits = [len(request.prompt) + options.max_length for request in requests]
+        queue = Queue(None, [request.prompt for request in requests], limits, numbers)
+        options = dataclasses.replace(options, max_length=0)  # another length then compiles nothing
+    rows, devices = model.given_batch_size or _usual_rows(model, options.width), model.mesh.size
     # XLA leaves a CPU's cores idle between a step's many small operations, which a second search
     # fills.
-    threads = 2 if _is_large_for_a_cpu(run) and devices == 1 else 1
-    found: list[list[TokenHypothesis]] = [[] for _ in requests]
-    for own, indices in run.groups(len(requests)):
+    threads = 2 if _is_large_for_a_cpu(model) and devices == 1 else 1
+    n_bests: list[list[TokenHypothesis]] = [[] for _ in requests]
+    for intervened, indices in model.by_intervention(len(requests)):
         # A step costs in proportion to the KV cache's capacity, and few outputs come near their
         # limit. So rows are searched in a small cache, and those that outgrow it in a larger one.
         waiting, ratio = {index: queue.length(index) for index in indices}, _FIRST_RATIO
         while waiting:
             jobs = [
                 search_bucket(
-                    own, queue, part, capacity(x, ratio), devices, options, window, bool(on_step)
+                    intervened,
+                    queue,
+                    part,
+                    capacity(bucket, ratio),
+                    devices,
+                    options,
+                    window,
+                    bool(on_step),
                 )
-                for x in bucket_by_length(waiting, rows, devices)
-                for part in _parts(x, threads)
+                for bucket in bucket_by_length(waiting, rows, devices)
+                for part in _parts(bucket, threads)
             ]
             with memory_errors(TO_SAVE_MEMORY):
                 for index, result, row in _side_by_side(jobs[::-1], threads):
@@ -128,26 +136,26 @@ def search(
                     if on_step:
                         on_step(_hypotheses(result, row, start)[0])
                     if result.complete[row]:
-                        found[index] = _hypotheses(result, row, start)
+                        n_bests[index] = _hypotheses(result, row, start)
                         del waiting[index]
                         if on_progress:
                             on_progress(1)
             ratio *= 4
-    return found
+    return n_bests
 
 
 def _parts(bucket: Bucket, most: int) -> list[Bucket]:
-    """With like lengths, and as many as can each keep their rows busy."""
+    """Deals a bucket's inputs out to at most `most` searches, as long as each has enough work."""
     count = max(min(most, len(bucket.indices) // (2 * bucket.batch_size)), 1)
-    return [bucket._replace(indices=bucket.indices[at::count]) for at in range(count)]
+    return [bucket._replace(indices=bucket.indices[offset::count]) for offset in range(count)]
 
 
-def _side_by_side(jobs: Sequence[Iterator[Any]], threads: int) -> Iterator[Any]:
-    """The items of all jobs, of which so many run at a time."""
+def _side_by_side(jobs: Sequence[Iterator[Item]], threads: int) -> Iterator[Item]:
+    """Yields the items of all jobs, running `threads` of the jobs at a time."""
     if min(threads, len(jobs)) == 1:
         yield from itertools.chain(*jobs)
         return
-    waiting, running = collections.deque(jobs), dict[futures.Future[Any], Iterator[Any]]()
+    waiting, running = collections.deque(jobs), dict[futures.Future, Iterator[Item]]()
     with futures.ThreadPoolExecutor(threads) as executor:
         while waiting or running:
             while waiting and len(running) < threads:
@@ -160,16 +168,19 @@ def _side_by_side(jobs: Sequence[Iterator[Any]], threads: int) -> Iterator[Any]:
                     yield item
 
 
-def _is_large_for_a_cpu(run: Compiled) -> bool:
-    size = sum(one.parameter_count for one in run.graphs)
-    return size > _LARGE_MODEL and jax.default_backend() == "cpu"
+def _is_large(model: Compiled) -> bool:
+    return sum(graph.parameter_count for graph in model.graphs) > _LARGE_MODEL
 
 
-def _usual_rows(run: Compiled, width: int) -> int:
+def _is_large_for_a_cpu(model: Compiled) -> bool:
+    return _is_large(model) and jax.default_backend() == "cpu"
+
+
+def _usual_rows(model: Compiled, width: int) -> int:
     """A large model keeps a CPU busy with few hypotheses, and more would only cost memory."""
-    if _is_large_for_a_cpu(run):
-        return max(run.batch_size // width, 1)
-    return run.batch_size * (2 if width == 1 else 1)
+    if _is_large_for_a_cpu(model):
+        return max(model.batch_size // width, 1)
+    return model.batch_size * (2 if width == 1 else 1)
 
 
 def _hypotheses(result: SearchResult, row: int, start: int) -> list[TokenHypothesis]:
@@ -188,7 +199,7 @@ def _hypotheses(result: SearchResult, row: int, start: int) -> list[TokenHypothe
 
 
 def search_bucket(
-    run: Compiled,
+    model: Compiled,
     queue: Queue,
     bucket: Bucket,
     capacity: int,
@@ -197,22 +208,21 @@ def search_bucket(
     window: int | None,
     every_step: bool,
 ) -> Iterator[tuple[int, SearchResult, int]]:
-    """For each index as it ends, or after `every_step`: the results, and its row in them."""
+    """Searches one bucket, and refills rows as their searches end.
+
+    It yields an input's index, the batch's results and the input's row in them. It does so when the
+    input's search has ended, or with `every_step` after each step.
+    """
     batch_size = bucket.batch_size // devices
     intake = batch_size if len(bucket.indices) <= bucket.batch_size else -(-batch_size // _INTAKE)
-    read = len(bucket.indices) * bucket.width
-    narrows = len(bucket.indices) >= _ROUNDS_FOR_NARROW * bucket.batch_size
-    narrows &= not run.is_little(read / 6)
-    # A step also reads all of a hypothesis's state, and so counts double.
-    stepping = run.for_tokens(2 * options.width * sum(queue.limits[i] for i in bucket.indices))
-    run = run.for_tokens(read)
+    narrows = _is_large(model) and len(bucket.indices) >= _ROUNDS_FOR_NARROW * bucket.batch_size
     # The longest go first, so that the last rows to run are soon done.
     waiting = collections.deque(sorted(bucket.indices, key=lambda i: -queue.length(i)))
     occupants = np.full((devices, batch_size), -1)  # the sentence in each row
     decoding, static = None, {"options": options, "window": window}
 
-    def admit() -> Any:
-        free = [np.flatnonzero(own < 0)[:intake] for own in occupants]
+    def admit() -> DecodeState:
+        free = [np.flatnonzero(device_rows < 0)[:intake] for device_rows in occupants]
         rows, indices = (
             np.full((devices, intake), batch_size, np.int32),
             np.full((devices, intake), -1),
@@ -226,23 +236,23 @@ def search_bucket(
         new = Bucket(indices.ravel().tolist(), indices.size, max(width, bucket.width // 2))
         prefixes = new.rows(queue.prefixes, capacity)
         prompted = prefixes.segments.sum(axis=1, dtype=np.int32) * (queue.sources is None)
-        own: Any = new.column(queue.limits), prefixes.tokens, new.column(queue.numbers), prompted
-        inputs = queue.sources and new.rows(queue.sources), Requests(*own)
-        started = run(compiled.start_rows, *inputs, width=bucket.width, **static)
+        columns = new.column(queue.limits), prefixes.tokens, new.column(queue.numbers), prompted
+        inputs = queue.sources and new.rows(queue.sources), Requests._make(columns)
+        started = model(compiled.start_rows, *inputs, width=bucket.width, **static)
         if decoding is None and intake == batch_size:
             return started
         into = (
-            run(compiled.empty_state, started, batch_size=batch_size)
+            model(compiled.empty_state, started, batch_size=batch_size)
             if decoding is None
             else decoding
         )
-        return run(compiled.admit_rows, into, started, rows.ravel())
+        return model(compiled.admit_rows, into, started, rows.ravel())
 
     while waiting or (occupants >= 0).any():
         while waiting and (occupants < 0).sum(axis=1).max() >= intake:
             decoding = admit()
         until = np.full((devices, 2), [batch_size - intake if waiting else 0, every_step], np.int32)
-        decoding, report = stepping(compiled.search_rows, decoding, until, **static)
+        decoding, report = model(compiled.search_rows, decoding, until, **static)
         running, results = jax.device_get(report)
         for row in np.flatnonzero((occupants.ravel() >= 0) & (~running | every_step)).tolist():
             yield int(occupants.flat[row]), results, row

@@ -5,9 +5,9 @@ An intervention is a few more arrays beside the parameters, so another one needs
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
@@ -16,20 +16,24 @@ from numpy.typing import ArrayLike
 from attnlab.batch import Batch, power_of_2
 from attnlab.errors import UserError
 from attnlab.models.graph import GraphDefinition, Params
-from attnlab.runtime.devices import cpu_options
+from attnlab.runtime.compiling import jit
 
+Entry = TypeVar("Entry")
 Outputs = dict[str, np.ndarray]  # by a site's name: (positions, features)
+Patches = Mapping[str, ArrayLike]  # likewise
 
 
 class Activations(np.ndarray):
-    """A site's outputs on a text, which remember whether position 0 was a start token."""
+    """A site's outputs on a text. They remember whether position 0 held a start token."""
 
     after_start: bool | None = None
 
-    def __array_finalize__(self, source: Any) -> None:
+    def __array_finalize__(self, source: object) -> None:
         self.after_start = getattr(source, "after_start", None)
 
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+    def __array_wrap__(  # type: ignore[override]
+        self, array: np.ndarray, context: None = None, return_scalar: bool = False
+    ) -> np.ndarray:
         return array[()] if return_scalar else super().__array_wrap__(array, context)
 
 
@@ -38,20 +42,20 @@ def head_names(graph: GraphDefinition) -> list[str]:
 
 
 def _places(graph: GraphDefinition) -> dict[str, tuple[str, int]]:
-    """For each site's name, its module and its number there."""
+    """Maps each site's name to the name of its module and its head's index in that module."""
     sites = graph.sites.items()
-    return {name: (key, at) for key, site in sites for at, name in enumerate(site.names)}
+    return {name: (module, head) for module, site in sites for head, name in enumerate(site.names)}
 
 
 def site_names(graph: GraphDefinition, patterns: Iterable[str]) -> list[str]:
-    """Those that the patterns match. After the dot, a * stands for heads only."""
-    known, heads, found = list(_places(graph)), head_names(graph), []
+    """Lists the sites that match the patterns. After the dot, a * stands only for heads."""
+    known, heads, names = list(_places(graph)), head_names(graph), []
     for pattern in patterns:
         plain = re.sub(r"(?<!\d)0+(?=\d)", "", str(pattern).strip())
-        if not (own := fnmatch.filter(known if plain[-1:].isalpha() else heads, plain)):
+        if not (matches := fnmatch.filter(known if plain[-1:].isalpha() else heads, plain)):
             raise _no_such_site(graph, pattern)
-        found += own
-    return list(dict.fromkeys(found))
+        names += matches
+    return list(dict.fromkeys(names))
 
 
 def _no_such_site(graph: GraphDefinition, pattern: str) -> UserError:
@@ -68,10 +72,20 @@ def _no_such_site(graph: GraphDefinition, pattern: str) -> UserError:
     )
 
 
+def zip_by_text(*columns: Sequence[Entry]) -> list[tuple[Entry, ...]]:
+    """Zips lists that have an entry for each text. A list with one entry serves all texts."""
+    if len(counts := {len(column) for column in columns} - {1}) > 1:
+        raise UserError(
+            f"The patches are for {min(counts)} and for {max(counts)} texts. Give as many."
+        )
+    count = max(counts, default=1)
+    return list(zip(*([*column] * (count // len(column)) for column in columns), strict=True))
+
+
 def overlaid(
     earlier: Mapping[str, ArrayLike], later: Mapping[str, ArrayLike], removed: Iterable[str]
 ) -> dict[str, ArrayLike]:
-    """The patches that hold when `later` ones are laid over `earlier`, and sites are `removed`."""
+    """Lays the `later` patches over the `earlier` ones, and drops those of `removed` sites."""
     patches = {**earlier, **later}
     for name in earlier.keys() & later.keys():
         if np.ndim(later[name]) == 2 and np.shape(later[name])[1:] == np.shape(earlier[name])[1:]:
@@ -80,7 +94,7 @@ def overlaid(
 
 
 def _with_gaps_filled(name: str, later: ArrayLike, earlier: ArrayLike) -> ArrayLike:
-    """The later patch, with the earlier one's values where it holds NaN and past its end."""
+    """Fills the later patch from the earlier one, where it holds NaN and past its end."""
     top, bottom = np.asarray(later, np.float32), np.asarray(earlier, np.float32)
     if len(top) >= len(bottom) and not np.isnan(top).any():
         return later
@@ -98,35 +112,37 @@ def _with_gaps_filled(name: str, later: ArrayLike, earlier: ArrayLike) -> ArrayL
     return patch
 
 
-def arrays(
-    graph: GraphDefinition, without: Iterable[str], patches: Mapping[str, Any], least: int = 16
+def as_arrays(
+    graph: GraphDefinition, removed: Iterable[str], patches: Patches, min_length: int = 16
 ) -> Params:
-    """All sites of a kind get one, whichever are changed. In a patch, NaN stands for none.
+    """Turns interventions into the arrays that `GraphDefinition.bind` takes beside the weights.
 
-    Patches have room for `least` positions, or for more if one is longer.
+    If one site of a kind is changed, all sites of that kind get an array, so that changing another
+    needs no new compilation. In a patch, NaN means that the site keeps its output.
     """
-    places, found = _places(graph), dict[str, Any]()
-    removed = [places[name] for name in without]
-    labels = {"heads", *(graph.sites[key].label for key, _ in removed)}
-    for key, site in graph.sites.items():
+    places, arrays = _places(graph), {}
+    removed_places = [places[name] for name in removed]
+    labels = {"heads", *(graph.sites[module].label for module, _ in removed_places)}
+    for module, site in graph.sites.items():
         if site.label in labels:
-            found[f"{key}.keep"] = np.ones(site.heads, np.float32)
-    for key, head in removed:
-        found[f"{key}.keep"][head] = 0
+            arrays[f"{module}.keep"] = np.ones(site.heads, np.float32)
+    for module, head in removed_places:
+        arrays[f"{module}.keep"][head] = 0
+
     labels = {graph.sites[places[name][0]].label for name in patches}
-    length = power_of_2(max([least, *(len(np.atleast_2d(x)) for x in patches.values())]))
-    for key, site in graph.sites.items():
+    length = power_of_2(max([min_length, *(len(np.atleast_2d(x)) for x in patches.values())]))
+    for module, site in graph.sites.items():
         if site.label in labels:
-            shape = site.heads, length, graph.site_features[key]
-            found[f"{key}.patch"] = np.full(shape, np.nan, np.float32)
+            shape = site.heads, length, graph.site_features[module]
+            arrays[f"{module}.patch"] = np.full(shape, np.nan, np.float32)
     for name, patch in patches.items():
-        key, head = places[name]
-        if np.shape(patch)[1:] != (size := graph.site_features[key],):
+        module, head = places[name]
+        if np.shape(patch)[1:] != (size := graph.site_features[module],):
             raise UserError(
                 f"The patch for {name} needs the shape (positions, {size}), not {np.shape(patch)}."
             )
-        found[f"{key}.patch"][head, : len(patch)] = patch
-    return found
+        arrays[f"{module}.patch"][head, : np.shape(patch)[0]] = patch
+    return cast(Params, arrays)
 
 
 def on_one_device(params: Params) -> Params:
@@ -137,33 +153,35 @@ def on_one_device(params: Params) -> Params:
 
 @lru_cache(8)
 def output_reader(graph: GraphDefinition, dtype: str) -> Callable[[Params, Batch], Outputs]:
-    """A function from a batch of one row to each site's outputs, padding included.
+    """Makes a function that runs a batch of one row, and returns every site's outputs.
 
-    They leave through a callback, since a recurrent decoder makes them inside a loop.
+    The outputs leave through a callback, since a recurrent decoder computes them inside a loop.
     """
-    keys, seen = list(graph.sites), dict[str, dict[int, np.ndarray]]()
+    modules = list(graph.sites)
+    by_position: dict[str, dict[int, np.ndarray]] = {}  # for each module: (heads, features)
 
-    def keep(number: Any, heads: Any, positions: Any) -> None:
-        rows, own = np.array(heads, np.float32)[0].swapaxes(0, 1), seen[keys[int(number)]]
+    def record(module_index: jax.Array, heads: jax.Array, positions: jax.Array) -> None:
+        recorded = by_position[modules[int(module_index)]]
+        rows = np.array(heads, np.float32)[0].swapaxes(0, 1)
         for position, row in zip(np.ravel(positions).tolist(), rows, strict=True):
-            own.setdefault(position, row)  # padding comes later, at position 0
+            recorded.setdefault(position, row)  # padding comes later, and has position 0
 
-    # With the site's number as data, layers that are alike are still compiled only once.
-    observe = partial(jax.debug.callback, keep, ordered=True)
+    observe = partial(jax.debug.callback, record, ordered=True)
 
-    @partial(jax.jit, compiler_options=cpu_options())
+    def observer(module: str) -> jax.tree_util.Partial:
+        # The index is passed as data, so that layers which are alike are still compiled only once.
+        return jax.tree_util.Partial(observe, np.int32(modules.index(module)))
+
+    @jit
     def run(params: Params, batch: Batch) -> None:
-        def observer(key: str) -> jax.tree_util.Partial:
-            return jax.tree_util.Partial(observe, np.int32(keys.index(key)))
-
         with jax.default_matmul_precision("highest"):
             graph.bind(params, dtype, packed=False, observe=observer).run(batch)
 
     def read(params: Params, batch: Batch) -> Outputs:
-        seen.update({key: {} for key in keys})
+        by_position.update({module: {} for module in modules})
         run(on_one_device(params), batch)
         jax.effects_barrier()
-        each = {key: np.stack(list(seen.pop(key).values()), axis=1) for key in keys}
-        return {name: each[key][head] for name, (key, head) in _places(graph).items()}
+        stacked = {x: np.stack(list(by_position.pop(x).values()), axis=1) for x in modules}
+        return {name: stacked[module][head] for name, (module, head) in _places(graph).items()}
 
     return read

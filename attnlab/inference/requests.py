@@ -1,4 +1,4 @@
-"""What a model is asked, in ids, and the batches of like length that answer it."""
+"""What a model is asked, as token ids, and the batches of similar length that answer it."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -17,8 +17,8 @@ class Request(NamedTuple):
     """A prompt, a continuation, and perhaps a source. After a source, the prompt is START."""
 
     source: Sequence[int] | None
-    prompt: Sequence[int]  # is only read. It has a token at least
-    continuation: Sequence[int] = ()  # is scored, or in search forced
+    prompt: Sequence[int]  # The model only reads the prompt, which has at least one token.
+    continuation: Sequence[int] = ()  # The model scores these tokens, or in search must write them.
 
     @property
     def tokens(self) -> list[int]:
@@ -26,22 +26,27 @@ class Request(NamedTuple):
 
     @property
     def length(self) -> int:
-        """The positions of the longer side under teacher forcing."""
+        """The number of positions on the longer side under teacher forcing."""
         return max(len(self.source or ()), len(self.prompt) + len(self.continuation) - 1)
 
 
 def batch_of(rows: Sequence[Sequence[Request]], batch_size: int, width: int) -> Batch:
-    """For teacher forcing. A row of several requests is packed."""
-    target = fill_rows([[one.tokens[1:] for one in row] for row in rows], batch_size, width)
-    first = fill_rows([[one.tokens[:-1] for one in row] for row in rows], batch_size, width).tokens
+    """Makes a batch for teacher forcing. A row with several requests is packed."""
+    target = fill_rows([[request.tokens[1:] for request in row] for row in rows], batch_size, width)
+    previous_tokens = fill_rows(
+        [[request.tokens[:-1] for request in row] for row in rows], batch_size, width
+    ).tokens
     source = None
     if rows[0][0].source is not None:
-        source = fill_rows([[one.source for one in row] for row in rows], batch_size, width)
-    return Batch.of(source, target)._replace(before=first)
+        source = fill_rows(
+            [[request.source or () for request in row] for row in rows], batch_size, width
+        )
+    return Batch.of(source, target)._replace(before=previous_tokens)
 
 
 def require_positions(graphs: Sequence[GraphDefinition], requests: Sequence[Request]) -> None:
-    for graph in (one for one in graphs if one.max_positions):
+    """Refuses a request that is longer than a model's table of learned positions."""
+    for graph in (graph for graph in graphs if graph.max_positions):
         for source, prompt, continuation in requests:
             lengths = len(source or ()), len(prompt) + len(continuation) - 1
             needed = sum(lengths) if graph.reads_source_first else max(lengths)
@@ -60,10 +65,12 @@ class Bucket(NamedTuple):
     width: int
 
     def rows(self, sequences: Sequence[Sequence[int]], width: int | None = None) -> Rows:
+        """Lays out the bucket's sequences, one in each row."""
         rows = [[sequences[index]] if index >= 0 else [] for index in self.indices]
         return fill_rows(rows, self.batch_size, width or self.width)
 
     def column(self, values: Sequence[int]) -> np.ndarray:
+        """Picks the bucket's values, one for each row."""
         column = np.zeros(self.batch_size, np.int32)
         column[: len(self.indices)] = [values[index] if index >= 0 else 0 for index in self.indices]
         return column
@@ -74,9 +81,10 @@ class Bucket(NamedTuple):
 
 
 def bucket_by_length(lengths: dict[int, int], batch_size: int, devices: int) -> Iterator[Bucket]:
-    """The indices in `lengths`, by the shape of their batches.
+    """Sorts the indices in `lengths` into buckets, whose widths are powers of 2.
 
-    Widths are powers of 2. Up to `_FULL_BATCH_WIDTH`, one that fewer need than the next joins that.
+    Each width costs a compilation. So below `_FULL_BATCH_WIDTH`, a bucket joins the next wider one
+    if that holds more inputs.
     """
     by_width: dict[int, list[int]] = {}
     for index in sorted(lengths, key=lengths.__getitem__):
@@ -92,5 +100,5 @@ def bucket_by_length(lengths: dict[int, int], batch_size: int, devices: int) -> 
 
 
 def _batch_size(count: int) -> int:
-    """1, 4 or 16 rows for so few. Else rounded down, since rows are used again."""
+    """Rounds a small count up to 1, 4 or 16 rows, and a larger one down to a power of 2."""
     return next((rows for rows in (1, 4, 16) if count <= rows), 1 << (count.bit_length() - 1))

@@ -71,8 +71,8 @@ def make_job(config: ConfigDict, workdir: str, overridden: list[str], offline: b
     names = config.plugins if isinstance(config.plugins, list | tuple) else [config.plugins]
     config = override(config, {"plugins": tuple(map(str, names))} if names else {})
     if offline and "gs://" in str(config.data.train) and config.data.running_text is None:
-        is_text = config.model.encoder.kind == "none" and is_plain_text(config.data.train)
-        config = override(config, {"data.running_text": is_text}, Origin.DEFAULT)
+        has_documents = config.model.encoder.kind == "none" and is_plain_text(config.data.train)
+        config = override(config, {"data.running_text": has_documents}, Origin.DEFAULT)
     if offline and any(map(is_remote, (config.train.init_from, *config.plugins))):
         built_in = {key: value for key, value in flatten(config).items() if key in all_settings()}
         resolved = resolve(nest(built_in, origins(config)))

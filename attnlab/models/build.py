@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from typing import Any
+from collections.abc import Callable
 
 from flax import nnx
 from ml_collections import ConfigDict
@@ -20,7 +20,6 @@ from attnlab.models.graph import GraphDefinition
 from attnlab.models.interfaces import DECODERS, ENCODERS, AttentionSpec
 from attnlab.models.mixer_checks import MixerFailure
 from attnlab.models.seq2seq import NO_MEMORY, Seq2Seq
-from attnlab.runtime.compilation_cache import reused
 
 log = logging.getLogger(__name__)
 
@@ -35,20 +34,22 @@ CHOICES: Choices = {
     "model.attention.self_normaliser": NORMALISERS,
     "model.attention.eviction": EVICTIONS,
 }
-_OF_THE_WHOLE = "tie_output", "scale_embeddings", "scale_output", "hide_special_tokens", "labels"
+_SEQ2SEQ_KEYS = "tie_output", "scale_embeddings", "scale_output", "hide_special_tokens", "labels"
 
 
 @functools.cache
 def all_settings() -> dict[str, Setting]:
-    """All that are built in, section by section."""
-    found = SETTINGS | group_settings(AttentionSpec, "model.attention") | built_in_settings(CHOICES)
-    roots = [key.partition(".")[0] for key in found]
-    sections = [key.rpartition(".")[0] for key in found]
+    """Lists every built-in setting, section by section."""
+    settings = (
+        SETTINGS | group_settings(AttentionSpec, "model.attention") | built_in_settings(CHOICES)
+    )
+    roots = [key.partition(".")[0] for key in settings]
+    sections = [key.rpartition(".")[0] for key in settings]
 
     def place(key: str) -> tuple[int, int]:
         return roots.index(key.partition(".")[0]), sections.index(key.rpartition(".")[0])
 
-    return {key: found[key] for key in sorted(found, key=place)}
+    return {key: settings[key] for key in sorted(settings, key=place)}
 
 
 def build_graph(
@@ -57,20 +58,17 @@ def build_graph(
     target_vocab_size: int,
     parts: Parts | None = None,
 ) -> GraphDefinition:
-    """The model of a resolved config. `source_vocab_size` is None for a shared vocabulary.
+    """Builds the model of a resolved config. `source_vocab_size` is None for a shared vocabulary.
 
-    Given `parts` learn which settings the model reads.
+    If `parts` is given, it notes which settings the model reads.
     """
-    if parts is None:
-        key = str(config.model), source_vocab_size, target_vocab_size
-        return reused(
-            key, lambda: build_graph(config, *key[1:], Parts(config, CHOICES, all_settings()))
-        )
+    parts = parts or Parts(config, CHOICES, all_settings())
 
-    def chosen(key: str) -> Any:
+    def chosen(key: str) -> Callable | None:
         return next(iter(parts.constructors(f"model.{key}", config)), None)
 
-    make_encoder, make_decoder = chosen("encoder.kind"), chosen("decoder.kind")
+    make_encoder = chosen("encoder.kind")
+    (make_decoder,) = parts.constructors("model.decoder.kind", config)
     attention = parts.group(
         AttentionSpec,
         "model.attention",
@@ -84,7 +82,7 @@ def build_graph(
 
     def make(rngs: nnx.Rngs) -> Seq2Seq:
         features = config.model.embedding_features
-        encoder = make_encoder and make_encoder(features, attention, rngs=rngs)
+        encoder = make_encoder(features, attention, rngs=rngs) if make_encoder else None
         memory = encoder.memory_spec() if encoder else NO_MEMORY
         return Seq2Seq(
             encoder,
@@ -92,7 +90,7 @@ def build_graph(
             features=features,
             source_vocab_size=source_vocab_size,
             target_vocab_size=target_vocab_size,
-            **{name: config.model[name] for name in _OF_THE_WHOLE},
+            **{name: config.model[name] for name in _SEQ2SEQ_KEYS},
             rngs=rngs,
         )
 
@@ -107,24 +105,24 @@ def build_graph(
         _refuse_positions(config, graph.why_positions_are_ignored)
     if graph.max_positions and config.model.share_last_position:
         graph.max_positions = None
-    own = (
+    read_here = (
         "share_last_position",
         "embedding_features",
         "without_parameters",
         "encoder.kind",
         "decoder.kind",
     )
-    parts.read |= {f"model.{name}" for name in own + _OF_THE_WHOLE}
+    parts.read |= {f"model.{name}" for name in read_here + _SEQ2SEQ_KEYS}
     if make_encoder is None:
         parts.read.discard("model.attention.score")
     return graph
 
 
 def _refuse_positions(config: ConfigDict, why: str) -> None:
-    """A run that was trained so must still open."""
+    """Refuses positions that no mixer uses. A run that was trained with them only warns."""
     key, known = "model.transformer.positions", origins(config)
     message = f"{key}={config[key]} would have no effect: {why}"
     deciding = key, "model.encoder.mixers", "model.decoder.mixers"
-    if any(known[one] != Origin.STORED for one in deciding):
+    if any(known[deciding_key] != Origin.STORED for deciding_key in deciding):
         raise UserError(message)
     log.warning("%s", message)

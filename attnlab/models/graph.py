@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from attnlab.attention import Attention, AttentionLayer, Float32Param, HeadOutpu
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.batch import Batch, fill_rows
 from attnlab.config.settings import MAX_TOKENS
+from attnlab.models.interfaces import DecoderState
 from attnlab.models.mixer_checks import check_mixers
 from attnlab.models.positions import AbsolutePositions
 from attnlab.models.seq2seq import Seq2Seq
@@ -25,7 +26,8 @@ from attnlab.models.transformer import Stack, StreamSite
 # Flat, with names such as "encoder.stack.layers.0.self_attention.query.kernel". Checkpoints store
 # them under these names, so renaming a module's attribute changes the workdir format.
 Params = dict[str, jax.Array]
-Modules = dict[Any, Any]  # by their paths
+ModulePath = tuple[str | int, ...]
+Modules = dict[ModulePath, nnx.Module]
 _BY_TARGET_TOKEN = "target_table", "output_table", "output_bias"
 
 
@@ -38,14 +40,14 @@ class Site(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """As in decoder:3.0 and decoder:3.1, or decoder:3.mlp."""
+        """The site's public names, as in decoder:3.0 and decoder:3.1, or decoder:3.mlp."""
         ends = range(self.heads) if self.label == "heads" else [self.label]
         return [f"{self.layer}.{end}" for end in ends]
 
 
 def _sites(modules: Modules) -> dict[str, Site]:
-    """By the module's name. Where a layer has several sets of heads, the first stands for it."""
-    sites: dict[tuple[str, str], tuple[Any, int]] = {}
+    """Lists the sites by module name. Of several sets of heads in one layer, the first counts."""
+    sites: dict[tuple[str, str], tuple[ModulePath, int]] = {}
     for path, module in modules.items():
         if isinstance(module, HeadOutputs):
             is_single = isinstance(modules.get(path[:-1]), Attention) and path[0] == "decoder"
@@ -59,8 +61,10 @@ def _sites(modules: Modules) -> dict[str, Site]:
 
 def _max_positions(modules: Modules) -> int | None:
     """The rows of the shortest table of learned positions."""
-    found = (m for m in modules.values() if isinstance(m, AbsolutePositions))
-    return min((one.table.num_embeddings for one in found if one.table), default=None)
+    encodings = (m for m in modules.values() if isinstance(m, AbsolutePositions))
+    return min(
+        (encoding.table.num_embeddings for encoding in encodings if encoding.table), default=None
+    )
 
 
 def _name(path: tuple[object, ...]) -> str:
@@ -68,7 +72,7 @@ def _name(path: tuple[object, ...]) -> str:
 
 
 def name_patterns(names: Iterable[str]) -> str:
-    """Parameters' names for a message. Those of several layers are joined: layers.{0-3,7}.bias."""
+    """Writes parameters' names for a message, and joins layers: layers.{0-3,7}.bias."""
     layers_of: dict[tuple[str, str], set[int]] = {}
     patterns = set()
     for name in names:
@@ -91,16 +95,17 @@ def _ranges(numbers: set[int]) -> str:
 
 
 def _is_matrix(name: str, shape: tuple[int, ...]) -> bool:
-    """As opposed to a bias or a gain, which has two axes too if each head has its own."""
+    """Tells a matrix from a bias or a gain, which also has two axes if each head has one."""
     if name.endswith(("kernel", "embedding")):
         return len(shape) > 1
     return sum(size > 1 for size in shape) > 1 and not name.endswith(("bias", "gain", "scale"))
 
 
 class _OneKey(nnx.RngStream):
-    """For a model of which only the shapes count.
+    """Gives the same key for every draw, for building a model of which only the shapes count.
 
-    Under a trace, Flax's counting of the draws takes time that grows with their number squared.
+    Under a trace, the time that Flax takes to count draws grows with the square of their number.
+    For 30 layers, this saves two thirds of the time of building.
     """
 
     def __call__(self) -> jax.Array:
@@ -114,13 +119,13 @@ class _OneKey(nnx.RngStream):
 
 
 class GraphDefinition:
-    """The structure of a model. Making one checks the settings, and computes nothing."""
+    """The structure of a model. Its constructor checks the settings, and computes nothing."""
 
     def __init__(self, make: Callable[[nnx.Rngs], Seq2Seq], without: Iterable[str] = ()) -> None:
-        """`without` has patterns for the parameters that it lacks, and that count as zeros."""
+        """The model lacks the parameters that match a pattern in `without`. They count as zeros."""
         self._make = make
         abstract = nnx.eval_shape(lambda: make(_OneKey.for_all()))
-        modules: Modules = dict(nnx.iter_modules(abstract))
+        modules: Modules = dict(nnx.iter_modules(abstract))  # type: ignore[arg-type]
         self.takes_packed_rows: bool = abstract.takes_packed_rows
         self.longest_output = abstract.longest_output
         self.max_positions = _max_positions(modules)
@@ -170,7 +175,9 @@ class GraphDefinition:
         }
 
     def __eq__(self, other: object) -> bool:
-        """Equal ones share what is compiled. A user's part may have been edited in the meantime."""
+        """Equal graphs share compiled code. A graph with a user's part, which may have been edited,
+        equals only itself.
+        """
         if not (isinstance(other, GraphDefinition) and self.is_built_in and other.is_built_in):
             return self is other
         return self is other or (
@@ -185,7 +192,7 @@ class GraphDefinition:
         return self.count_parameters(self.shapes)
 
     def count_parameters(self, names: Iterable[str]) -> int:
-        """The numbers in these parameters, without the rows of hidden tokens, which are unused."""
+        """Counts the numbers in these parameters, without the unused rows of hidden tokens."""
         count = 0
         for name in names:
             array = self.shapes[name]
@@ -198,24 +205,27 @@ class GraphDefinition:
         named = {_name(path): variable[...] for path, variable in nnx.to_flat_state(state)}
         return {name: named[name] for name in self.shapes}
 
-    def transposed(self, name: str, array: Any) -> tuple[str, Any]:
-        """A linear layer's kernel as `NAME.T`, which `bind` takes too. A CPU decodes it faster."""
-        return (f"{name}.T", array.T) if name in self._kernels else (name, array)
+    def transposed(self, params: Params) -> Params:
+        """Stores each linear layer's kernel as `NAME.T`, with which a CPU decodes faster."""
+        return dict(
+            (f"{name}.T", array.T) if name in self._kernels else (name, array)
+            for name, array in params.items()
+        )
 
     @staticmethod
     def parameter(params: Params, name: str) -> jax.Array:
         return params[name] if name in params else params[f"{name}.T"].T
 
-    def zero_carry(self, rows: int) -> list[Any]:
-        """NumPy arrays in the shapes of the decoder's recurrent state."""
+    def zero_carry(self, rows: int) -> list[np.ndarray]:
+        """Makes zeros in the shapes of the decoder's recurrent state."""
         text = fill_rows([], rows, 1)
         state = jax.eval_shape(lambda params: self.bind(params).prefill(text, 1), self.shapes)
         return [np.zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(state.moving)]
 
     def state_bytes(self, source_length: int, target_length: int) -> int:
-        """What decoding holds for one hypothesis, in float32. A language model has no source."""
+        """Measures the decode state of one hypothesis, in float32. A language model has no source."""
 
-        def start(params: Params) -> Any:
+        def start(params: Params) -> DecoderState:
             if source_length and not self.labels:
                 return self.bind(params).start(fill_rows([], 1, source_length), target_length)
             return self.bind(params).prefill(fill_rows([], 1, 1), target_length)
@@ -249,10 +259,10 @@ class GraphDefinition:
         packed: bool = True,
         observe: Callable[[str], jax.tree_util.Partial] | None = None,
     ) -> Seq2Seq:
-        """The model with these parameters, computing in `dtype`.
+        """Makes the model that has these parameters, and computes in `dtype`.
 
         Args:
-            params: for the name of a site, they may hold `NAME.keep`, `.patch` and `.nudge` too.
+            params: for the name of a site, they may hold `NAME.keep`, `.patch` and `.perturbation` too.
             packed: whether a row may hold several sequences.
             observe: for a site's name, the function to call with its outputs and positions.
         """
@@ -275,7 +285,7 @@ class GraphDefinition:
             elif isinstance(module, Linear) and (name := _name((*path, "kernel.T"))) in params:
                 module.hold_transposed(params[name])
             elif isinstance(module, HeadOutputs) and (name := _name(path)) in self.sites:
-                for change in ("keep", "patch", "nudge"):
+                for change in ("keep", "patch", "perturbation"):
                     setattr(module, change, nnx.data(params.get(f"{name}.{change}")))
                 module.observe = nnx.data(observe and observe(name))
         return model

@@ -10,7 +10,6 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.attention.dropout import DropoutKey, dropout, split_key
-from attnlab.attention.initialisers import normal
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.attention.registry import setting
 from attnlab.models.convolution import centred_offsets, shifted
@@ -72,7 +71,7 @@ class ConvolutionalGRU(nnx.Module):
         taps = len(centred_offsets(kernel)), min(kernel, 2 * width - 1)  # others touch no row
         scale = (kernel * min(kernel, width) * features) ** -0.5
         shape = (*taps, features, 3, features)
-        self.kernel = nnx.Param(normal(rngs.params(), shape, scale))
+        self.kernel = nnx.Param(nnx.initializers.normal(scale)(rngs.params(), shape))
         # The gates start open, so that a new memory lasts through many updates.
         self.bias = nnx.Param(jnp.repeat(jnp.array([1.0, 1.0, 0.0]), features))
 

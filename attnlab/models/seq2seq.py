@@ -8,7 +8,6 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from attnlab.attention.dropout import DropoutKey, split_key
-from attnlab.attention.initialisers import normal
 from attnlab.attention.kernels.matmul import transposed_product
 from attnlab.batch import PAD, UNKNOWN, Batch, Rows
 from attnlab.models.interfaces import (
@@ -54,7 +53,9 @@ class Seq2Seq(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         def table(size: int) -> nnx.Param:
-            return nnx.Param(normal(rngs.params(), (size, features), features**-0.5))
+            return nnx.Param(
+                nnx.initializers.normal(features**-0.5)(rngs.params(), (size, features))
+            )
 
         self.encoder = encoder
         self.decoder = decoder

@@ -26,7 +26,6 @@ from attnlab.attention.core import PositionBias
 from attnlab.attention.dropout import DropoutKey, dropout, split_key
 from attnlab.attention.gated_linear import short_convolution
 from attnlab.attention.heads import weighted_sum
-from attnlab.attention.initialisers import normal
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.attention.masks import Visibility
 from attnlab.attention.mixers import bound_cache, initial_states
@@ -282,7 +281,9 @@ class Stack(nnx.Module):
         self.final_norm = settings.make_norm(features, rngs) if settings.norm == "pre" else None
         shape = settings.convolution * causal, features
         # Larger taps would blur each token with its neighbours, which slows the linear mixers.
-        self.taps = nnx.Param(normal(rngs.params(), shape, 0.15)) if shape[0] else None
+        self.taps = (
+            nnx.Param(nnx.initializers.normal(0.15)(rngs.params(), shape)) if shape[0] else None
+        )
         self.cache_budget = attention.cache_budget if causal else 0
         for layer in self.layers if self.cache_budget else ():
             bound_cache(layer.self_attention, self.cache_budget, attention.eviction())

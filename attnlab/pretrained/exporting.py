@@ -8,7 +8,7 @@ config that is written is read back, and must give the same settings and paramet
 import json
 import os
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -28,9 +28,7 @@ from attnlab.pretrained.t5_tokenizer import t5_tokenizer_files
 from attnlab.runs.config import base_config, resolve, unread_settings
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import locate
-
-if TYPE_CHECKING:
-    from attnlab.model import Model
+from attnlab.trained.model import TrainedModel
 
 _THEIR_ACTIVATIONS = {"gelu": "gelu_new", "exact_gelu": "gelu"}
 # These change no logit, or only through the settings that follow them.
@@ -43,15 +41,15 @@ _KEY_GROUPS = (
 )
 
 
-def export_model(model: "Model", path: str | os.PathLike[str]) -> str:
+def export_model(model: TrainedModel, path: str | os.PathLike[str]) -> str:
     """Returns the `model_type`."""
     folder, config, tokenizer = locate(path), model.config, model.vocabulary.target
     require_free(folder)
-    is_text = config.data.running_text
-    if not isinstance(tokenizer, ImportedTokenizer if is_text else SentencePieceTokenizer):
+    is_t5 = model.graph.has_encoder
+    if not isinstance(tokenizer, SentencePieceTokenizer if is_t5 else ImportedTokenizer):
         raise UserError("Only a GPT-2, a Llama or a T5 that was imported can be exported.")
     params = {name: np.asarray(x) for name, x in model.params.items()}
-    if not is_text and config.model.scale_output and not config.model.tie_output:
+    if is_t5 and config.model.scale_output and not config.model.tie_output:
         # transformers 4 can scale only a tied T5's output, so the scale goes into the table.
         params["output_table"] = params["output_table"] * np.float32(config.model.features**-0.5)
         config = override(config, {"model.scale_output": False})
@@ -70,8 +68,8 @@ def export_model(model: "Model", path: str | os.PathLike[str]) -> str:
         # For the new type, transformers may not apply tokenizer_config.json. This file has it in.
         files["tokenizer.json"] = tokenizer.stored["described"].encode()
     for table in params.keys() & {"target_table", "output_table"}:
-        params[table] = params[table][list(tokenizer.own_ids())]
-    tensors = (language_models if is_text else t5).their_tensors(theirs, params)
+        params[table] = params[table][list(tokenizer.internal_ids())]
+    tensors = (t5 if is_t5 else language_models).their_tensors(theirs, params)
     write_folder(folder, files | {"config.json": json_bytes(theirs)}, tensors)
     return theirs["model_type"]
 
@@ -129,7 +127,7 @@ def _longest_window(config: ConfigDict, tokenizer: Tokenizer) -> int:
 
 def _their_config(config: ConfigDict, params: Collection[str], positions: int) -> dict[str, Any]:
     """The keys of config.json that our settings decide. A Llama gets at least these `positions`."""
-    if not config.data.running_text:
+    if config.model.encoder.kind != "none":
         return _t5(config)
     if config.model.transformer.positions == "learned":
         return _gpt2(config)

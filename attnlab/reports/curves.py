@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from attnlab.data.builtin import task_of
-from attnlab.evaluation.metrics import Item, Metric
+from attnlab.data.examples import Item
+from attnlab.evaluation.metrics import Metric
 
 _MOST_BINS = 8
 _FEWEST_IN_A_BIN = 20
@@ -18,7 +19,7 @@ Band = tuple[Sequence[float], np.ndarray]  # x, and a row of y for each run
 
 
 def score_by_length(metric: Metric, lengths: np.ndarray, runs: Sequence[np.ndarray]) -> Band:
-    """`runs` has each run's counts. The items are cut into bins of about equal size."""
+    """Scores each run's counts in bins of items of similar length, and about equal size."""
     count = min(max(len(lengths) // _FEWEST_IN_A_BIN, 1), _MOST_BINS)
     bins = np.searchsorted(np.quantile(lengths, np.arange(1, count) / count), lengths)
     members = [bins == index for index in np.unique(bins)]
@@ -27,7 +28,7 @@ def score_by_length(metric: Metric, lengths: np.ndarray, runs: Sequence[np.ndarr
 
 
 def loss_by_position(runs: Sequence[Sequence[float]]) -> Band:
-    """The first positions one by one, and the later ones in bins that widen, to calm the noise."""
+    """Averages the later positions in bins that widen, to calm the noise."""
     length = min(map(len, runs))
     edges = np.unique(np.geomspace(1, length + 1, 20).round().astype(int)) - 1
     means = [np.add.reduceat(run[:length], edges[:-1]) / np.diff(edges) for run in runs]
@@ -47,20 +48,20 @@ def position_figure(losses: Sequence[float]) -> Figure:
 
 
 def lengths_of(items: Sequence[Item], corpus: str) -> tuple[np.ndarray, str]:
-    """In the unit that suits a run's training corpus, with the name of the axis."""
+    """Measures the items in the unit that suits the corpus. Also returns the axis's label."""
     task = task_of(corpus)
     lengths = np.array([item.length for item in items]) / task.tokens_per_unit
     return lengths, f"input length in {task.unit}"
 
 
 def style_of(index: int) -> dict[str, str]:
-    """The colours repeat after ten, and the kind of line then changes."""
+    """Styles a variant's line. The colours repeat after ten, and the kind of line then changes."""
     line = ("-", "--", ":")[index // 10 % 3]
     return {"color": f"C{index}", "marker": _MARKERS[index % len(_MARKERS)], "linestyle": line}
 
 
 def draw_bands(axes: Axes, bands: Sequence[Band], x_name: str, y_name: str) -> None:
-    """The mean over seeds, in a band from the least to the greatest."""
+    """Draws each variant's mean over seeds, in a band from the least to the greatest seed."""
     for index, (x, rows) in enumerate(bands):
         axes.plot(x, np.nanmean(rows, axis=0), markersize=4, **style_of(index))  # type: ignore[arg-type]
         least, greatest = np.nanmin(rows, axis=0), np.nanmax(rows, axis=0)

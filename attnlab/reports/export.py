@@ -1,14 +1,14 @@
-"""Attention weights as a file, in the format that its name asks for."""
+"""Writes attention weights to a file, in the format that the file's name asks for."""
 
 import io
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from attnlab.analysis.maps import SentenceAttention
 from attnlab.errors import UserError
+from attnlab.reports import figures
 from attnlab.reports.viewer import viewer_page
 from attnlab.runtime.storage import locate, write_atomically
 
@@ -39,7 +39,8 @@ class Export:
 
     @property
     def full(self) -> bool:
-        return self._format in _FIGURES and any(one.text for one in self._sentences)
+        """Whether the file can take no more sentences, as a figure that has its one."""
+        return self._format in _FIGURES and any(sentence.text for sentence in self._sentences)
 
     def add(self, sentence: SentenceAttention) -> None:
         if self._format in _FIGURES:
@@ -61,8 +62,6 @@ class Export:
             return viewer_page(self._sentences)
         if self._format == "npz":
             return _arrays(self._sentences)
-        from attnlab.reports import figures  # slow to import
-
         (sentence,) = self._sentences
         kind = self._kind or sentence.first_kind
         if self._all_heads:
@@ -71,8 +70,8 @@ class Export:
 
 
 def _arrays(sentences: Sequence[SentenceAttention]) -> bytes:
-    """For sentence i, from 0: cross_i, encoder_i, decoder_i, and the tokens along their axes."""
-    arrays: dict[str, Any] = {
+    """Packs cross_i, encoder_i, decoder_i and their tokens for each sentence i, counted from 0."""
+    arrays: dict[str, np.ndarray] = {
         "sources": np.array([sentence.source.text for sentence in sentences]),
         "targets": np.array([sentence.target.text for sentence in sentences]),
     }
@@ -83,5 +82,5 @@ def _arrays(sentences: Sequence[SentenceAttention]) -> bytes:
             arrays[f"decoder_tokens_{index}"] = np.array(sentence.labels("decoder")[0])
         arrays |= {f"{kind}_{index}": weights for kind, weights in sentence.weights.items()}
     content = io.BytesIO()
-    np.savez_compressed(content, **arrays)
+    np.savez_compressed(content, allow_pickle=False, **arrays)
     return content.getvalue()

@@ -26,17 +26,17 @@ _LARGEST_PANEL = 12  # inches
 def heat_map(
     sentence: SentenceAttention, kind: str, layer: int | None = None, head: int | None = None
 ) -> Figure:
-    """One map: of the default layer, and the mean of its heads, unless told otherwise."""
+    """Draws one map: by default the mean of the heads in the sentence's default layer."""
     weights = sentence.select(kind, layer, head)
     layers, heads = sentence.weights[kind].shape[:2]
     layer = sentence.default_layer(kind) if layer is None else layer
     which_head = f"mean of {heads} heads" if head is None else f"head {head}"
-    title = [f"layer {layer}"] * (layers > 1) + [which_head] * (heads > 1)
+    title = [part for part, count in ((f"layer {layer}", layers), (which_head, heads)) if count > 1]
     return _draw(sentence, kind, [[(", ".join(title), weights)]], fontsize=9)
 
 
 def head_grid(sentence: SentenceAttention, kind: str) -> Figure:
-    """Every head: a row for each layer."""
+    """Draws every head, with a row for each layer."""
     panels = [
         [(f"layer {layer}, head {head}", weights) for head, weights in enumerate(heads)]
         for layer, heads in enumerate(sentence.of_kind(kind))
@@ -63,9 +63,13 @@ def _draw(
     grid = figure.subplots(rows, columns, squeeze=False)
     fonts = fonts_for("".join(queries + keys))
     # Linear and differential attention have weights of either sign, and of any size.
-    every = np.array([weights for own in panels for _, weights in own])
-    top = 1.0 if every.min() >= 0 and every.max() < 1.001 else float(np.abs(every).max())
-    colours, bottom = ("RdBu", -top) if every.min() < 0 else ("Blues", 0.0)
+    all_weights = np.array([weights for panel_row in panels for _, weights in panel_row])
+    top = (
+        1.0
+        if all_weights.min() >= 0 and all_weights.max() < 1.001
+        else float(np.abs(all_weights).max())
+    )
+    colours, bottom = ("RdBu", -top) if all_weights.min() < 0 else ("Blues", 0.0)
     for (row, column), axes in np.ndenumerate(grid):
         title, weights = panels[row][column]
         image = axes.imshow(weights, cmap=colours, vmin=bottom, vmax=top, interpolation="none")
@@ -108,12 +112,12 @@ def _label(axes: Axes, side: str, tokens: list[str], fontsize: float, fonts: lis
 
 
 def _printable(token: str) -> str:
-    """Control characters, which SVG cannot hold, as escapes."""
+    """Escapes control characters, which SVG cannot hold."""
     return re.sub(r"[\x00-\x1f\x7f]", lambda match: f"\\x{ord(match[0]):02x}", token)
 
 
 def fonts_for(text: str) -> list[str]:
-    """Matplotlib's own font, then installed ones for the characters that it lacks."""
+    """Lists Matplotlib's font, and then installed fonts for the characters that it lacks."""
 
     def covered(path: str, codes: set[int]) -> set[int]:
         try:
@@ -126,9 +130,9 @@ def fonts_for(text: str) -> list[str]:
     missing -= covered(font_manager.findfont("DejaVu Sans"), missing)
     for entry in font_manager.fontManager.ttflist if missing else ():
         plain = entry.style == "normal" and entry.weight in (400, "normal")
-        if plain and "Last Resort" not in entry.name and (found := covered(entry.fname, missing)):
+        if plain and "Last Resort" not in entry.name and (in_font := covered(entry.fname, missing)):
             fonts.append(entry.name)
-            missing -= found
+            missing -= in_font
     return fonts
 
 
@@ -143,7 +147,7 @@ def write_figure(path: Path, figure: Figure) -> None:
 
 
 def render(figure: Figure, file_format: str) -> bytes:
-    """A "png", "pdf" or "svg" file. In SVG text stays text, and the viewer's fonts draw it."""
+    """Renders a "png", "pdf" or "svg" file. In SVG text stays text, for the viewer's fonts."""
     content = io.BytesIO()
     with (
         matplotlib.rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}),

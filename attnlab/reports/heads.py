@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from attnlab.analysis.heads import HeadScores
+from attnlab.analysis.heads import HeadScores, ScoreGrids
 from attnlab.analysis.maps import PATTERNS
 from attnlab.reports.figures import render, write_figure
 from attnlab.reports.pages import data_uri
@@ -27,46 +27,48 @@ class Attribution(dict[str, float]):
         self.clean, self.corrupt = clean, corrupt
 
     def figure(self) -> Figure:
-        """The heat map, as a Matplotlib figure."""
+        """Draws the heat map as a Matplotlib figure."""
         places = {name: re.split("[:.]", name) for name in self}
         grids = {}
         for kind in dict.fromkeys(kind for kind, *_ in places.values()):
-            own = {n: tuple(map(int, at)) for n, (other, *at) in places.items() if other == kind}
-            grids[kind] = np.full(np.max(list(own.values()), axis=0) + 1, np.nan)
-            for name, at in own.items():
-                grids[kind][at] = self[name]
+            of_kind = {
+                n: tuple(map(int, place)) for n, (other, *place) in places.items() if other == kind
+            }
+            grids[kind] = np.full(np.max(list(of_kind.values()), axis=0) + 1, np.nan)
+            for name, place in of_kind.items():
+                grids[kind][place] = self[name]
         return head_maps({kind: {"effect": grid} for kind, grid in grids.items()})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """The heat map, as .png, .svg or .pdf."""
+        """Writes the heat map as .png, .svg or .pdf."""
         write_figure(locate(path), self.figure())
 
     def _repr_png_(self) -> bytes:
         return render(self.figure(), "png")
 
 
-def heads_file(found: HeadScores, file_format: str) -> str | bytes:
-    figure = head_maps(found.scores)
+def heads_file(heads: HeadScores, file_format: str) -> str | bytes:
+    figure = head_maps(heads.scores)
     if file_format != "html":
         return render(figure, file_format)
-    return viewer_page([found.example] if found.example else [], found.scores, data_uri(figure))
+    return viewer_page([heads.example] if heads.example else [], heads.scores, data_uri(figure))
 
 
-def head_maps(scores: dict[str, dict[str, np.ndarray]]) -> Figure:
-    """A row for each kind of attention, and a column for each score."""
-    names = [n for n in (*PATTERNS, *_UNITS) if any(n in own for own in scores.values())]
-    layers, heads = np.max([x.shape for own in scores.values() for x in own.values()], axis=0)
+def head_maps(scores: ScoreGrids) -> Figure:
+    """Draws a heat map for each kind of attention (the rows) and each score (the columns)."""
+    names = [n for n in (*PATTERNS, *_UNITS) if any(n in grids for grids in scores.values())]
+    layers, heads = np.max([x.shape for grids in scores.values() for x in grids.values()], axis=0)
     size = len(names) * (1.3 + 0.14 * max(heads, 7)), len(scores) * (1 + 0.14 * max(layers, 7))
     figure = Figure(figsize=size, layout="constrained")
     grid = figure.subplots(len(scores), len(names), squeeze=False)
-    for row, (kind, own) in zip(grid, scores.items(), strict=True):
+    for row, (kind, grids) in zip(grid, scores.items(), strict=True):
         for axes, name in zip(row, names, strict=True):
-            if name not in own:
+            if name not in grids:
                 axes.set_visible(False)
                 continue
-            top = max(np.nanmax(np.abs(own[name])), 1.0 if name in PATTERNS else 1e-3)
-            colours, bottom = ("RdBu", -top) if np.nanmin(own[name]) < 0 else ("Blues", 0)
-            image = axes.imshow(own[name], cmap=colours, vmin=bottom, vmax=top, aspect="auto")
+            top = max(np.nanmax(np.abs(grids[name])), 1.0 if name in PATTERNS else 1e-3)
+            colours, bottom = ("RdBu", -top) if np.nanmin(grids[name]) < 0 else ("Blues", 0)
+            image = axes.imshow(grids[name], cmap=colours, vmin=bottom, vmax=top, aspect="auto")
             figure.colorbar(image, ax=axes).ax.tick_params(labelsize=8)
             axes.set_title(_UNITS.get(name, name.replace("_", " ")), fontsize=10)
             axes.set(xlabel="head", ylabel=f"{kind} layer", facecolor="0.85")

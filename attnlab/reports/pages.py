@@ -1,7 +1,6 @@
-"""Pages that need no other file."""
+"""Fills HTML templates. Each page holds its figures, and needs no other file."""
 
 import base64
-from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
@@ -9,7 +8,7 @@ from matplotlib.figure import Figure
 from attnlab.reports.figures import render
 
 
-def fill_page(template: str, **values: Any) -> str:
+def fill_page(template: str, **values: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined
     )

@@ -1,7 +1,7 @@
 """A run's report, as one page: scores, curves, attention maps, samples and the worst items."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -9,27 +9,32 @@ from matplotlib.ticker import MaxNLocator
 
 from attnlab.analysis.maps import attention_maps
 from attnlab.config.layers import flatten
-from attnlab.evaluation.evaluate import Evaluation
-from attnlab.evaluation.metrics import METRICS, format_score, format_size, label_of, shown_metrics
+from attnlab.evaluation.evaluate import Evaluation, ItemRecord
+from attnlab.evaluation.metrics import (
+    METRICS,
+    Scores,
+    format_score,
+    format_size,
+    label_of,
+    shown_metrics,
+)
 from attnlab.inference.teacher_forcing import attention_kinds
 from attnlab.reports.curves import draw_bands, lengths_of, position_figure, score_by_length
 from attnlab.reports.figures import heat_map
 from attnlab.reports.pages import data_uri, fill_page
-from attnlab.runs.metrics_log import read_metrics
+from attnlab.runs.metrics_log import MetricsRow, read_metrics
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.progress import duration
 from attnlab.runtime.storage import write_atomically
 from attnlab.search.options import SearchOptions, search_options
-
-if TYPE_CHECKING:
-    from attnlab.model import Model
+from attnlab.trained.model import TrainedModel
 
 _SAMPLES = 12
 _WORST = 20
 _MAPS = 4
 _PROMPTS = 6
 _LONGEST_MAP = 600  # characters
-_STYLES: dict[str, dict[str, Any]] = {
+_STYLES: dict[str, dict] = {
     "train": {"color": "#8aa9c9"},
     "dev": {"color": "#c8501e", "marker": "o", "markersize": 4},
 }
@@ -37,43 +42,32 @@ _STYLES: dict[str, dict[str, Any]] = {
 
 def write_report(
     workdir: Workdir,
-    model: "Model",
+    model: TrainedModel,
     options: SearchOptions,
-    results: dict[str, Any],
+    results: Scores,
     evaluation: Evaluation,
 ) -> None:
     config, metric = model.config, model.config.train.metric
     records = evaluation.records(metric)
-    model.compiled.once = True  # it runs on a few samples
-    # Drawn blindly, so that the samples flatter nothing.
-    samples = [records[at] for at in np.random.default_rng(0).permutation(len(records))[:_SAMPLES]]
-    if model.requests.is_text:
-        samples = _continued(model, [one["reference"] for one in samples[:_PROMPTS]])
-    sign = 1 if METRICS[records[0]["metric"]].higher_is_better else -1
-    teacher_forced = records[0]["metric"] == "accuracy"
-    wrong = [
-        one
-        for one in records
-        if (
-            one["score"] < 100
-            if teacher_forced
-            else one["output"] not in one.get("references", [one["reference"]])
-        )
-    ]
+    item_metric = METRICS[records[0]["metric"]]
+    template, complete_samples = _BY_KIND[model.kind.name]
+    # The samples are drawn at random, so that they flatter nothing.
+    order = np.random.default_rng(0).permutation(len(records))
+    samples = complete_samples(model, [records[index] for index in order[:_SAMPLES]])
+    worst_first = sorted(
+        filter(_is_wrong, records),
+        key=lambda x: x["score"],
+        reverse=not item_metric.higher_is_better,
+    )
 
-    kind = "cross" if model.compiled.graphs[0].has_encoder else "decoder"
-    attends = kind in attention_kinds(model.compiled.graphs[0])
-    shown = [
-        (one["source"], one["output"] or one["reference"])
-        for one in samples
-        if attends
-        and one["source"]
-        and len(one["source"] + (one["output"] or one["reference"])) < _LONGEST_MAP
-    ][:_MAPS]
-    sources, targets = [source for source, _ in shown], [target for _, target in shown]
-    maps = attention_maps(model, sources, None if model.requests.is_text else targets, options)
+    attention = "cross" if model.graph.has_encoder else "decoder"
+    attends = attention in attention_kinds(model.graph)
+    pairs = [(sample["source"], sample["output"] or sample["reference"]) for sample in samples]
+    drawn = [(x, y) for x, y in pairs if attends and x and len(x + y) < _LONGEST_MAP][:_MAPS]
+    targets = [target for _, target in drawn] if model.kind.writes_outputs else None
+    maps = attention_maps(model, [source for source, _ in drawn], targets, options)
     page = fill_page(
-        "report.html",
+        template,
         name=workdir.path.name,
         config=config,
         settings=flatten(config),
@@ -84,7 +78,6 @@ def write_report(
             for name in shown_metrics(results, metric, config.data.lexicon)
         },
         size=format_size(results),
-        is_text=model.requests.is_text,
         attends=attends,
         search=options.describe() if records[0]["log_prob"] is not None else "teacher forcing",
         time=duration(results["training_seconds"]),
@@ -97,30 +90,44 @@ def write_report(
         metric_label=label_of(metric),
         by_length=data_uri(_by_length(evaluation, metric, config.data.train)),
         samples=samples,
-        worst=sorted(wrong, key=lambda one: sign * one["score"])[:_WORST],
+        worst=worst_first[:_WORST],
         item_label=label_of(records[0]["metric"]),
-        maps=[(one, data_uri(heat_map(one, kind))) for one in maps],
+        maps=[(sentence, data_uri(heat_map(sentence, attention))) for sentence in maps],
     )
     write_atomically(workdir.report, page)
 
 
-def _continued(model: "Model", sections: list[str]) -> list[dict[str, Any]]:
-    """Each section's first words, the model's next ones, and its own."""
-    prompts = [" ".join(text.split(" ")[:8])[:80].rstrip() for text in sections]
-    for at in range(len(prompts)):
-        while (
-            len(model.tokenize(prompts[at]).ids) >= model.requests.window and len(prompts[at]) > 1
-        ):
-            prompts[at] = prompts[at][:-1].rstrip()
-    found = model.generations(prompts, search_options(temperature=0.8, max_length=60))
+def _is_wrong(record: ItemRecord) -> bool:
+    if record["metric"] == "accuracy":  # there was no search, and so there is no output
+        return record["score"] < 100
+    return record["output"] not in record.get("references", [record["reference"]])
+
+
+def _continued(model: TrainedModel, sections: list[ItemRecord]) -> list[ItemRecord]:
+    """Makes each section's first words a prompt, and lets the language model continue it."""
+    sections, prompts = sections[:_PROMPTS], []
+    for section in sections:
+        prompt = " ".join(section["reference"].split(" ")[:8])[:80].rstrip()
+        while len(model.kind.input_ids(prompt)) >= model.config.data.window and len(prompt) > 1:
+            prompt = prompt[:-1].rstrip()
+        prompts.append(prompt)
+    n_bests = model.generations(prompts, search_options(temperature=0.8, max_length=60))
     return [
         {
+            **section,
             "source": prompt,
             "output": best.text[len(prompt) :],
-            "reference": own[len(prompt) : len(best.text)],
+            "reference": section["reference"][len(prompt) : len(best.text)],
         }
-        for prompt, own, (best,) in zip(prompts, sections, found, strict=True)
+        for prompt, section, (best,) in zip(prompts, sections, n_bests, strict=True)
     ]
+
+
+# For each kind of corpus: the page's template, and what gives the samples their outputs.
+_BY_KIND: Mapping[str, tuple[str, Callable[[TrainedModel, list[ItemRecord]], list[ItemRecord]]]] = {
+    "pairs": ("report.html", lambda model, samples: samples),
+    "text": ("report_text.html", _continued),
+}
 
 
 def _by_length(evaluation: Evaluation, name: str, corpus: str) -> Figure:
@@ -133,7 +140,7 @@ def _by_length(evaluation: Evaluation, name: str, corpus: str) -> Figure:
     return figure
 
 
-def learning_curves(rows: list[dict[str, Any]], metric: str, best_step: int) -> Figure:
+def learning_curves(rows: list[MetricsRow], metric: str, best_step: int) -> Figure:
     titles = {"loss": "loss per token", metric: f"dev {label_of(metric)}"}
     titles["learning_rate"] = "learning rate"
     logged = {name for row in rows if row["split"] == "train" for name in row}

@@ -5,7 +5,6 @@ import bisect
 import html
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jinja2
 import numpy as np
@@ -19,11 +18,11 @@ _MOST_WEIGHTS = 4_500_000  # in a page of 25 MB
 def viewer_page(
     sentences: Sequence[SentenceAttention], scores: Scores | None = None, picture: str = ""
 ) -> str:
-    """The heads can be sorted by their `scores`: by default, those on each sentence itself.
+    """Makes the page. Heads can be sorted by their `scores`, by default those on each sentence.
 
     `picture` is the address of an image to show first.
     """
-    shapes = [weights.shape for one in sentences for weights in one.weights.values()]
+    shapes = [weights.shape for sentence in sentences for weights in sentence.weights.values()]
     longest = max((shape[-1] for shape in shapes), default=1)
 
     def size(kept: int) -> int:
@@ -36,7 +35,7 @@ def viewer_page(
 
 
 def _frame(sentences: Sequence[SentenceAttention]) -> str:
-    """For a notebook. The frame keeps the two pages' styles and scripts apart."""
+    """Wraps the page in a frame for a notebook, which keeps their styles and scripts apart."""
     return (
         f'<iframe sandbox="allow-scripts" style="width: 100%; height: 720px; border: 0" '
         f'title="Attention viewer" srcdoc="{html.escape(viewer_page(sentences))}"></iframe>'
@@ -60,8 +59,8 @@ class Viewables(list[Viewable]):
         return _frame(self)
 
 
-def _data(sentence: SentenceAttention, kept: int, given: Scores) -> dict[str, Any]:
-    """Of each query, only the `kept` largest weights, each with its key."""
+def _data(sentence: SentenceAttention, kept: int, given: Scores) -> dict[str, object]:
+    """Encodes a sentence for the page's script. Each query keeps its `kept` largest weights."""
     kinds = []
     for kind, weights in sentence.weights.items():
         queries, keys = sentence.labels(kind)

@@ -8,10 +8,11 @@ import shutil
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 from ml_collections import ConfigDict
 
 from attnlab.batch import round_up
@@ -40,17 +41,24 @@ _REMEDIES = {
 }
 
 
+class DevScore(TypedDict):
+    step: int
+    cost: float  # the dev metric, negated if higher is better
+    perplexity: float
+    extra: NotRequired[bool]  # it was made because the run stopped, and not by train.eval_every
+
+
 @dataclasses.dataclass
 class History:
+    """Where training stood at a checkpoint."""
+
     step: int = 0
     epoch: int = 0
-    batch: int = 0  # the next one in its epoch's plan
+    batch: int = 0  # the index of the next batch in its epoch
     planned_steps: int = 0  # train.steps at the time
     seconds: float = 0.0
-    stale_evaluations: int = 0  # since the best
-    # A "step", a "cost" (the dev metric, negated if more is better) and a "perplexity" each,
-    # and "extra" if it was made because the run stopped, and not by train.eval_every.
-    evaluations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    stale_evaluations: int = 0  # dev scores since the best one
+    evaluations: list[DevScore] = dataclasses.field(default_factory=list)
 
     def ranked_steps(self, extra: bool = True) -> list[int]:
         """The evaluated steps, best first."""
@@ -65,8 +73,8 @@ class DamagedCheckpointError(UserError):
         self.step, self.reason = step, reason
 
 
-def save(workdir: Workdir, history: History, arrays: Mapping[str, Any]) -> None:
-    """`arrays` has "params", and the others that training needs. All is saved, or nothing.
+def save(workdir: Workdir, history: History, arrays: Mapping[str, PyTree]) -> None:
+    """Saves a whole checkpoint or nothing. `arrays` has "params", and what else training needs.
 
     It returns only when the checkpoint has been read back, so older ones may then be deleted.
     Of several hosts, only the first calls this.
@@ -97,7 +105,7 @@ def save(workdir: Workdir, history: History, arrays: Mapping[str, Any]) -> None:
         ) from error
 
 
-def _read_back(workdir: Workdir, step: int, arrays: Mapping[str, Any]) -> None:
+def _read_back(workdir: Workdir, step: int, arrays: Mapping[str, PyTree]) -> None:
     try:
         _load(workdir, step, arrays, check_only=True)
     except DamagedCheckpointError as error:
@@ -115,7 +123,7 @@ def prune(workdir: Workdir, history: History, keep: int, keep_best: int) -> None
 
 
 def _discard(workdir: Workdir, step: int) -> None:
-    """It ceases to count first, so that a kill cannot leave half a checkpoint that does."""
+    """Marks a checkpoint as deleted in one step, so that a kill cannot leave half of one."""
     folder = workdir.checkpoints / str(step)
     if workdir.is_remote:
         remove_file(folder / COMMITTED)
@@ -124,9 +132,9 @@ def _discard(workdir: Workdir, step: int) -> None:
 
 
 def restore(
-    workdir: Workdir, shapes: Mapping[str, Any], set_aside: bool = True
-) -> tuple[History, dict[str, Any]]:
-    """The newest whole checkpoint, to resume from. Damaged newer ones are renamed, not deleted."""
+    workdir: Workdir, shapes: Mapping[str, PyTree], set_aside: bool = True
+) -> tuple[History, dict[str, PyTree]]:
+    """Loads the newest intact checkpoint. Damaged newer ones are renamed, not deleted."""
     damaged: list[DamagedCheckpointError] = []
     for step in reversed(workdir.steps()):
         try:
@@ -142,7 +150,7 @@ def restore(
 
 
 def load_history(workdir: Workdir) -> History:
-    """The newest that can be read."""
+    """Loads the history of the newest checkpoint that can be read."""
     damaged = []
     for step in reversed(workdir.steps()):
         try:
@@ -153,12 +161,12 @@ def load_history(workdir: Workdir) -> History:
 
 
 def load_params(
-    workdir: Workdir, shapes: Mapping[str, Any], checkpoint: str | int = "best", count: int = 1
-) -> tuple[list[int], dict[str, Any]]:
-    """The mean of the `count` best or last checkpoints, or of those that end at a given step.
+    workdir: Workdir, shapes: Mapping[str, PyTree], checkpoint: str | int = "best", count: int = 1
+) -> tuple[list[int], dict[str, PyTree]]:
+    """Averages the `count` best or last checkpoints, or the `count` that end at a given step.
 
-    Also returns their steps. One that is damaged, or that a running trainer deletes meanwhile, is
-    passed over. An average is refused if one of the `count` best was not kept.
+    It also returns their steps. It skips a checkpoint that is damaged, or that a running trainer
+    deletes meanwhile. An average is refused if one of the `count` best was not kept.
     """
     best = checkpoint == "best"
     skipped: dict[int, DamagedCheckpointError] = {}
@@ -234,25 +242,30 @@ def _choose(
     return steps[:count]
 
 
-def _mean(workdir: Workdir, steps: Sequence[int], shapes: Mapping[str, Any]) -> dict[str, Any]:
-    each = (_load(workdir, step, {"params": shapes})[1]["params"] for step in steps)
-    total = next(each)
-    for params in each:
+def _mean(
+    workdir: Workdir, steps: Sequence[int], shapes: Mapping[str, PyTree]
+) -> dict[str, PyTree]:
+    checkpoints = (_load(workdir, step, {"params": shapes})[1]["params"] for step in steps)
+    total = next(checkpoints)
+    for params in checkpoints:
         total = jax.tree.map(np.add, total, params)
     return total if len(steps) == 1 else {name: x / len(steps) for name, x in total.items()}
 
 
 def _load(
-    workdir: Workdir, step: int, shapes: Mapping[str, Any], check_only: bool = False
-) -> tuple[History, dict[str, Any]]:
-    """The arrays come as NumPy's, whichever devices saved them. A check holds one part at most."""
+    workdir: Workdir, step: int, shapes: Mapping[str, PyTree], check_only: bool = False
+) -> tuple[History, dict[str, PyTree]]:
+    """Reads a checkpoint as NumPy arrays, whichever devices saved it, and verifies its checksums.
+
+    With `check_only`, it drops each part once that is verified, to save memory.
+    """
     unused = tuple(name for name in _ARRAYS if name not in shapes)
     with contextlib.ExitStack() as stack:
         try:  # a failing network is no damage, and is not caught
             folder = stack.enter_context(local_copy(workdir.checkpoints / str(step), unused))
         except FileNotFoundError as error:
             raise DamagedCheckpointError(workdir, step, "a file has gone") from error
-        parts, found = {}, {}
+        parts, actual_checksums = {}, {}
         for name in ("history", *shapes):
             try:
                 parts[name] = read_pytree(folder / name, shapes.get(name))
@@ -261,19 +274,19 @@ def _load(
             except Exception as error:  # Orbax and TensorStore raise many types
                 raise DamagedCheckpointError(workdir, step, f"its {name} cannot be read") from error
             if name in shapes:
-                found[name] = _checksum(parts.pop(name) if check_only else parts[name])
+                actual_checksums[name] = _checksum(parts.pop(name) if check_only else parts[name])
     facts = parts.pop("history")
     try:
         checksums, history = facts.pop("checksums"), History(**facts)
     except (KeyError, TypeError) as error:
         raise DamagedCheckpointError(workdir, step, "its history cannot be read") from error
-    if history.step != step or not found.items() <= checksums.items():
+    if history.step != step or not actual_checksums.items() <= checksums.items():
         raise DamagedCheckpointError(workdir, step, "it does not match its checksums")
     return history, parts
 
 
 def _set_aside(workdir: Workdir, step: int) -> str:
-    """Returns the checkpoint's new name."""
+    """Renames a damaged checkpoint, and returns its new name."""
     folder = workdir.checkpoints / str(step)
     earlier = sum(".damaged" in path.name for path in workdir.checkpoints.iterdir())
     aside = folder.with_name(f"{step}.damaged{earlier or ''}")
@@ -287,7 +300,7 @@ def _set_aside(workdir: Workdir, step: int) -> str:
     return aside.name
 
 
-def _require_space(folder: Path, arrays: Any) -> None:
+def _require_space(folder: Path, arrays: PyTree) -> None:
     """A write that fails halfway is safe too, but would first fill the disk for everyone."""
     needed = sum(leaf.nbytes for leaf in jax.tree.leaves(arrays)) + _SPARE_BYTES
     disk = shutil.disk_usage(folder)
@@ -296,8 +309,8 @@ def _require_space(folder: Path, arrays: Any) -> None:
         raise OSError(errno.ENOSPC, reason)
 
 
-def _checksum(tree: Any) -> int:
-    """A sum, so that it does not depend on the order of the arrays."""
+def _checksum(tree: PyTree) -> int:
+    """Sums the arrays' CRCs, so that the checksum does not depend on their order."""
     leaves = map(np.ascontiguousarray, jax.tree.leaves(tree))
     return sum(zlib.crc32(leaf.view(np.uint8).data) for leaf in leaves)
 
@@ -320,11 +333,11 @@ def save_model(
     workdir: Workdir,
     config: ConfigDict,
     vocabulary: Vocabulary,
-    params: Mapping[str, Any],
+    params: Mapping[str, PyTree],
     plugins: Sequence[Path] = (),
     splits: dict[str, list[Pair]] | None = None,
 ) -> None:
-    """A whole workdir for weights that were not trained in it. The caller holds its lock."""
+    """Writes a whole workdir for weights that were not trained in it. The caller has the lock."""
     workdir.claim()
     workdir.write_data(vocabulary, splits or {}, {})
     workdir.write_plugins(plugins)

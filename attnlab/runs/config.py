@@ -1,8 +1,7 @@
 """A run's config: the general settings, and those of the parts that it chooses."""
 
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 from ml_collections import ConfigDict
 
@@ -20,12 +19,11 @@ from attnlab.config.layers import (
 from attnlab.config.parts import Choices, Parts
 from attnlab.config.presets import read_config_file
 from attnlab.config.resolve import completed, parse_value
-from attnlab.config.settings import corpus_kind
+from attnlab.config.settings import SettingValue, corpus_kind
 from attnlab.data.builtin import has_weights, is_task, longest_example, task_of
 from attnlab.data.corpora import holds_documents
 from attnlab.errors import UserError, place_in_plugin
 from attnlab.models.build import CHOICES, all_settings, build_graph
-from attnlab.runtime.compilation_cache import reused
 
 _TOKENIZERS = [f"data.{side}tokenizer" for side in ("", "source_", "target_")]
 _FOR_WEIGHTED_TASKS = dict.fromkeys(_TOKENIZERS, "whitespace") | {"train.metric": "accuracy"}
@@ -36,14 +34,14 @@ _CORPUS_NEEDS = {
 
 
 def base_config() -> ConfigDict:
-    """The defaults, which a preset starts from. Keys are checked when the config is used."""
+    """Returns the defaults, which a preset starts from. Keys are checked when it is used."""
     return with_defaults(Config())
 
 
 def load_config(
-    name: str | os.PathLike[str] = "default", overrides: Mapping[str, Any] | None = None
+    name: str | os.PathLike[str] = "default", overrides: Mapping[str, object] | None = None
 ) -> ConfigDict:
-    """A preset by name, or the result of `get_config()` in a Python file.
+    """Loads a preset by name, or the result of `get_config()` in a Python file.
 
     `overrides` maps dotted keys to values, as in `{"train.steps": 500}`.
     """
@@ -51,15 +49,15 @@ def load_config(
 
 
 def with_defaults(config: ConfigDict) -> Config:
-    """A copy in which missing keys have their defaults."""
+    """Returns a copy in which missing keys have their defaults."""
     defaults = {key: setting.default for key, setting in all_settings().items()}
     base = nest(defaults, dict.fromkeys(defaults, Origin.DEFAULT), preset_of(config))
     merged = override(base, flatten(config))
     return nest(flatten(merged), origins(merged) | origins(config), preset_of(config))
 
 
-def parse_overrides(texts: Mapping[str, str]) -> dict[str, Any]:
-    """Values from the command line, by dotted key."""
+def parse_overrides(texts: Mapping[str, str]) -> dict[str, SettingValue]:
+    """Parses the values of `--config.KEY=VALUE` flags, each as its setting's type."""
     return {key: parse_value(text, all_settings().get(key)) for key, text in texts.items()}
 
 
@@ -68,22 +66,30 @@ def parts_of(config: ConfigDict, choices: Choices = CHOICES) -> Parts:
 
 
 def resolve(config: ConfigDict, choices: Choices = CHOICES) -> Config:
-    """A checked, locked copy with every setting filled in. Its plugins must have been run."""
+    """Returns a checked, locked copy with every setting filled in. Run its plugins first."""
     config = with_defaults(config)
     parts = parts_of(config, choices)
     # A plugin that replaces a part of the gallery brings its own defaults.
-    own = {key: one.default for key, one in parts.settings.items() if key in all_settings()}
-    return completed(_fitted_to_corpus(override(config, own, Origin.DEFAULT)), parts.known())
+    plugin_defaults = {
+        key: setting.default for key, setting in parts.settings.items() if key in all_settings()
+    }
+    return completed(
+        _fitted_to_corpus(override(config, plugin_defaults, Origin.DEFAULT)), parts.known()
+    )
 
 
 def resolve_stored(config: ConfigDict, choices: Choices = CHOICES) -> Config:
-    """A stored run's, with nothing in it that the present user has given."""
+    """Resolves a stored run's config. None of its values counts as the present user's."""
     return resolve(with_origin(config, flatten(config), Origin.STORED), choices)
 
 
 def _fitted_to_corpus(config: Config) -> Config:
-    corpus, implied = str(config.data.train), dict[str, Any]()
-    needs: dict[str, Any] = {"model.labels": task_of(corpus).labels} if corpus else {}
+    """Fills in the settings that follow from the training corpus.
+
+    This is where a config learns whether its corpus holds pairs, documents or labelled tokens.
+    """
+    corpus, implied = str(config.data.train), dict[str, object]()
+    needs: dict[str, object] = {"model.labels": task_of(corpus).labels} if corpus else {}
     if has_weights(corpus):  # its symbols are the tokens, and only some can be predicted
         needs |= _FOR_WEIGHTED_TASKS | (
             {"model.encoder.kind": "none"} if needs["model.labels"] else {}
@@ -101,16 +107,14 @@ def _fitted_to_corpus(config: Config) -> Config:
             f"model on {corpus}."
         )
     if config.data.running_text is None:
-        is_text = config.model.encoder.kind == "none" and holds_documents(corpus, config.data)
-        if is_text is None:
+        has_documents = config.model.encoder.kind == "none" and holds_documents(corpus, config.data)
+        if has_documents is None:
             raise UserError(
                 f"{corpus} could hold pairs or documents, and a decoder-only model reads both. Say "
                 f"which: --config.data.running_text=False for pairs, or =True for documents."
             )
-        implied["data.running_text"] = is_text
-    if config.data.pretrained_tokenizer and implied.get(
-        "data.running_text", config.data.running_text
-    ):
+        implied["data.running_text"] = has_documents
+    if config.data.pretrained_tokenizer and corpus_kind(override(config, implied)) == "text":
         config = override(config, {"model.hide_special_tokens": True}, Origin.DEFAULT)
     if is_task(corpus) and (
         config.data.max_length is None or origins(config)["data.max_length"] < Origin.STORED
@@ -121,23 +125,11 @@ def _fitted_to_corpus(config: Config) -> Config:
     return with_origin(override(config, implied), implied, Origin.DEFAULT)
 
 
-def program_key(config: ConfigDict, choices: Choices) -> str:
-    """All settings but those that reach compiled programs only as arguments."""
-    parts = parts_of(config, choices)
-    arguments = [key for key in ("seed", "train.learning_rate") if not parts.takes(key)]
-    return str(flatten(config) | dict.fromkeys(arguments))
-
-
 # Settings that nothing reads
 
 
 def unread_settings(config: ConfigDict, choices: Choices = CHOICES) -> list[str]:
-    """Those of a resolved config that have no effect. It builds the model and the optimizer."""
-    key = "unread", program_key(config, choices), *choices
-    return reused(key, lambda: _unread_settings(config, choices))
-
-
-def _unread_settings(config: ConfigDict, choices: Choices) -> list[str]:
+    """Lists the settings of a resolved config that have no effect, by building its model."""
     parts = parts_of(config, choices)
     graph = build_graph(config, None, config.data.vocab_size, parts)
     try:
@@ -148,38 +140,41 @@ def _unread_settings(config: ConfigDict, choices: Choices) -> list[str]:
     known, corpus = parts.known(), corpus_kind(config)
 
     def is_read(key: str) -> bool:
-        setting, followers = known[key], [k for k, one in known.items() if one.leader == key]
+        setting, followers = known[key], [k for k in known if known[k].leader == key]
         if setting.corpus not in (None, corpus) or (setting.needs and not setting.needs[0](config)):
             return False
         if key == "train.buckets":
             return not graph.takes_packed_rows
         if followers and key != "train.eval_every" and key not in parts.read:
-            return any(config[one] == config[key] and is_read(one) for one in followers)
+            return any(config[other] == config[key] and is_read(other) for other in followers)
         return key in parts.read or not parts.is_for_parts(key)
 
     return [key for key in known if not is_read(key)]
 
 
-def without_effect(config: ConfigDict, choices: Choices = CHOICES) -> list[str]:
-    """The user's keys among those. One that spells out most settings is a copy of a stored one."""
-    given, unread = layer(config), unread_settings(config, choices)
+def given_among(config: ConfigDict, keys: Iterable[str]) -> list[str]:
+    """Picks the keys that the user has set.
+
+    A config that spells out most settings is a copy of a stored one, so none of its keys counts.
+    """
+    given = layer(config)
     is_copy = len(given) > len(all_settings()) / 2
-    return [key for key in unread if given.get(key) is not None and not is_copy]
+    return [key for key in keys if given.get(key) is not None and not is_copy]
 
 
 def no_effect(config: ConfigDict, key: str, choices: Choices = CHOICES) -> UserError:
-    """Says what would make the key count."""
+    """Makes the error for a key without effect, which says what would make the key count."""
     parts = parts_of(config, choices)
     known, last = parts.known(), key.rpartition(".")[2]
     followers = [other for other, setting in known.items() if setting.leader == key]
-    own = [
+    plugin_keys = [
         other for other, (_, keyword) in parts.owners.items() if keyword == last and other != key
     ]
     if (corpus := known[key].corpus) and corpus != corpus_kind(config):
         remedy = f"It needs {_CORPUS_NEEDS[corpus]}."
     elif (needs := known[key].needs) and not needs[0](config):
         remedy = f"It needs {needs[1]}."
-    elif others := followers or own * (key in all_settings()):
+    elif others := followers or plugin_keys * (key in all_settings()):
         remedy = f"Set {' or '.join(others)} instead."
     elif change := next((c for c in _changes(key, choices) if _reads(config, c, key, choices)), {}):
         needed = (f"{k}={value}" for k, value in change.items() if config[k] != value)
@@ -190,12 +185,12 @@ def no_effect(config: ConfigDict, key: str, choices: Choices = CHOICES) -> UserE
 
 
 def require_effect(config: ConfigDict, choices: Choices = CHOICES) -> None:
-    for key in without_effect(config, choices):
+    for key in given_among(config, unread_settings(config, choices)):
         raise no_effect(config, key, choices)
 
 
 def _changes(key: str, choices: Choices) -> Iterator[dict[str, str]]:
-    """Other choices of parts under which a key might be read, the likeliest first."""
+    """Yields other choices of parts under which a key might be read, the likeliest first."""
     offered = {choice: registry.names() for choice, registry in choices.items()}
     offered["model.transformer.positions"] = all_settings()["model.transformer.positions"].choices
     half = "encoder" if ".encoder." in key else "decoder"

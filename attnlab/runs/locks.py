@@ -30,8 +30,11 @@ def _taken(lock: Path) -> Locked:
 
 @contextlib.contextmanager
 def file_lock(path: Path) -> Iterator[bool]:
-    """The system frees it when its process ends. Gives False if the file system has no locks."""
-    # filelock's own stand-in would block for ever after a kill on another machine.
+    """Takes a lock that the system frees when the process ends.
+
+    It yields False if the file system has no locks.
+    """
+    # filelock's soft lock would block for ever after a kill on another machine.
     lock = filelock.FileLock(path, blocking=False, fallback_to_soft=False)
     with contextlib.ExitStack() as stack:
         try:
@@ -46,8 +49,8 @@ def file_lock(path: Path) -> Iterator[bool]:
 class Lease:
     """A lock for any storage: a file that its holder keeps rewriting.
 
-    One that stays as it is for a while is a dead process's. No two clocks need to agree. A disk
-    needs it beside `file_lock`, which on NFS or Lustre may be absent or bind only one machine.
+    If the file does not change for a while, its holder is dead. So no two clocks need to agree. A
+    disk needs a lease too, since on NFS or Lustre `file_lock` may be absent or bind one machine.
     """
 
     def __init__(self, path: Path, has_file_lock: bool = False) -> None:
@@ -57,15 +60,15 @@ class Lease:
         self._heart = threading.Thread(target=self._beat, daemon=True)
 
     def __enter__(self) -> "Lease":
-        found = self._read()
+        content = self._read()
         # Whoever held the file lock on this machine before us has ended.
-        if found and not (self._machine and found.endswith(self._machine)):
+        if content and not (self._machine and content.endswith(self._machine)):
             log.info("%s is locked. Waiting to see if its trainer is alive.", self._path.parent)
             for _ in range(_MISSED_BEATS):
                 time.sleep(_BEAT_SECONDS)
                 if not (now := self._read()):
                     break
-                if now != found:
+                if now != content:
                     raise _taken(self._path)
         self._write()
         if not self._machine:  # of two that start together, the one that wrote last stays
@@ -82,8 +85,8 @@ class Lease:
             remove_file(self._path)
 
     def require_held(self) -> None:
-        """Another may have taken over while this process was stalled, or have begun with it."""
-        if (found := self._read()) and not found.startswith(self._owner):
+        """Another process may have taken over while this one was stalled, or started with it."""
+        if (content := self._read()) and not content.startswith(self._owner):
             raise _taken(self._path)
 
     def _beat(self) -> None:

@@ -10,11 +10,12 @@ from typing import Any
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import copy_file, files_under, write_atomically
 
+MetricsRow = dict[str, Any]  # a line of metrics.jsonl: its "split", its "step" and numbers
 _SECONDS_BETWEEN_UPLOADS = 60
 
 
-def read_metrics(workdir: Workdir) -> list[dict[str, Any]]:
-    """The whole rows. A killed run or a full disk may have left a part of one."""
+def read_metrics(workdir: Workdir) -> list[MetricsRow]:
+    """Reads the complete rows. A killed run or a full disk may have left a part of one."""
     rows = []
     for line in workdir.metrics.read_bytes().split(b"\n") if workdir.metrics.exists() else ():
         with contextlib.suppress(ValueError):
@@ -23,13 +24,13 @@ def read_metrics(workdir: Workdir) -> list[dict[str, Any]]:
 
 
 class MetricsLog:
-    """Goes on after `step`. Later rows are of work that was lost, and are dropped.
+    """Appends to the log after `step`. Later rows come from lost work, and are dropped.
 
-    A bucket's objects cannot grow, so for one the files are written locally and uploaded.
+    An object in a bucket cannot grow, so there the files are written locally and then uploaded.
     """
 
     def __init__(self, workdir: Workdir, step: int) -> None:
-        # Slow to import. Unlike SummaryWriter it has no thread, so a full disk is an error here.
+        # This import is slow. Unlike SummaryWriter, the class has no thread to hide a full disk.
         from tensorboardX.event_file_writer import EventsWriter
 
         kept = [row for row in read_metrics(workdir) if row["step"] <= step]
@@ -47,11 +48,11 @@ class MetricsLog:
         scalars = [{"tag": f"{split}/{name}", "simple_value": x} for name, x in values.items()]
         self._event(step, summary={"value": scalars})
         if time.monotonic() - self._uploaded > _SECONDS_BETWEEN_UPLOADS:
-            with contextlib.suppress(Exception):  # the next one sends it all again
+            with contextlib.suppress(Exception):  # the next upload sends everything again
                 self.upload()
 
     def upload(self) -> None:
-        """Due before each checkpoint, so that a resumed run has every row."""
+        """Copies the files to a bucket. Call it before each checkpoint, so a resume has every row."""
         self._uploaded = time.monotonic()
         if self._staging:
             for name in files_under(folder := Path(self._staging.name)):
@@ -61,7 +62,7 @@ class MetricsLog:
         with self._file, self._staging or contextlib.nullcontext():
             self._events.close()
 
-    def _event(self, step: int, **content: Any) -> None:
+    def _event(self, step: int, **content: object) -> None:
         from tensorboardX.proto.event_pb2 import Event
 
         self._events.write_event(Event(wall_time=time.time(), step=step, **content))
@@ -69,7 +70,7 @@ class MetricsLog:
 
 
 class NoLog(MetricsLog):
-    """For the hosts that do not write."""
+    """The log of a host that does not write."""
 
     def __init__(self) -> None:
         pass

@@ -5,7 +5,6 @@ import functools
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,17 +18,17 @@ from attnlab.models.build import all_settings, build_graph
 from attnlab.models.positions import training_length
 from attnlab.runs.checkpoints import load_params
 from attnlab.runs.config import parts_of, resolve_stored, with_defaults
-from attnlab.runs.workdir import Workdir
+from attnlab.runs.workdir import Json, Workdir
 
 _ADDED = "output_bias,decoder.bridge.*"  # what formats 1 and 2 added to an imported model
-# What the presets that have changed since were then.
+# These presets have changed since format 2. They had these values then.
 _TRANSFORMER = {
     "train.optimizer": "adamw",
     "train.steps": 3300,
     "train.learning_rate": 3e-3,
     "train.weight_decay": 0.05,
 }
-_PRESETS: dict[str, Mapping[str, Any]] = {
+_PRESETS: dict[str, Json] = {
     "default": {"train.optimizer": "adamw", "train.learning_rate": 4e-3},
     "transformer": _TRANSFORMER,
     "multi30k": _TRANSFORMER,
@@ -37,7 +36,7 @@ _PRESETS: dict[str, Mapping[str, Any]] = {
 
 
 def read_config(workdir: Workdir) -> Config:
-    """A run's config, with the origins that its values had. Its plugins should have been run."""
+    """Reads a run's config, with the origins of its values. Its plugins should have been run."""
     stored, manifest = flatten(workdir.stored_config()), workdir.manifest()
     version = manifest["format_version"]
     if version < 2 and "data.running_text" not in stored:
@@ -60,17 +59,17 @@ def read_config(workdir: Workdir) -> Config:
 
 
 def with_presets_of(config: ConfigDict, workdirs: Iterable[Workdir]) -> ConfigDict:
-    """With its preset as it was when these runs began, so that a study's runs stay comparable."""
+    """Resets a config's preset to what it was when these runs began, so that they compare."""
     workdirs = [workdir for workdir in workdirs if workdir.steps()]
     if any(flatten(run.stored_config()).get("data.legacy_reading", True) for run in workdirs):
         config = override(config, {"data.legacy_reading": True}, Origin.PRESET)
-    then = _PRESETS.get(preset_of(config) or "")
-    if then and any(one.manifest()["format_version"] < 3 for one in workdirs):
-        return override(config, then, Origin.PRESET)
+    old_preset = _PRESETS.get(preset_of(config) or "")
+    if old_preset and any(workdir.manifest()["format_version"] < 3 for workdir in workdirs):
+        return override(config, old_preset, Origin.PRESET)
     return config
 
 
-def _from_format_1(config: ConfigDict, stored: Mapping[str, Any]) -> dict[str, Any]:
+def _from_format_1(config: ConfigDict, stored: Json) -> Json:
     changes = {"data.running_text": config.model.encoder.kind == "none"}
     if config.model.transformer.positions == "rotary":
         changes["model.attention.rotate_first"] = True
@@ -82,20 +81,20 @@ def _from_format_1(config: ConfigDict, stored: Mapping[str, Any]) -> dict[str, A
     return changes
 
 
-def _from_format_2(config: ConfigDict) -> dict[str, Any]:
+def _from_format_2(config: ConfigDict) -> Json:
     model, halves = config.model, (config.model.encoder.kind, config.model.decoder.kind)
     tables = [model.convs2s.max_positions or 256] * ("convs2s" in halves)
     if "transformer" in halves and model.transformer.positions == "learned":
         tables.append(model.transformer.max_positions)
     outgrown = any(rows < training_length(config) for rows in tables)
-    changes: dict[str, Any] = {"data.keep_overlap": True, "model.share_last_position": outgrown}
+    changes: Json = {"data.keep_overlap": True, "model.share_last_position": outgrown}
     if is_import(config):
         return changes | {"data.hold_out_share": None}
     return changes | {"data.paragraphs": config.data.running_text}
 
 
-def read_stamp(workdir: Workdir) -> dict[str, Any]:
-    """Formats 1 and 2 sum up a text in other terms than pairs."""
+def read_stamp(workdir: Workdir) -> Json:
+    """Reads the stamp of the prepared data. Formats 1 and 2 summed up a text in other fields."""
     stamp = workdir.read_stamp()
     if "sequences" in (old := stamp.get("summary", {})):
         stamp["summary"] = {
@@ -109,11 +108,11 @@ def read_stamp(workdir: Workdir) -> dict[str, Any]:
     return stamp
 
 
-def _origins_in(commands: list[dict[str, Any]]) -> dict[str, Any]:
-    """As far as the recorded command lines tell."""
-    lines = [shlex.split(one["command"]) for one in commands]
+def _origins_in(commands: list[Json]) -> Json:
+    """Recovers the preset and the user's keys, as far as the recorded command lines tell."""
+    lines = [shlex.split(entry["command"]) for entry in commands]
     flags = [word for line in lines if line[:2] == ["attnlab", "train"] for word in line]
-    given = [found[1] for word in flags if (found := re.match(r"--config\.([^=]+)", word))]
+    given = [match[1] for word in flags if (match := re.match(r"--config\.([^=]+)", word))]
     names = [word.removeprefix("--config=") for word in flags if word.startswith("--config=")]
     name = ["default", *names][-1] if flags else None
     return {"given": given, "preset": name if name in preset_names() else None}
@@ -123,7 +122,7 @@ def _origins_in(commands: list[dict[str, Any]]) -> dict[str, Any]:
 # the original lacks. That gives the same probabilities, but does not train as the original does.
 
 
-def _of_old_import(config: ConfigDict, workdir: Workdir) -> dict[str, Any]:
+def _of_old_import(config: ConfigDict, workdir: Workdir) -> Json:
     changes = {"model.scale_embeddings": False, "model.without_parameters": _ADDED}
     if not config.data.running_text:
         return changes | {"model.scale_output": config.model.tie_output}
@@ -134,7 +133,7 @@ def _of_old_import(config: ConfigDict, workdir: Workdir) -> dict[str, Any]:
 
 @functools.cache
 def _zero_biases(path: str) -> list[str]:
-    """A Llama with some biases was given all."""
+    """Finds the biases that the original lacks. A Llama with some biases was given all of them."""
     sums: dict[str, float] = {}
     for name, array in _old_params(Workdir(path), "best", 1)[1].items():
         if name.startswith("decoder.stack.") and name.endswith(".bias"):
@@ -143,7 +142,7 @@ def _zero_biases(path: str) -> list[str]:
     return [pattern for pattern, total in sums.items() if not total]
 
 
-def _old_params(workdir: Workdir, checkpoint: str | int, count: int) -> tuple[list[int], Any]:
+def _old_params(workdir: Workdir, checkpoint: str | int, count: int) -> tuple[list[int], Json]:
     config = resolve_stored(nest(flatten(workdir.stored_config())))
     shapes = build_graph(config, *workdir.read_vocabulary().sizes).shapes
     return load_params(workdir, shapes, checkpoint, count)
@@ -154,8 +153,8 @@ def read_params(
     shapes: Mapping[str, jax.ShapeDtypeStruct],
     checkpoint: str | int = "best",
     count: int = 1,
-) -> tuple[list[int], dict[str, Any]]:
-    """As `load_params`, for the model that `read_config` describes."""
+) -> tuple[list[int], Json]:
+    """Loads parameters as `load_params` does, converted for the model of `read_config`."""
     stored = override(with_defaults(ConfigDict()), flatten(workdir.stored_config()))
     if workdir.manifest()["format_version"] >= 3 or not is_import(stored):
         return load_params(workdir, shapes, checkpoint, count)

@@ -17,7 +17,7 @@ from attnlab.runs.workdir import Workdir
 
 
 def run_plugin(path: Path) -> None:
-    """Runs it anew each time, so that its parts replace any others of the same name."""
+    """Runs the file, even if it has run before, so that its parts replace any namesakes."""
     if not path.is_file():
         raise UserError(f"There is no plugin file {path}. Check the path in `plugins`.")
     source = path.read_bytes()
@@ -31,7 +31,7 @@ def run_plugin(path: Path) -> None:
 
 
 def imported_user_files() -> list[Path]:
-    """The files of the imported modules that belong to neither Python, a library nor attnlab.
+    """Lists the imported modules' files that belong to neither Python, a library nor attnlab.
 
     They include all of the user's modules that the plugins have imported so far.
     """
@@ -49,11 +49,11 @@ def imported_user_files() -> list[Path]:
 
 
 def restore_gallery() -> None:
-    """Before a run's own plugins: another run's may have replaced a part of the gallery."""
+    """Puts back the gallery's parts, which the plugins of another run may have replaced."""
     for registry in Registry.instances:
-        for name, own in registry.built_in().items():
+        for name, built_in in registry.built_in().items():
             if registry[name].__module__.startswith(PLUGIN_MODULE):
-                registry.classes[name] = own
+                registry.classes[name] = built_in
 
 
 def run_stored_plugins(workdir: Workdir, trust_code: bool) -> None:
@@ -70,10 +70,10 @@ def run_stored_plugins(workdir: Workdir, trust_code: bool) -> None:
 
 @contextlib.contextmanager
 def registries_restored() -> Iterator[None]:
-    """What plugins register inside is forgotten afterwards.
+    """Forgets, at the end of the block, what plugins have registered inside it.
 
-    So are the folders that they add to `sys.path`, and the modules from there: the next plugin may
-    have others of the same names.
+    It also forgets the folders that they add to `sys.path`, and the modules from there, since the
+    next plugin may have other modules of the same names.
     """
     before = {registry: dict(registry.classes) for registry in Registry.instances}
     tasks, path, modules = dict(TASKS), list(sys.path), set(sys.modules)

@@ -4,9 +4,9 @@ import contextlib
 import importlib.metadata
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ml_collections import ConfigDict
 
@@ -17,6 +17,9 @@ from attnlab.data.vocabulary import Vocabulary, stored_tokenizer
 from attnlab.errors import UserError
 from attnlab.runs.locks import Lease, file_lock
 from attnlab.runtime.storage import files_under, is_remote, locate, remove_folder, write_atomically
+
+Json = dict[str, Any]  # an object as a JSON file holds it
+Container = TypeVar("Container", dict, list)
 
 FORMAT_VERSION = 4
 COMMITTED = "commit_success.txt"  # the file of a checkpoint that goes into a bucket last
@@ -46,7 +49,7 @@ class Workdir:
         return self._name
 
     def steps(self) -> list[int]:
-        """Of the complete checkpoints. On a disk, Orbax gives a folder its number last."""
+        """Lists the steps of the complete checkpoints. On a disk, a folder gets its number last."""
         if self.is_remote:
             names = [name.removesuffix(f"/{COMMITTED}") for name in files_under(self.checkpoints)]
         else:
@@ -54,7 +57,7 @@ class Workdir:
         return sorted(int(name) for name in names if name.isdecimal())
 
     def look_again(self) -> None:
-        """NFS remembers that a name was absent, until its folder is listed."""
+        """Lists the parent folders, since NFS remembers that a name was absent until then."""
         for folder in () if self.is_remote else reversed(self.checkpoints.parents):
             with contextlib.suppress(OSError):
                 next(folder.iterdir(), None)
@@ -122,7 +125,7 @@ class Workdir:
     def write_data(
         self, vocabulary: Vocabulary, splits: dict[str, list[Pair]], hashes: dict[str, str]
     ) -> None:
-        """Replaces those of an attempt that never reached a checkpoint."""
+        """Stores the vocabulary and the splits, replacing those of an earlier attempt."""
         for folder in ("tokenizers", "imported", "splits"):
             remove_folder(self.path / folder)
         for side in ("shared",) if vocabulary.shared else ("source", "target"):
@@ -141,11 +144,11 @@ class Workdir:
             write_atomically(self.path / name, content)
         self.update_manifest(plugins=list(copies))
 
-    def write_stamp(self, stamp: dict[str, Any]) -> None:
+    def write_stamp(self, stamp: Json) -> None:
         self._write_json("prepared/stamp.json", stamp)
 
-    def read_stamp(self) -> dict[str, Any]:
-        """What the prepared tokens were made from. Empty if they are absent or unfinished."""
+    def read_stamp(self) -> Json:
+        """Reads what the prepared tokens were made from. It is empty if they are unfinished."""
         try:
             return self._read_json("prepared/stamp.json")
         except UserError:
@@ -156,32 +159,32 @@ class Workdir:
         given, preset = sorted({*layer(config), *given_before}), preset_of(config)
         self.update_manifest(format_version=FORMAT_VERSION, given=given, preset=preset)
 
-    def stored_config(self) -> dict[str, Any]:
-        """As its format wrote it. `migrations.read_config` gives it in today's terms."""
+    def stored_config(self) -> Json:
+        """Reads the config as it was written. `migrations.read_config` gives today's form."""
         return self._read_json("config.json")
 
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Json:
         return self._read_json(_MANIFEST)
 
-    def note_command(self, facts: dict[str, Any]) -> None:
+    def note_command(self, facts: Json) -> None:
         self.update_manifest(commands=[*self.commands(), facts])
 
-    def commands(self) -> list[dict[str, Any]]:
-        """Each command that trained here, with its first step and the code's commit."""
+    def commands(self) -> list[Json]:
+        """Lists each command that trained here, with its first step and the code's commit."""
         return self._read_json(_MANIFEST).get("commands", [])
 
     def hashes(self) -> dict[str, str]:
-        return self._listed("hashes")
+        return self._in_manifest("hashes", dict)
 
     def plugin_copies(self) -> list[Path]:
-        return [self.path / name for name in self._listed("plugins")]
+        return [self.path / name for name in self._in_manifest("plugins", list)]
 
     def read_split(self, name: str) -> list[Pair]:
-        """The stored dev or test set; empty if the run has none."""
-        if name not in self._listed("splits"):
+        """Reads the stored dev or test set, which is empty if the run has none."""
+        if name not in self._in_manifest("splits", list):
             return []
         try:
-            return [Pair(*pair) for pair in self._read_json(f"splits/{name}.json", list)]
+            return [Pair(*pair) for pair in self._read(f"splits/{name}.json", list)]
         except TypeError as error:
             raise self._damaged(f"splits/{name}.json") from error
 
@@ -200,11 +203,11 @@ class Workdir:
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise self._damaged("tokenizers") from error
 
-    def write_results(self, results: dict[str, Any]) -> None:
+    def write_results(self, results: Json) -> None:
         self._write_json("results.json", results)
 
-    def read_results(self) -> dict[str, Any]:
-        """Empty if they have to be made."""
+    def read_results(self) -> Json:
+        """Reads `results.json`. The result is empty if that is missing or damaged."""
         try:
             return self._read_json("results.json")
         except UserError:
@@ -220,20 +223,22 @@ class Workdir:
                 f"Upgrade attnlab."
             )
 
-    def _listed(self, key: str) -> Any:
-        value = self._read_json(_MANIFEST).get(key)
-        if not isinstance(value, dict | list):
+    def _in_manifest(self, key: str, kind: type[Container]) -> Container:
+        if not isinstance(value := self.manifest().get(key), kind):
             raise self._damaged(_MANIFEST)
         return value
 
-    def update_manifest(self, **facts: Any) -> None:
+    def update_manifest(self, **facts: object) -> None:
         self._write_json(_MANIFEST, self._read_json(_MANIFEST) | facts)
 
-    def _write_json(self, name: str, content: Any, indent: int | None = 2) -> None:
+    def _write_json(self, name: str, content: object, indent: int | None = 2) -> None:
         text = json.dumps(content, indent=indent, ensure_ascii=False)
         write_atomically(self.path / name, text + "\n")
 
-    def _read_json(self, name: str, kind: type = dict) -> Any:
+    def _read_json(self, name: str) -> Json:
+        return self._read(name, dict)
+
+    def _read(self, name: str, kind: type[Container]) -> Container:
         try:
             content = json.loads((self.path / name).read_bytes())
         except (FileNotFoundError, ValueError) as error:
@@ -254,7 +259,7 @@ def _library_versions() -> dict[str, str]:
     return versions
 
 
-def json_line(content: dict[str, Any]) -> str:
-    """Readable, yet without the characters that some readers take for a line's end."""
+def json_line(content: Mapping[str, object]) -> str:
+    """Formats a line of JSONL, escaping only the characters that some readers take for line ends."""
     text = json.dumps(content, ensure_ascii=False)
     return text.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})

@@ -1,6 +1,6 @@
-"""What the hosts of one run tell each other. With one host, none of it costs anything.
+"""Communication between the hosts of one run. With a single host, it costs nothing.
 
-Every host must make the same calls here in the same order.
+Every host must call these functions in the same order.
 """
 
 import collections
@@ -9,7 +9,7 @@ import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -32,17 +32,17 @@ def index() -> int:
 
 
 def is_first() -> bool:
-    """The first host is the one that writes."""
+    """Whether this is host 0, the only host that writes files."""
     return index() == 0
 
 
 def share(total: int) -> slice:
-    """This host's part of a list. The parts follow each other in the order of the hosts."""
+    """This host's part of a list of `total` items. The parts are in the order of the hosts."""
     return slice(total * index() // count(), total * (index() + 1) // count())
 
 
-def gather(value: Any) -> list[Any]:
-    """Each host's value, which must be plain enough for JSON."""
+def gather(value: Result) -> list[Result]:
+    """Collects a value from every host. The value must be plain enough for JSON."""
     if count() == 1:
         return [value]
     text = json.dumps(value).encode()
@@ -53,20 +53,21 @@ def gather(value: Any) -> list[Any]:
 
 
 def together(job: Callable[[], Result], *, slow: bool = False) -> Result:
-    """Runs a job that needs no other host, and waits for all. If one fails, all do.
+    """Runs a job on every host, and waits for all of them. If it fails on one, it fails on all.
 
-    During a `slow` job the hosts keep exchanging news, since a single long wait would time out.
-    That is done from a thread, so such a job must leave the devices alone.
+    The job itself must not communicate. During a `slow` job, a thread keeps exchanging messages
+    with the other hosts, since one long wait would time out. A slow job must therefore not use the
+    devices.
     """
     if count() == 1:
         return job()
     ended, fault = threading.Event(), ""
 
-    def exchange() -> list[str]:
+    def exchange() -> list[str | None]:
         while True:
-            news = gather(fault if ended.wait(_SECONDS_BETWEEN_NEWS if slow else None) else None)
-            if None not in news:
-                return news
+            states = gather(fault if ended.wait(_SECONDS_BETWEEN_NEWS if slow else None) else None)
+            if None not in states:
+                return states
 
     with ThreadPoolExecutor(1) as messenger:
         faults = messenger.submit(exchange)
@@ -84,20 +85,20 @@ def together(job: Callable[[], Result], *, slow: bool = False) -> Result:
 
 
 def on_first(job: Callable[[], Result], *, slow: bool = False) -> Result | None:
-    """As `together`, but the other hosts only wait, and get None."""
+    """Runs a job on host 0. The other hosts wait for it, and get None."""
     return together(job if is_first() else lambda: None, slow=slow)
 
 
-def require_same(value: Any, complaint: str) -> None:
+def require_same(value: object, complaint: str) -> None:
     first, *others = gather(value)
     if any(other != first for other in others):
         raise UserError(complaint)
 
 
 class AsyncAllReduce:
-    """The maximum of each of the hosts' numbers, at every step, without waiting for it.
+    """Takes the maximum of some numbers over all hosts at every step, without waiting for it.
 
-    The result is that of an earlier call, and of the same call on every host.
+    `max` returns the result of an earlier call, and of the same call on every host.
     """
 
     _DELAY = 2
@@ -119,6 +120,7 @@ class AsyncAllReduce:
 
 @contextlib.contextmanager
 def contact_errors() -> Iterator[None]:
+    """Turns the error of a broken connection between hosts into a UserError."""
     try:
         yield
     except (RuntimeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""For entry points: settings of the whole process, and how an error ends it."""
+"""Settings of the whole process, and how an error ends it. Only entry points use this file."""
 
 import atexit
 import ctypes
@@ -21,10 +21,10 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
 def keep_freed_memory() -> None:
-    """Stops glibc from returning buffers to the kernel, only to fault them in again.
+    """Stops glibc from returning freed buffers to the kernel, only to fault them in again.
 
-    It affects the whole process, so only the command line calls it. Elsewhere than on glibc it
-    does nothing. Threads keep their own arenas: with one for all, they wait for its lock.
+    This affects the whole process, so only the command line calls it. Without glibc it does
+    nothing. Threads keep separate arenas, since they would wait for the lock of a shared one.
     """
     if platform.libc_ver()[0] != "glibc":
         return
@@ -35,9 +35,21 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Returns it after all: what compiling or planning has freed is too scattered to use again."""
+    """Hands freed memory back to the kernel.
+
+    What compiling or planning has freed is too scattered for the allocator to use again.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def error_message(error: Exception) -> str | None:
+    """Words an error for the user. Returns None for a fault in attnlab, which needs a traceback."""
+    message = str(error).strip()
+    if not isinstance(error, UserError) and (place := place_in_plugin(error)):
+        summary = message.partition("\n")[0]
+        return f"{place}{type(error).__name__}: {summary} (--debug shows the traceback)"
+    return message if isinstance(error, UserError | OSError) else None
 
 
 def guarded(job: Callable[[], None], debug: bool = False) -> int:
@@ -54,12 +66,8 @@ def guarded(job: Callable[[], None], debug: bool = False) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
         return 141
     except Exception as error:
-        place, message = place_in_plugin(error), str(error).strip()
-        if not (place or isinstance(error, UserError | OSError)):
+        if (message := error_message(error)) is None:
             raise
-        if place and not isinstance(error, UserError):
-            summary = message.partition("\n")[0]
-            message = f"{place}{type(error).__name__}: {summary} (--debug shows the traceback)"
         if debug:
             traceback.print_exception(error)
         print(f"error: {message}", file=sys.stderr)
@@ -74,7 +82,7 @@ def guarded(job: Callable[[], None], debug: bool = False) -> int:
 
 
 def set_up_process() -> None:
-    """For entry points: the one place that changes settings of the whole process."""
+    """Changes the settings of the whole process. No other function in attnlab does."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -83,5 +91,16 @@ def set_up_process() -> None:
     atexit.register(gc.freeze)  # spares a last collection
     use_compilation_cache()
     os.environ.setdefault("EPATH_USE_TF", "0")  # TFDS would read gs:// through TensorFlow
-    # Orbax and TFDS log through it, with tracebacks of failures that we report ourselves.
+    # Orbax and TFDS log through absl, with tracebacks of failures that we report ourselves.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    sys.unraisablehook = _report_unraisable
+
+
+def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
+    """Hides the echoes of a failed checkpoint, which attnlab reports in one message.
+
+    Orbax closes its event loop at the first array that fails. Every other array that is still
+    being read or written would then print a traceback.
+    """
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)

@@ -15,7 +15,7 @@ _SKIPPED_STEPS, _TRACED_STEPS = 20, 5
 
 @contextlib.contextmanager
 def traced(folder: str | None) -> Iterator[None]:
-    """Without a folder, it does nothing."""
+    """Writes a trace of the block into the folder. Without a folder, it does nothing."""
     if not folder:
         yield
         return
@@ -29,7 +29,7 @@ def traced(folder: str | None) -> Iterator[None]:
 
 
 class StepTracer(contextlib.ExitStack):
-    """Traces a few of the steps from `first` to `last`, after those that mostly compile."""
+    """Traces five training steps between `first` and `last`, skipping those that compile."""
 
     def __init__(self, folder: str | None, first: int, last: int) -> None:
         super().__init__()

@@ -14,7 +14,9 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, cast
+
+import fsspec
 
 from attnlab.errors import UserError, first_line
 
@@ -29,7 +31,7 @@ def is_remote(name: object) -> bool:
 
 
 def locate(name: str | os.PathLike[str]) -> Path:
-    """The path that a user named. One in a bucket is epath's, with most of pathlib's methods."""
+    """Turns a name into a path. A path in a bucket has most of pathlib's methods."""
     text = os.fspath(name)
     scheme, is_address, rest = text.partition("://")
     if not (is_address and scheme.isalnum()):
@@ -42,7 +44,7 @@ def locate(name: str | os.PathLike[str]) -> Path:
 
 
 def without_tensorflow() -> contextlib.AbstractContextManager[object]:
-    """For a library that makes its own epath paths, as TFDS does: meanwhile they are like ours."""
+    """Makes TFDS use gcsfs inside the block, although it creates epath paths of its own."""
     from unittest import mock
 
     from etils.epath import register
@@ -68,24 +70,23 @@ def cloud_errors() -> Iterator[None]:
 
 
 def open_buffered(path: Path) -> io.BufferedReader:
-    stream: Any = path.open("rb")
-    return io.BufferedReader(stream) if is_remote(path) else stream
+    return io.BufferedReader(cast(io.RawIOBase, path.open("rb")))
 
 
 def open_for_writing(path: Path) -> IO[str]:
     if is_remote(path):
-        write_atomically(path, b"")  # else a refusal would come only when all the work is done
+        write_atomically(path, b"")  # a refusal must come now, not after all the work
     else:
         path.parent.mkdir(parents=True, exist_ok=True)
     return path.open("w", encoding="utf-8")
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """A reader, or a run that is killed, finds the old file or the new one."""
+    """Replaces a file so that a reader finds the old content or the new, even after a kill."""
     content = content.encode() if isinstance(content, str) else content
     with _failing_as(path):
         if is_remote(path):
-            _system(path).pipe_file(str(path), content)
+            _file_system(path)[0].pipe_file(str(path), content)
             return
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")  # one per writer
@@ -100,32 +101,31 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def files_under(folder: Path) -> list[str]:
-    """At any depth, as names relative to the folder."""
-    if not is_remote(folder):
-        return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
-    prefix = str(folder).removeprefix(_SCHEME).rstrip("/") + "/"
+    """Lists the files at any depth, by their names relative to the folder."""
+    file_system, root = _file_system(folder)
     try:
-        found = _system(folder).find(str(folder))
+        paths = file_system.find(root)
     except FileNotFoundError:  # there is no such bucket
         return []
-    return [key.removeprefix(prefix) for key in found if key.startswith(prefix) and key[-1] != "/"]
+    prefix = root.rstrip("/") + "/"
+    return [path[len(prefix) :] for path in paths if path.startswith(prefix) and path[-1] != "/"]
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """At any depth, without hidden files and folders. A linked folder is entered, once."""
+    """Lists the files at any depth, except hidden ones. A linked folder is entered only once."""
     if is_remote(folder):
         return [folder / name for name in files_under(folder) if "/." not in f"/{name}"]
 
     def fail(error: OSError) -> None:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.")
 
-    found, seen = [], set()
+    files, seen = [], set()
     for root, folders, names in os.walk(folder, onerror=fail, followlinks=True):
         is_new = (real := os.path.realpath(root)) not in seen
         seen.add(real)
         folders[:] = sorted(name for name in folders if is_new and name[0] != ".")
-        found += [Path(root, name) for name in names if is_new and name[0] != "."]
-    return found
+        files += [Path(root, name) for name in names if is_new and name[0] != "."]
+    return files
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -133,10 +133,8 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def remove_file(path: Path) -> None:
-    if is_remote(path):
-        _system(path).rm_file(str(path))
-    else:
-        path.unlink()
+    file_system, name = _file_system(path)
+    file_system.rm_file(name)
 
 
 def remove_folder(folder: Path) -> None:
@@ -148,21 +146,22 @@ def remove_folder(folder: Path) -> None:
 
 
 def copy_file(source: Path, target: Path) -> None:
-    """Into a bucket, or out of one."""
-    if is_remote(target):
-        with _failing_as(target):
-            _system(target).put_file(str(source), str(target))
-    else:
-        with _failing_as(source):
+    """Uploads a local file into a bucket, or downloads one from a bucket."""
+    remote = target if is_remote(target) else source
+    file_system, _ = _file_system(remote)
+    with _failing_as(remote):
+        if remote is target:
+            file_system.put_file(str(source), str(target))
+        else:
             target.parent.mkdir(parents=True, exist_ok=True)
-            _system(source).get_file(str(source), str(target))
+            file_system.get_file(str(source), str(target))
 
 
 @contextlib.contextmanager
 def local_copy(path: Path, leave_out: tuple[str, ...] = ()) -> Iterator[Path]:
-    """A local file or folder as it is, or a temporary copy of a remote one.
+    """Gives a local path as it is, and downloads a remote file or folder to a temporary place.
 
-    A folder's copy lacks the names that start with any of `leave_out`.
+    The copy of a folder lacks the files whose names start with one of `leave_out`.
     """
     if not is_remote(path):
         yield path
@@ -179,9 +178,9 @@ def local_copy(path: Path, leave_out: tuple[str, ...] = ()) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def staged(folder: Path, last: str = "") -> Iterator[Path]:
-    """A local place to write a folder: itself, or one that is uploaded if all goes well.
+    """Gives a local folder to write into. For a bucket, it is uploaded if the block succeeds.
 
-    Files named `last` go up after the others, so that they can mark the folder as complete.
+    Files named `last` are uploaded after the others, so that they can mark the folder as complete.
     """
     with contextlib.ExitStack() as stack:
         local = folder
@@ -203,6 +202,7 @@ def staged(folder: Path, last: str = "") -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _failing_as(path: Path) -> Iterator[None]:
+    """Makes an OSError in the block name this path, and not a temporary one."""
     try:
         yield
     except OSError as error:
@@ -214,5 +214,8 @@ def _failing_as(path: Path) -> Iterator[None]:
         raise OSError(code, reason, str(path)) from error
 
 
-def _system(path: Any) -> Any:
-    return path.fs
+def _file_system(path: Path) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The path's fsspec file system, and its name there."""
+    if is_remote(path):
+        return path.fs, str(path).removeprefix(_SCHEME)  # type: ignore[attr-defined]
+    return fsspec.filesystem("file"), os.path.abspath(path)  # noqa: PTH100 (links must stay)

@@ -1,1 +1,1 @@
-"""Greedy search, sampling and beam search over a step function. It knows no model."""
+"""Greedy search, sampling and beam search over a step function. This package knows no model."""

@@ -16,9 +16,9 @@ def candidates(
     prompted: Int[Array, "batch"],
     options: SearchOptions,
 ) -> tuple[Float[Array, "batch beam candidates"], Int[Array, "batch beam candidates"]]:
-    """The log-probabilities and ids of at least those tokens that search could choose next.
+    """Returns the log-probabilities and ids of the tokens that search may choose next.
 
-    What may not come next has -inf. The rest is not renormalised: scores stay the model's.
+    A banned token has -inf. The rest is not renormalised, so that scores stay the model's.
     `forced` is the token that each row must take, or PAD if it is free. It overrules all else.
     """
     time, forced, vocab = time[:, None, None], forced[:, None, None], log_probs.shape[-1]
@@ -28,7 +28,8 @@ def candidates(
     if not (options.sample or blocks_repeats) and vocab > (
         count := options.width + 1 + max(len(options.ends), 1)
     ):
-        # More than the beam, as PAD and the ends may be banned. XLA's fast top-k needs two axes.
+        # PAD and the end tokens may be banned, so this takes more tokens than the beam holds.
+        # XLA's fast top-k needs two axes.
         ids = jax.lax.top_k(log_probs.reshape(-1, vocab), count)[1].reshape(*ids.shape[:2], count)
         ids = jnp.where(forced == PAD, ids, jnp.where(jnp.arange(count) == 0, forced, PAD))
         log_probs = jnp.take_along_axis(log_probs, ids, axis=-1)
@@ -42,7 +43,7 @@ def candidates(
 def _repeats(
     tokens: Int[Array, "batch beam capacity"], time: Int[Array, "batch 1 1"], size: int, vocab: int
 ) -> Bool[Array, "batch beam vocab"]:
-    """The tokens that would complete an n-gram which the hypothesis already holds."""
+    """Marks the tokens that would complete an n-gram which the hypothesis already holds."""
     starts, context = jnp.arange(tokens.shape[-1] - size + 1), jnp.arange(size - 1)
     latest = jnp.take_along_axis(tokens, jnp.maximum(time - size + 1, 0) + context, -1)[:, :, None]
     matches = (tokens[..., starts[:, None] + context] == latest).all(axis=-1)

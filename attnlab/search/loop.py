@@ -5,11 +5,11 @@ Each row counts its own steps, so that a row that has ended can make way for ano
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from attnlab.batch import PAD, START, UNKNOWN
 from attnlab.search.choices import extend_beam, reorder_state, sample
@@ -18,15 +18,15 @@ from attnlab.search.options import SearchOptions
 
 # (state, previous token) -> (log-probabilities of the next, state), for one hypothesis of each
 # row. It is mapped over the beam, so whatever it closes over is shared by the beams, not copied.
-Step = Callable[[Any, Int[Array, "batch"]], tuple[Float[Array, "batch vocab"], Any]]
+Step = Callable[[PyTree, Int[Array, "batch"]], tuple[Float[Array, "batch vocab"], PyTree]]
 
 
 class Requests(NamedTuple):
-    """What differs from row to row."""
+    """The inputs of the search in each row."""
 
     limits: Int[Array, "batch"]  # the most tokens, END included; 0 for an empty row
     prefixes: Int[Array, "batch capacity"]  # forced tokens, then PAD
-    numbers: Int[Array, "batch"]  # folded into the seed
+    numbers: Int[Array, "batch"]  # these are folded into the seed of sampling
     prompted: Int[Array, "batch"]  # how many of the forced tokens are a prompt, and get no steps
 
 
@@ -35,18 +35,18 @@ class Beam(NamedTuple):
     token_log_probs: Float[Array, "batch beam capacity"]
     lengths: Int[Array, "batch beam"]
     log_probs: Float[Array, "batch beam"]  # -inf in an unused slot
-    finished: Bool[Array, "batch beam"]  # by END, not by the limit
+    finished: Bool[Array, "batch beam"]  # ended by END, and not by the length limit
     growing: Bool[Array, "batch beam"]
 
 
 class Searches(NamedTuple):
-    """One search under way in each row."""
+    """A search under way in each row."""
 
     requests: Requests
-    time: Int[Array, "batch"]  # the tokens so far
+    time: Int[Array, "batch"]  # the number of tokens so far
     pause_at: Int[Array, "batch"]  # the time at which the row waits for a new state
     beam: Beam
-    state: Any  # the model's; its arrays lead with the axes (beam, batch)
+    state: PyTree  # the model's decode state, whose first axes are (beam, batch)
 
     def running(self) -> Bool[Array, "batch"]:
         return (self.time < self.beam.tokens.shape[-1]) & self.beam.growing.any(axis=1)
@@ -55,10 +55,10 @@ class Searches(NamedTuple):
         return self.running() & (self.time < self.pause_at)
 
     def put(self, rows: Int[Array, "new"], new: "Searches") -> "Searches":
-        """With these rows replaced. Rows past the end are left out."""
-        own = jax.tree.map(lambda a, b: a.at[rows].set(b, mode="drop"), self[:-1], new[:-1])
+        """Replaces these rows with the `new` searches. An index past the last row is ignored."""
+        fields = jax.tree.map(lambda a, b: a.at[rows].set(b, mode="drop"), self[:-1], new[:-1])
         state = jax.tree.map(lambda a, b: a.at[:, rows].set(b, mode="drop"), self.state, new.state)
-        return Searches._make([*own, state])
+        return Searches._make([*fields, state])
 
 
 class SearchResult(NamedTuple):
@@ -73,8 +73,8 @@ def length_penalty(lengths: Array, options: SearchOptions) -> Array:
     return ((5 + lengths) / 6 if options.length_penalty == "gnmt" else lengths) ** options.alpha
 
 
-def begin(state: Any, requests: Requests, options: SearchOptions) -> Searches:
-    """`state` has read each prompt but its last token. Its arrays lead with the batch axis."""
+def begin(state: PyTree, requests: Requests, options: SearchOptions) -> Searches:
+    """Starts the searches from a `state` that has read each prompt except its last token."""
     (batch, capacity), width = requests.prefixes.shape, options.width
     # Samples all start at once. A beam starts from one hypothesis, or its slots would be alike.
     started = (requests.limits[:, None] > 0) & ((jnp.arange(width) == 0) | options.sample)
@@ -92,9 +92,13 @@ def begin(state: Any, requests: Requests, options: SearchOptions) -> Searches:
 
 
 def advance(
-    step: Step, searches: Searches, options: SearchOptions, max_active: Any = 0, one_step: Any = 0
+    step: Step,
+    searches: Searches,
+    options: SearchOptions,
+    max_active: Array | int = 0,
+    one_step: Array | int = 0,
 ) -> Searches:
-    """Takes steps until at most `max_active` rows are active, or just `one_step`."""
+    """Takes steps until at most `max_active` rows are active, or with `one_step` only one step."""
     requests, (batch, width, _) = searches.requests, searches.beam.tokens.shape
     rows = jnp.arange(batch)[:, None]
 
@@ -133,7 +137,7 @@ def advance(
 
 
 def results(searches: Searches, options: SearchOptions) -> SearchResult:
-    """Meaningful for the rows that are no longer running."""
+    """Ranks each row's hypotheses. The ranking is final for rows that are no longer running."""
     beam = searches.beam
     scores = beam.log_probs / length_penalty(beam.lengths, options)
     order = jnp.lexsort((-scores, ~beam.finished))[:, : options.n_best]
@@ -172,7 +176,7 @@ def _drop(beam: Beam, slots: Bool[Array, "batch beam"]) -> Beam:
 
 
 def _prunable(beam: Beam, limits: Array, options: SearchOptions) -> Bool[Array, "batch beam"]:
-    """The growing hypotheses of each row in which none of them can reach the n best.
+    """Marks the growing hypotheses of each row in which none of them can reach the n best.
 
     A log-probability only falls, so a score can at best rise to log p / penalty(limit).
     """

@@ -1,17 +1,17 @@
-"""From the outcomes of runs to each variant's score, its difference and the verdict."""
+"""Turns the outcomes of runs into each variant's score, its difference and the verdict."""
 
 import dataclasses
 import enum
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from attnlab.errors import UserError
 from attnlab.evaluation.metrics import METRICS, Metric, label_of, metrics_for
 from attnlab.evaluation.significance import ALPHA, MOST_SEEDS, Difference, differences, make_systems
+from attnlab.studies.cost import Cost
 from attnlab.studies.outcomes import Outcome
 from attnlab.studies.tuning import Tuning
 
@@ -32,11 +32,23 @@ class Variant:
     name: str
     runs: Sequence[Outcome]
     counts: list[np.ndarray]  # for each run, a row for each item
-    scores: np.ndarray  # of each run
+    scores: np.ndarray  # each run's score
     difference: Difference | None  # from the baseline
     verdict: Verdict
-    verdict_text: str  # the verdict with its remarks, as a table shows it
-    solved: int | None = None  # its seeds that solve the task, if the others are far from it
+    remarks: Sequence[str] = ()  # they qualify the verdict
+    solved: int | None = None  # how many seeds solve the task, if the others are far from it
+    on_plateau: int = 0  # how many seeds have not begun to learn. Only a scorecard counts them.
+
+    @property
+    def verdict_text(self) -> str:
+        """The verdict with its remarks, as a table shows it."""
+        plateau = str(Verdict.ON_PLATEAU)
+        if self.on_plateau < len(self.scores):
+            plateau = f"{self.on_plateau} of {len(self.scores)} {plateau}"
+        if self.verdict in (Verdict.ON_PLATEAU, Verdict.PARTLY_ON_PLATEAU):
+            return plateau
+        text = f"{self.verdict} ({'; '.join(self.remarks)})" if self.remarks else str(self.verdict)
+        return f"{text} ({plateau})" if self.on_plateau else text
 
     @property
     def spread(self) -> float | None:
@@ -57,7 +69,7 @@ class Comparison:
 
     @property
     def sample(self) -> Outcome:
-        """For what all runs share."""
+        """One run, for the facts that all runs share."""
         return self.variants[0].runs[0]
 
     @property
@@ -71,18 +83,20 @@ class Findings:
 
     question: str
     comparisons: list[Comparison]  # for each test set
-    notes: list[str]  # that hold for all of them
+    notes: list[str]  # these hold for all test sets
     tuning: Tuning | None = None
     one_model: bool = False  # nothing was trained
-    costs: Mapping[str, list[dict[str, Any]]] = dataclasses.field(
-        default_factory=dict
-    )  # by variant, at each length
+    costs: Mapping[str, list[Cost]] = dataclasses.field(default_factory=dict)  # by variant
+    warnings: Sequence[str] = ()  # notes on what could change a verdict
+
+    def notes_on(self, comparison: Comparison) -> list[str]:
+        return [*comparison.notes, *self.notes, *self.warnings]
 
 
 def chosen_metric(
     asked: str | None, of_training: str, corpus: str, one_vocabulary: bool = False
 ) -> str:
-    """The metric that compares the runs on a kind of corpus: "pairs", "text" or "prompts".
+    """Chooses the metric that compares runs on a kind of corpus: "pairs", "text" or "prompts".
 
     Perplexity is per token, so it only compares variants that have `one_vocabulary`.
     """
@@ -110,7 +124,7 @@ def compare(
     one_vocabulary: bool = False,
     diverged: Mapping[str, int] | None = None,
 ) -> Comparison:
-    """The first variant is the baseline, and must have a run. Others without one are left out.
+    """Compares each variant with the first, which must have a run. One without runs is left out.
 
     `diverged` counts each variant's seeds that diverged, and so have no outcome.
     """
@@ -125,7 +139,7 @@ def compare(
             )
     # Among trained variants, perplexity has to be asked for. A loss in bits is the default.
     allows_perplexity = one_model or (one_vocabulary and bool(metric))
-    metric = chosen_metric(metric, sample.metric, _corpus_kind(sample), allows_perplexity)
+    metric = chosen_metric(metric, sample.metric, sample.corpus_kind, allows_perplexity)
     if metric == "bleu" and "bleu_note" in sample.metrics:  # the references are too short for it
         metric = "chrf"
     _require_metric(metric, [run for runs in outcomes.values() for run in runs])
@@ -147,19 +161,14 @@ def compare(
             remarks.append("one seed")
         if gap and untuned:
             remarks.append("untuned")
-        text = f"{verdict} ({'; '.join(remarks)})" if remarks else str(verdict)
         solved = _solved(system.scores, scorer)
-        variants.append(Variant(name, runs, run_counts, system.scores, gap, verdict, text, solved))
+        variants.append(
+            Variant(name, runs, run_counts, system.scores, gap, verdict, remarks, solved)
+        )
     notes = _notes(variants, metric, comparisons, one_model)
     if margin:
         notes.append(f'"Same" means that the interval lies within ±{margin:g}.')
     return Comparison(test, metric, variants, notes)
-
-
-def _corpus_kind(run: Outcome) -> str:
-    if "characters" in run.metrics:
-        return "text"
-    return "prompts" if "exact_match" in run.metrics else "pairs"
 
 
 def _require_metric(metric: str, runs: Sequence[Outcome]) -> None:
@@ -179,7 +188,7 @@ def require_outputs(metric: str, of_training: str) -> None:
 
 
 def _item_span(metric: Metric) -> float:
-    """From the score of a wrong item to that of a right one. A loss has no such scores."""
+    """The distance from the score of a wrong item to that of a right one. A loss has none."""
     if math.isfinite(metric.span):
         return metric.span
     is_percentage = metric.label.endswith("%") or type(metric).score is Metric.score
@@ -215,7 +224,7 @@ def _verdict(gap: Difference | None, metric: Metric, margin: float) -> tuple[Ver
 
 
 def _solved(scores: np.ndarray, metric: Metric) -> int | None:
-    """A mean says little of seeds that either get over 95% right, or far less."""
+    """Counts the seeds with over 95% right, if others have under 75%. Their mean says little."""
     wrong = 100 - scores if metric.higher_is_better else scores
     solved, failed = np.sum(wrong < 5), np.sum(wrong > 25)
     return int(solved) if metric.span == 100 and solved and failed else None
@@ -225,15 +234,15 @@ def _notes(variants: list[Variant], metric: str, comparisons: int, one_model: bo
     sample, runs = variants[0].runs[0], [run for variant in variants for run in variant.runs]
     searches = sorted({run.search for run in runs if run.search})
     signature = sample.metrics.get(f"{metric}_signature")
-    corrected = f", and are corrected for {comparisons} comparisons" * (comparisons > 1)
+    corrected = f", and are corrected for {comparisons} comparisons" if comparisons > 1 else ""
     gaps = [variant.difference for variant in variants if variant.difference]
-    of_seeds = " and of seeds" * any(gap.covers_seeds for gap in gaps)
+    of_seeds = " and of seeds" if any(gap.covers_seeds for gap in gaps) else ""
     direction = "higher" if METRICS[metric].higher_is_better else "lower"
     notes = [
         f"{label_of(metric)} ({direction} is better) on "
         f"the {sample.split} set of {len(sample.items):,} items"
-        + f", {' or '.join(searches)}" * bool(searches)
-        + f" ({signature})" * bool(signature)
+        + (f", {' or '.join(searches)}" if searches else "")
+        + (f" ({signature})" if signature else "")
         + ("." if one_model else ": mean ± standard deviation over seeds."),
         f"The {1 - ALPHA:.0%} intervals and p-values cover the choice of test items{of_seeds}"
         f'{corrected}. "Cannot tell" does not mean equal: see the interval.',
@@ -267,7 +276,7 @@ def _notes(variants: list[Variant], metric: str, comparisons: int, one_model: bo
             "With one seed a side, an interval covers only the test items. Its verdict is about "
             "these two models, and another seed may reverse it."
         )
-    if lone := [v.name for v in variants if len(v.runs) == 1] * bool(of_seeds):
+    if lone := [v.name for v in variants if len(v.runs) == 1 and of_seeds]:
         notes.append(
             f"One seed only: {'; '.join(lone)}. Against several, it is taken to vary as they do."
         )

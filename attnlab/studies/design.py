@@ -4,18 +4,17 @@ import dataclasses
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from ml_collections import ConfigDict
 
-from attnlab.config.layers import override
+from attnlab.config.layers import Values, override
 from attnlab.config.presets import call_in_file
 from attnlab.config.settings import MAX_TOKENS
 from attnlab.errors import UserError
 from attnlab.runs.config import load_config, with_defaults
 from attnlab.runtime.storage import locate
 
-Settings = Mapping[str, Any]  # by dotted key
+Settings = Values
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,20 +23,20 @@ class Study:
 
     Args:
         base: a preset's name, a config file or a config.
-        settings: changes to it for every run, as in `{"train.steps": 500}`.
-        variants: each one's name and own settings. The key "base" gives it another base. The
-            first is the baseline.
+        settings: changes to the base for every run, as in `{"train.steps": 500}`.
+        variants: maps each variant's name to its settings. The key "base" gives a variant another
+            base. The first variant is the baseline.
         grid: keys with several values each. Every combination is a variant, or with `variants` is
             added to each of those.
-        seeds: each variant is trained once with each.
+        seeds: every variant is trained once with each of these seeds.
         metric: the test score to compare. By default `train.metric`.
         margin: a difference that is too small to matter, in the metric's units. A variant whose
             interval lies within it gets the verdict "same".
         question: the report's title.
         large: further settings for every run, which `--large` applies.
         tune: keys with several values each. Every variant is trained at every combination with a
-            seed of its own, and then with all `seeds` at the one that was best for it on dev.
-        tests: further tests by name, on each of which every run is scored. One is a corpus, or
+            separate seed, and then with all `seeds` at the combination that was best for it on dev.
+        tests: further tests by name, on which every run is scored too. A test is a corpus, or
             settings for the trained model, as in `{"data.window": 1024}`, perhaps with a
             "data.test".
         cost_at: lengths at which each variant of a language model is timed on one sequence, with
@@ -50,13 +49,13 @@ class Study:
     base: str | os.PathLike[str] | ConfigDict = "default"
     settings: Settings = dataclasses.field(default_factory=dict)
     variants: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
-    grid: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
+    grid: Mapping[str, Sequence[object]] = dataclasses.field(default_factory=dict)
     seeds: Sequence[int] = (0, 1, 2)
     metric: str | None = None
     margin: float = 0.0
     question: str = ""
     large: Settings = dataclasses.field(default_factory=dict)
-    tune: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
+    tune: Mapping[str, Sequence[object]] = dataclasses.field(default_factory=dict)
     tests: Mapping[str, str | Settings] = dataclasses.field(default_factory=dict)
     cost_at: Sequence[int] = ()
     beyond_training: bool = False
@@ -108,17 +107,17 @@ def require_plain_name(name: str) -> None:
 
 
 def variant_config(study: Study, settings: Settings) -> ConfigDict:
-    """It is not checked yet."""
+    """Applies a variant's settings to its base. The result is not checked yet."""
     base = settings.get("base", study.base)
     base = with_defaults(base) if isinstance(base, ConfigDict) else load_config(base)
     return override(base, {key: value for key, value in settings.items() if key != "base"})
 
 
 def variant_settings(study: Study, large: bool, overrides: Settings) -> dict[str, Settings]:
-    """By name, with the baseline first."""
+    """Lists each variant's settings by its name, with the baseline first."""
     if large and not study.large:
         raise UserError("This study has no `large` settings. Drop --large, or add them.")
-    varied = {key for own in (study.grid, *study.variants.values()) for key in own}
+    varied = {key for settings in (study.grid, *study.variants.values()) for key in settings}
     if "seed" in {*varied, *study.tune, *study.settings, *study.large, *overrides}:
         raise UserError("A study sets each run's seed itself. Use its `seeds`, or --seeds.")
     if clashes := varied & set(overrides):
@@ -128,12 +127,12 @@ def variant_settings(study: Study, large: bool, overrides: Settings) -> dict[str
         raise UserError(f"The study tunes {min(clashes)}, so nothing else may set it.")
 
     configs, shared = dict[str, Settings](), {**study.settings, **(study.large if large else {})}
-    for name, own in (study.variants or {"": {}}).items():
+    for name, settings in (study.variants or {"": {}}).items():
         for point in combinations(study.grid):
-            full_name = ", ".join([name] * bool(name) + labels(point))
+            full_name = ", ".join([name, *labels(point)] if name else labels(point))
             if full_name in configs:
                 raise UserError(f"Two variants are called {full_name!r}. Rename one.")
-            configs[full_name] = {**shared, **own, **point, **overrides}
+            configs[full_name] = {**shared, **settings, **point, **overrides}
     if len(configs) < 2:
         raise UserError("A study needs two variants or more. Give it `variants` or a `grid`.")
     for name in configs:
@@ -141,12 +140,12 @@ def variant_settings(study: Study, large: bool, overrides: Settings) -> dict[str
     return configs
 
 
-def combinations(grid: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
-    return [dict(zip(grid, one, strict=True)) for one in itertools.product(*grid.values())]
+def combinations(grid: Mapping[str, Sequence[object]]) -> list[Settings]:
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 
 def labels(point: Settings) -> list[str]:
-    """As in heads=4, with the whole key only where its last part would not tell."""
+    """Labels each value, as in heads=4. The whole key is used only if its end is ambiguous."""
     ends = [key.rpartition(".")[2] for key in point]
     return [
         f"{end if ends.count(end) == 1 else key}={value}"

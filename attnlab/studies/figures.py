@@ -22,7 +22,7 @@ from attnlab.studies.tuning import Tuning
 
 
 def differences(comparison: Comparison) -> Figure:
-    """Each run's score on the left, and each difference with its interval on the right."""
+    """Plots each run's score on the left, and each difference with its interval on the right."""
     variants = comparison.variants
     figure = Figure(figsize=(9, 1.3 + 0.4 * len(variants)), layout="constrained")
     left, right = figure.subplots(1, 2, sharey=True)
@@ -61,11 +61,16 @@ def curves(comparison: Comparison) -> Figure:
 
 
 def by_length(comparisons: Sequence[Comparison]) -> Figure:
-    """Over all tests with the first one's metric. Of text, the loss in the longest window."""
+    """Plots the score against the length, over all tests that have the first test's metric.
+
+    For a language model, it plots the loss by position in the longest window.
+    """
     first, figure = comparisons[0], Figure(figsize=(7, 3.4), layout="constrained")
-    comparisons = [one for one in comparisons if one.metric == first.metric]
+    comparisons = [comparison for comparison in comparisons if comparison.metric == first.metric]
     if "loss_by_position" in first.sample.metrics:
-        longest = max(comparisons, key=lambda one: len(one.sample.metrics["loss_by_position"]))
+        longest = max(
+            comparisons, key=lambda comparison: len(comparison.sample.metrics["loss_by_position"])
+        )
         losses = ([run.metrics["loss_by_position"] for run in x.runs] for x in longest.variants)
         draw_positions(figure.subplots(), list(map(loss_by_position, losses)))
         _add_legend(figure, first)
@@ -73,8 +78,11 @@ def by_length(comparisons: Sequence[Comparison]) -> Figure:
     items = [item for comparison in comparisons for item in comparison.sample.items]
     lengths, axis = lengths_of(items, first.sample.corpus)
     bands = []
-    for each in zip(*(comparison.variants for comparison in comparisons), strict=True):
-        runs = [np.concatenate(run) for run in zip(*(one.counts for one in each), strict=True)]
+    for per_test in zip(*(comparison.variants for comparison in comparisons), strict=True):
+        runs = [
+            np.concatenate(run)
+            for run in zip(*(variant.counts for variant in per_test), strict=True)
+        ]
         bands.append(score_by_length(first.scorer, lengths, runs))
     draw_bands(figure.subplots(), bands, axis, label_of(first.metric))
     _add_legend(figure, first)
@@ -82,7 +90,7 @@ def by_length(comparisons: Sequence[Comparison]) -> Figure:
 
 
 def by_state(comparison: Comparison) -> Figure:
-    """Quality against the size of the decoding state, with a bar that spans the seeds."""
+    """Plots the score against the size of the decode state, with a bar that spans the seeds."""
     figure = Figure(figsize=(7, 3.4), layout="constrained")
     axes = figure.subplots()
     for index, variant in enumerate(comparison.variants):
@@ -106,7 +114,7 @@ def costs(findings: Findings) -> Figure:
     lengths = sorted({row["length"] for rows in findings.costs.values() for row in rows})
     for axes, (key, (title, unit)) in zip(figure.subplots(1, 3), panels.items(), strict=True):
         for index, rows in enumerate(findings.costs.values()):
-            values = [(row[key] or np.nan) / unit for row in rows]
+            values = [(row[key] or np.nan) / unit for row in rows]  # type: ignore[literal-required]
             axes.plot([row["length"] for row in rows], values, markersize=4, **style_of(index))
         axes.set(xlabel="tokens in the sequence", ylabel=title, xscale="log", yscale="log")
         axes.set_xticks(lengths, [f"{n:,}" for n in lengths])
@@ -117,7 +125,7 @@ def costs(findings: Findings) -> Figure:
 
 
 def tuning_curves(tuning: Tuning, comparison: Comparison) -> Figure:
-    """For each tuned setting, with the others at their best. A ring marks the chosen value."""
+    """Plots each tuned setting with the others at their best. A ring marks the chosen value."""
     figure = Figure(figsize=(2.5 + 4.5 * len(tuning.grid), 3.4), layout="constrained")
     panels = figure.subplots(1, len(tuning.grid), squeeze=False)[0]
     for axes, (key, given) in zip(panels, tuning.grid.items(), strict=True):

@@ -6,49 +6,62 @@ import logging
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
 from attnlab.analysis.maps import SentenceAttention, Side, attention_maps
+from attnlab.data.examples import Example, Item
 from attnlab.errors import UserError
-from attnlab.evaluation.evaluate import (
-    Evaluation,
-    Example,
-    evaluate,
-    evenly_spaced,
-    examples_of,
-    read_examples,
-)
-from attnlab.evaluation.metrics import METRICS, Item, Units
+from attnlab.evaluation.evaluate import Evaluation, evaluate, final_test_set, mean_loss
+from attnlab.evaluation.metrics import METRICS, Scores, Units
 from attnlab.inference.teacher_forcing import attention_kinds
-from attnlab.model import Model, load
+from attnlab.models.graph import GraphDefinition
 from attnlab.runs.checkpoints import load_history
-from attnlab.runs.metrics_log import read_metrics
-from attnlab.runs.workdir import Workdir
+from attnlab.runs.metrics_log import MetricsRow, read_metrics
+from attnlab.runs.workdir import Json, Workdir
 from attnlab.runtime.storage import write_atomically
 from attnlab.search.options import search_options
+from attnlab.trained.loading import load_trained
+from attnlab.trained.model import TrainedModel
 
 log = logging.getLogger(__name__)
 
 _LONGEST_EXAMPLE = 100  # characters
 
 
+class AttentionExample(TypedDict):
+    """One map of attention, on an example that depends only on the test set."""
+
+    kind: str
+    weights: list[list[float]]
+    labels: NotRequired[bool]
+    source: Json  # the fields of a `Side`
+    target: Json
+
+
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    metric: str  # that chose the checkpoint
+    metric: str  # the metric that chose the checkpoint
     search: str | None
     units: Units
     split: str
-    metrics: dict[str, Any]
+    metrics: Scores
     items: list[Item]
     parameters: int
     tokens_per_second: float | None
     seconds: float | None
-    curve: list[dict[str, Any]]  # the dev rows of metrics.jsonl
-    attention: dict[str, Any] | None  # on an example that depends only on the test set
-    state_bytes: int | None = None  # of one hypothesis, on the longest test item
-    corpus: str = ""  # that it was trained on
+    curve: list[MetricsRow]  # the dev rows of metrics.jsonl
+    attention: AttentionExample | None
+    state_bytes: int | None = None  # the decode state of one hypothesis, on the longest item
+    corpus: str = ""  # the training corpus
+
+    @property
+    def corpus_kind(self) -> str:
+        """Names the kind of test set, as in `Metric.corpus`, by the metrics that it was given."""
+        if "characters" in self.metrics:
+            return "text"
+        return "prompts" if "exact_match" in self.metrics else "pairs"
 
     def write(self, path: Path) -> None:
         write_atomically(path, json.dumps(dataclasses.asdict(self), ensure_ascii=False))
@@ -66,15 +79,17 @@ class Outcome:
     def example(self) -> SentenceAttention | None:
         if not self.attention:
             return None
-        source, target = (Side(**self.attention[side]) for side in ("source", "target"))
+        source, target = (
+            Side(**side) for side in (self.attention["source"], self.attention["target"])
+        )
         weights = np.array(self.attention["weights"])[None, None]
         return SentenceAttention(
             source, target, {self.attention["kind"]: weights}, self.attention.get("labels", False)
         )
 
 
-def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """It has no counts of tokens, so lengths are in words."""
+def _from_format_1(stored: Json) -> Json:
+    """Converts an outcome of format 1. That has no counts of tokens, so lengths are in words."""
     settings, bits = stored.pop("settings"), stored.pop("bits")
     texts = zip(*map(stored.pop, ("sources", "references", "outputs")), strict=True)
     items = [
@@ -82,10 +97,10 @@ def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
             "source": source,
             "references": references,
             "output": output,
-            "bits": bits[at] if bits else 0,
+            "bits": bits[index] if bits else 0,
         }
         | {"length": len((source or references[0]).split())}
-        for at, (source, references, output) in enumerate(texts)
+        for index, (source, references, output) in enumerate(texts)
     ]
     units = {name: settings[name] for name in ("target_lang", "tokenized", "by_character")}
     return (
@@ -108,32 +123,31 @@ def measure(
     workdir: Workdir,
     trust_code: bool,
     corpus: str = "",
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     skipped_positions: int = 0,
+    graph: GraphDefinition | None = None,
 ) -> Outcome:
-    """Scores the best checkpoint on a `corpus`, else on the run's test set, else on dev.
+    """Scores the best checkpoint on a `corpus`, or else on the run's test or dev set.
 
-    In a task with labels, the first `skipped_positions` of each line count for nothing.
+    In a task with labels, the first `skipped_positions` of each line do not count. `graph` is the
+    run's model, if the caller has built it already.
     """
     overrides = overrides or {}
-    model = load(str(workdir), trust_code=trust_code, precision="highest", overrides=overrides)
-    config = model.config
-    split = "test" if workdir.read_split("test") and config.train.test_items != 0 else "dev"
-    if corpus:
-        split, examples = "test", read_examples(corpus, config.data)
-    elif not (examples := examples_of(workdir.read_split(split), config.data)):
-        raise UserError(f"{workdir} has no dev or test set. Name one with --corpus.")
-    options = search_options(config.search)
-    examples = evenly_spaced(examples, config.data, config.train[f"{split}_items"])
-    if "data.window" not in overrides and (window := _window_for_prompts(model, examples)):
+    model = load_trained(
+        [workdir], trust_code=trust_code, precision="highest", overrides=overrides, graph=graph
+    ).without_warnings()
+    config, (examples, split, _) = model.config, final_test_set(model, corpus)
+    kind = model.kind.for_examples(examples)
+    if "data.window" not in overrides and (window := kind.window_needed(examples)):
         log.warning(
             "The prompts of %s have up to %d tokens. They are read whole, which is past the "
             "window of %d tokens in training.",
             *(corpus, window, config.data.window),
         )
-        return measure(workdir, trust_code, corpus, {**overrides, "data.window": window})
-    model = model.without_warnings()
-    evaluation = evaluate(model, examples, options, verbose=True, carries=False)
+        return measure(workdir, trust_code, corpus, {**overrides, "data.window": window}, 0, graph)
+    options = search_options(config.search)
+    # A recurrent model gets the same context as the other variants, and so carries no state.
+    evaluation = evaluate(model, examples, options, verbose=True, carries_state=False)
     if skipped_positions:
         evaluation = _without_first_positions(evaluation, model, skipped_positions)
     rows, items = read_metrics(workdir), evaluation.items
@@ -145,30 +159,18 @@ def measure(
         split=split,
         metrics=evaluation.metrics,
         items=items,
-        parameters=model.compiled.graphs[0].parameter_count,
+        parameters=model.graph.parameter_count,
         tokens_per_second=statistics.median(speeds) if speeds else None,
         seconds=round(load_history(workdir).seconds, 1) or None,
         curve=[row for row in rows if row["split"] == "dev"],
         attention=_attention(model, items),
-        state_bytes=model.compiled.graphs[0].state_bytes(*_test_length(model, items)),
+        state_bytes=model.graph.state_bytes(*kind.decode_lengths(items)),
         corpus=config.data.train,
     )
 
 
-def _window_for_prompts(model: Model, examples: list[Example]) -> int | None:
-    """The window that a language model needs for these prompts, if its own is too short."""
-    graph = model.compiled.graphs[0]
-    if not (model.requests.is_text and examples[0].source):
-        return None
-    if graph.reads_any_length or graph.max_positions:  # it needs no wider window, or allows none
-        return None
-    encode = model.vocabulary.target.encode_prompt
-    longest = max(len(encode(example.source + example.references[0])) for example in examples)
-    return longest if longest > model.config.data.window else None
-
-
-def _without_first_positions(whole: Evaluation, model: Model, count: int) -> Evaluation:
-    """Takes away the counts of each line's start, which a causal model labels alike on its own."""
+def _without_first_positions(whole: Evaluation, model: TrainedModel, count: int) -> Evaluation:
+    """Subtracts the counts of each line's start, which a causal model labels alike when alone."""
 
     def start_of(line: str) -> str:
         return " ".join(line.split()[:count])
@@ -187,40 +189,29 @@ def _without_first_positions(whole: Evaluation, model: Model, count: int) -> Eva
         name: METRICS[name](whole.units) for name in whole.metrics if name in METRICS.classes
     }
     scores = {name: x.score(x.counts(items).sum(axis=0)) for name, x in scorers.items()}
-    scores["loss"] = sum(item.loss for item in items) / sum(item.tokens for item in items)
+    scores["loss"] = mean_loss(items)
     return Evaluation(whole.metrics | scores | {"skipped_positions": count}, items, whole.units)
 
 
-def _test_length(model: Model, items: list[Item]) -> tuple[int, int]:
-    """The tokens of the longest source and of the longest reference, or the window of a text."""
-    if model.requests.is_text:
-        return 0, max(item.length + int(item.tokens) for item in items) if items[
-            0
-        ].source else model.requests.window
-    targets = model.vocabulary.target.encode_all([item.references[0] for item in items])
-    return max(item.length for item in items) + 1, max(map(len, targets))
-
-
-def _attention(model: Model, items: list[Item]) -> dict[str, Any] | None:
-    """While it reads the reference, so that every variant's map has the same words."""
-    kind = "cross" if model.compiled.graphs[0].has_encoder else "decoder"
-    if model.requests.is_text:  # the start of each, which fits any context
-        size = min(_LONGEST_EXAMPLE // 2, max(model.requests.window // 4 - 1, 1))
-        items = [Item("", [(one.source or one.references[0])[:size]]) for one in items]
+def _attention(model: TrainedModel, items: list[Item]) -> AttentionExample | None:
+    """Records a map while the model reads a reference, so every variant's has the same words."""
+    kind = "cross" if model.graph.has_encoder else "decoder"
+    if not model.kind.writes_outputs:  # a language model reads a start that fits any context
+        size = min(_LONGEST_EXAMPLE // 2, max(model.config.data.window // 4 - 1, 1))
+        items = [Item("", [(item.source or item.references[0])[:size]]) for item in items]
     sizes = [max(len(item.source), len(item.references[0])) for item in items]
-    short = sorted((size, at) for at, size in enumerate(sizes) if size <= _LONGEST_EXAMPLE)
-    if kind not in attention_kinds(model.compiled.graphs[0]) or not short:
+    short = sorted((size, index) for index, size in enumerate(sizes) if size <= _LONGEST_EXAMPLE)
+    if kind not in attention_kinds(model.graph) or not short:
         return None
     item = items[short[len(short) // 2][1]]
     lines, targets = (
         ([item.source], item.references[:1]) if item.source else (item.references[:1], None)
     )
-    model.compiled.once = True
     (sentence,) = attention_maps(model, lines, targets, search_options())
-    sides = {side: dataclasses.asdict(getattr(sentence, side)) for side in ("source", "target")}
-    return {
-        "kind": kind,
-        "weights": sentence.select(kind).astype(float).round(4).tolist(),
-        "labels": sentence.has_labels,
-        **sides,
-    }
+    return AttentionExample(
+        kind=kind,
+        weights=sentence.select(kind).astype(float).round(4).tolist(),
+        labels=sentence.has_labels,
+        source=dataclasses.asdict(sentence.source),
+        target=dataclasses.asdict(sentence.target),
+    )

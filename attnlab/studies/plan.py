@@ -1,317 +1,270 @@
-"""A study's runs, all checked before any is trained."""
+"""Plans a study's runs, and checks all of them before any is trained."""
 
 import dataclasses
-import json
+import logging
 import re
-import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TypeVar
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from attnlab.config.layers import Origin, flatten, layer, override, with_origin
 from attnlab.config.settings import corpus_kind
-from attnlab.data.builtin import is_task, longest_example, task_of
+from attnlab.data.builtin import longest_example, task_of
 from attnlab.data.corpora import corpus_files
 from attnlab.errors import UserError
 from attnlab.evaluation.metrics import metrics_for
-from attnlab.inference.loading import overridden
+from attnlab.kinds import kind_of
 from attnlab.models.build import build_graph
-from attnlab.runs.config import no_effect, resolve_stored, without_effect
+from attnlab.runs.config import given_among, no_effect, resolve_stored, unread_settings
 from attnlab.runs.migrations import read_config, with_presets_of
 from attnlab.runs.plugins import imported_user_files, registries_restored, run_stored_plugins
 from attnlab.runs.workdir import Workdir
-from attnlab.runtime.compilation_cache import reusing
 from attnlab.runtime.storage import locate, subfolders
-from attnlab.studies.design import Settings, combinations, labels
-from attnlab.studies.identity import (
-    Contents,
-    Identity,
-    Sources,
-    are_unchanged,
-    digest_of,
-    file_hashes,
-    shares_a_fixed_vocabulary,
-    sources_of,
-    stored_runs,
-)
-from attnlab.studies.outcomes import is_current
+from attnlab.studies.design import Settings, Study, combinations, variant_config
+from attnlab.studies.planned_run import PlannedRun, Test
+from attnlab.trained.loading import with_overrides
+from attnlab.training.code_sample import sample_code
 from attnlab.training.configuring import configure, parent_hashes, run_plugins
+from attnlab.training.description import (
+    RunDescription,
+    decisive_keys,
+    holds_result_of,
+    shares_a_fixed_vocabulary,
+    short_hash,
+)
 from attnlab.training.optimizer import CHOICES
-from attnlab.training.probe import probe
-from attnlab.training.run import code_hash
+from attnlab.training.preparing import input_hashes, inputs_stamp
+from attnlab.training.programs import programs_key
+from attnlab.training.sources import source_hash, sources_of
 
+log = logging.getLogger(__name__)
 
-class Test(NamedTuple):
-    corpus: str  # blank for the run's own test set
-    overrides: Settings
-    digest: str  # of the other fields
-    skipped_positions: int = 0  # at the start of each line, which count for nothing
-
-
-@dataclasses.dataclass(frozen=True)
-class PlannedRun:
-    variant: str
-    point: Settings  # the tuned settings' values
-    layers: ConfigDict  # what `train` is given
-    config: ConfigDict  # resolved
-    stem: Path  # of a new folder
-    digest: str  # of all that the result depends on, but the seed and the code
-    stored: Mapping[int, Path]  # by seed: the folders that hold this run already
-    taken: frozenset[str]  # the names of those that hold another
-    tests: Mapping[str, Test]  # by name; that of the run's own is blank
-    sources: Sources  # the code, when it was planned
-    seed: int = 0
-    is_trial: bool = False  # of tuning, which is scored on dev alone
-    shape: str = ""  # runs with the same one share their compiled programs
-    plugins: tuple[str, ...] = ()  # the variant's. Only runs with the same ones share a process
-    stamp: str = ""  # of its files, when they were planned
-    metrics: tuple[str, ...] = ()  # those that it has on dev, with its plugins
-    model: str = ""  # the workdir that is scored, in a study without training
-    cost_at: Sequence[int] = ()
-
-    @property
-    def folder(self) -> Path:
-        name = f"{self.stem.name}-seed{self.seed}-{self.digest}"
-        names = [name, *(f"{name}-{n + 2}" for n in range(len(self.taken)))]
-        free = next(name for name in names if name not in self.taken)
-        return self.stored.get(self.seed, self.stem.with_name(free))
-
-    def outcome(self, test: str = "") -> Path:
-        """Exists once the run is scored on that test set; "" is its own."""
-        name = "trial" if self.is_trial else f"outcome-{self.tests[test].digest}".rstrip("-")
-        return self.folder / f"{name}.json"
-
-    def missing(self) -> list[str]:
-        """The test sets on which it is not yet scored."""
-        if self.is_trial:
-            return [] if is_current(self.outcome()) else [""]
-        return [test for test in self.tests if not is_current(self.outcome(test))]
-
-    def costs(self) -> dict[int, Path]:
-        """By length. Each exists once it is measured."""
-        return {length: self.folder / f"cost-{length}.json" for length in self.cost_at}
-
-    def is_finished(self) -> bool:
-        return not self.missing() and all(map(is_current, self.costs().values()))
-
-    @property
-    def divergence(self) -> Path:
-        """Exists if the run diverged, and holds the `Sources` of the code under which it did."""
-        return self.folder / "diverged.json"
-
-    def has_diverged(self) -> bool:
-        """Whether it diverged under today's code. Any edit since may have mended the cause."""
-        if not is_current(self.divergence) or not self.missing():
-            return False
-        return are_unchanged(json.loads(self.divergence.read_bytes()))
-
-    def has_result(self) -> bool:
-        """Scores and a divergence are results. A run that ended in any other way has none."""
-        return self.is_finished() or self.has_diverged()
-
-    @property
-    def log(self) -> Path:
-        return self.stem.parent.parent / "logs" / f"{self.folder.name}.log"
-
-    def __str__(self) -> str:
-        return ", ".join(
-            [self.variant, *labels(self.point), *[f"seed {self.seed}"] * (not self.model)]
-        )
-
-
-def plan_on_one_model(
-    model: str,
-    variants: Mapping[str, Settings],
-    folder: Path,
-    tests: Mapping[str, Any],
-    trust_code: bool,
-) -> dict[str, list[PlannedRun]]:
-    """Runs that only score a trained model, each under its variant's settings."""
-    workdir, contents, planned = Workdir(model), Contents(), {}
-    token = uuid.uuid4()  # variants with the same plugins share what is built
-    run_stored_plugins(workdir, trust_code)
-    stored, weights = resolve_stored(read_config(workdir)), parent_hashes(workdir)
-    for name, settings in variants.items():
-        (own,) = _tests_of({"": settings}).values()
-        named = {
-            n: Test(t.corpus or own.corpus, {**own.overrides, **t.overrides}, "")
-            for n, t in _tests_of(tests).items()
-        }
-        if own.corpus or not named or workdir.read_split("test"):
-            named = {"": own, **named}
-        if own.corpus != next(iter(variants.values())).get("data.test", ""):
-            raise UserError(f"Variant {name!r} has another data.test. Give all the same one.")
-        try:
-            with registries_restored(), reusing(f"{token} {settings.get('plugins')}"):
-                plugins = run_plugins(override(stored, {"plugins": settings.get("plugins", ())}))
-                checked = _checked_tests(named, stored, contents)
-                # attnlab's own code is hashed below. A plugin may import other modules.
-                has_code = plugins or workdir.plugin_copies()
-                computes, files = [], [x for t in named.values() for x in corpus_files(t.corpus)]
-                if has_code:
-                    outputs = probe(_under(stored, own.overrides))["outputs"]
-                    computes = np.round(outputs, 3).tolist()
-                    files += [*plugins, *imported_user_files()]
-        except UserError as error:
-            raise UserError(f"Variant {name!r}: {error}") from error
-        facts = weights, str(stored), own.overrides, file_hashes(plugins), code_hash("."), computes
-        stem = folder / "runs" / _slug(name)
-        planned[name] = [
-            PlannedRun(
-                name,
-                {},
-                stored,
-                stored,
-                stem,
-                digest_of(facts),
-                {},
-                frozenset(),
-                checked,
-                sources_of(files),
-                plugins=tuple(map(str, plugins)),
-                model=model,
-            )
-        ]
-    return planned
-
-
-def _tests_of(given: Mapping[str, Any]) -> dict[str, Test]:
-    tests = {}
-    for name, test in given.items():
-        own = dict(test) if isinstance(test, Mapping) else {"data.test": test}
-        if name and "plugins" in own:
-            raise UserError(f"Test {name!r} names plugins. List them in the variants instead.")
-        tests[name] = Test(str(own.pop("data.test", "")), own, "")
-    return tests
-
-
-def _checked_tests(
-    tests: Mapping[str, Test], config: ConfigDict, contents: Contents
-) -> dict[str, Test]:
-    """With their digests."""
-    checked = {}
-    for name, (corpus, overrides, *_) in tests.items():
-        try:
-            own = _under(config, overrides)
-        except UserError as error:
-            raise UserError(f"Test {name!r}: " * bool(name) + str(error)) from error
-        text = corpus and contents.test_hash(corpus, own)
-        facts: list[object] = [text, overrides]
-        # Other model settings, such as an eviction policy, run code that the run's probe does not.
-        if any(key.startswith("model.") for key in overrides):
-            facts.append(code_hash("."))
-        checked[name] = Test(corpus, overrides, digest_of(facts) if overrides else text)
-    return checked
-
-
-def _beyond_training(test: Test, config: ConfigDict) -> Test:
-    """The same test, in which only the positions past the longest training line count."""
-    train, corpus = config.data.train, test.corpus or config.data.test
-    if not (task_of(train).labels and task_of(corpus).labels):
-        raise UserError(
-            "Only tasks with labels are scored past the training length. Name such tasks in "
-            "data.train and data.test, such as parity/32:train and parity/64:test."
-        )
-    length, tested = (longest_example(name, by_words=True) - 1 for name in (train, corpus))
-    if tested <= length:
-        raise UserError(
-            f"Only the positions past the training length of {length} are scored, and {corpus} "
-            f"has none. Test on longer lines."
-        )
-    digest = f"{test.digest}-past{length}".lstrip("-")
-    return test._replace(digest=digest, skipped_positions=length)
-
-
-def _under(config: ConfigDict, overrides: Settings) -> ConfigDict:
-    """The config of a trained model that is loaded with these overrides."""
-    if not (own := {k: v for k, v in overrides.items() if k != "plugins"}):
-        return config
-    config, sizes = with_origin(config, flatten(config), Origin.STORED), (None, 32)
-    return overridden(config, own, sizes, build_graph(config, *sizes).shapes)[0]
+Answer = TypeVar("Answer")
 
 
 class Planner:
-    """Runs that are alike share one folder."""
+    """Turns each variant into runs. Runs that are alike share one folder."""
 
     def __init__(
-        self,
-        configs: Mapping[str, ConfigDict],
-        folder: Path,
-        tests: Mapping[str, Any] | None = None,
-        trust_code: bool = False,
-        beyond_training: bool = False,
+        self, study: Study, variants: Mapping[str, Settings], folder: Path, trust_code: bool = False
     ) -> None:
-        self._beyond_training = beyond_training
+        self._study, self._variants, self._trust_code = study, variants, trust_code
         self._folder = folder / "runs"
-        stored = list(map(Workdir, subfolders(self._folder)))
-        self._configs = {name: with_presets_of(own, stored) for name, own in configs.items()}
-        self._tests, self._trust_code = _tests_of(tests or {}), trust_code
-        self._contents, self._alike = Contents(), dict[tuple[str, ...], PlannedRun]()
-        self._id = uuid.uuid4()
-        self._names: dict[str, str] = {}  # of the variants, by their settings
-        self._test_sets: dict[str, list[Any]] = {}
-        self._sources: dict[str, Sources] = {}  # by variant, as they were at the study's start
-        self._hashes: list[dict[str, str]] = []  # of each run's corpora and tokenizers
-        self._read: set[str] = set()  # of the user's keys with their values, by any run
+        self._tests = {name: _as_test(name, test) for name, test in study.tests.items()}
+        self._answers: dict[object, object] = {}
+        self._descriptions: list[RunDescription] = []
+        self._test_sets: dict[str, object] = {}  # by variant: what decides its test items
+        self._read: set[str] = set()  # the user's settings, as KEY=VALUE, that some run reads
+        # Those that some run does not read, each with that run's variant, its config and the key.
         self._unread: dict[str, tuple[str, ConfigDict, str]] = {}
 
-    def plan_all(
-        self, tune: Mapping[str, Sequence[Any]] | None = None
-    ) -> dict[str, list[PlannedRun]]:
-        """For each variant, a run at each point of `tune`."""
-        points = combinations(tune or {})
-        variants = {name: [self.plan(name, point) for point in points] for name in self._configs}
+    def plan_all(self) -> dict[str, list[PlannedRun]]:
+        """Plans a run for each variant at each point of `tune`."""
+        points = combinations(self._study.tune)
+        runs = {name: [self.plan(name, point) for point in points] for name in self._variants}
         self._require_comparable()
-        return variants
-
-    def has_one_vocabulary(self) -> bool:
-        return shares_a_fixed_vocabulary(self._hashes)
+        return runs
 
     def plan(self, name: str, point: Settings) -> PlannedRun:
         try:
-            # A variant's plugins serve no other, and its points share what is built.
-            with registries_restored(), reusing(f"{self._id} {name}"):
-                return self._plan(name, override(self._configs[name], point), point)
+            with registries_restored():  # a variant's plugins must serve no other variant
+                return self._to_score(name) if self._study.model else self._to_train(name, point)
         except UserError as error:
             raise UserError(f"Variant {name!r}: {error}") from error
 
-    def _plan(self, name: str, given: ConfigDict, point: Settings) -> PlannedRun:
-        corpora = [test.corpus for test in self._tests.values() if test.corpus]
-        given, config = _for_a_study(given, corpora)
-        if (twin := self._names.setdefault(str(config), name)) != name:
+    def has_one_vocabulary(self) -> bool:
+        return bool(self._study.model) or shares_a_fixed_vocabulary(self._descriptions)
+
+    def _remembered(self, question: object, answer: Callable[[], Answer]) -> Answer:
+        """Answers each question once. The points of a variant mostly ask the same."""
+        if question not in self._answers:
+            self._answers[question] = answer()
+        return self._answers[question]  # type: ignore[return-value]
+
+    def _to_train(self, name: str, point: Settings) -> PlannedRun:
+        stored = list(map(Workdir, subfolders(self._folder)))
+        given = self._remembered(
+            ("config", name),
+            lambda: with_presets_of(variant_config(self._study, self._variants[name]), stored),
+        )
+        given, config = self._with_study_defaults(override(given, point))
+        if (twin := self._remembered(("variant", str(config)), lambda: name)) != name:
             raise UserError(f"It and {twin!r} are the same. Drop one.")
-        unread = without_effect(config, CHOICES)
+        model_key = name, programs_key(config), str(config.data), str(config.search)
+        unread = self._remembered(("unread", model_key), lambda: unread_settings(config, CHOICES))
+        without_effect = given_among(config, unread)
         for key, value in layer(config).items():
-            if key in unread:
+            if key in without_effect:
                 self._unread.setdefault(f"{key}={value}", (name, given, key))
             else:
                 self._read.add(f"{key}={value}")
-        identity = self._contents.identity(config)
-        self._hashes.append(identity.hashes)
-        tests = {"": Test("", {}, ""), **_checked_tests(self._tests, config, self._contents)}
-        if self._beyond_training:
-            tests = {label: _beyond_training(test, config) for label, test in tests.items()}
-        self._test_sets[name] = [*_test_set(config, identity), tests[""].skipped_positions]
-        if name not in self._sources:
-            files = [*map(locate, config.plugins), *imported_user_files()]
-            self._sources[name] = sources_of(files if config.plugins else [])
-        layers, digest = with_origin(given, unread, Origin.PRESET), identity.digest
-        # Copies of a plugin in two folders may import other modules.
-        if alike := self._alike.get((digest, *config.plugins)):
-            return dataclasses.replace(alike, variant=name, point=point)
-        stem = self._folder / _slug(name)
-        stored, taken = stored_runs(stem, config, identity, self._trust_code)
-        run = PlannedRun(
-            *(name, point, layers, config, stem, digest, stored, taken, tests, self._sources[name]),
-            shape=identity.shape,
+
+        # Each corpus is read once here, which also finds its faults.
+        stamp, contents = self._remembered(
+            ("contents", str(config.data), config.train.init_from, config.plugins),
+            lambda: (
+                inputs_stamp(config),
+                kind_of(config).preparation(config.data).hashes | input_hashes(config),
+            ),
+        )
+        description = RunDescription.of(config, contents, None, decisive_keys(config, unread))
+        tests = {"": Test("", {}), **self._tests}
+        tests = self._remembered(("tests", model_key), lambda: self._checked(tests, config))
+        self._test_sets[name] = _test_set(config, description), tests[""].skipped_positions
+        user_files = (
+            [*map(locate, config.plugins), *imported_user_files()] if config.plugins else []
+        )
+        run = self._new_run(name, config, description, tests, user_files)
+
+        def with_folders() -> PlannedRun:
+            folders, taken_names = self._stored_runs(run.stem, config, description, model_key)
+            return dataclasses.replace(
+                run,
+                layers=with_origin(given, without_effect, Origin.PRESET),
+                programs_key=programs_key(config),
+                inputs_stamp=stamp,
+                stored=folders,
+                taken_names=taken_names,
+            )
+
+        # Copies of a plugin in two folders may import other modules, so their paths count too.
+        alike = self._remembered(("run", run.fingerprint, run.plugins), with_folders)
+        return dataclasses.replace(alike, variant=name, point=point)
+
+    def _to_score(self, name: str) -> PlannedRun:
+        """Plans a run that only scores the study's model under the variant's settings."""
+        workdir, variant = Workdir(self._study.model), _as_test("", self._variants[name])
+        run_stored_plugins(workdir, self._trust_code)
+        config = resolve_stored(read_config(workdir))
+        config = override(config, {"plugins": variant.overrides.get("plugins", ())})
+        plugins = run_plugins(config)
+        tests = {
+            test_name: Test(test.corpus or variant.corpus, {**variant.overrides, **test.overrides})
+            for test_name, test in self._tests.items()
+        }
+        if variant.corpus or not tests or workdir.read_split("test"):
+            tests = {"": variant, **tests}
+        tests, self._test_sets[name] = self._checked(tests, config), variant.corpus
+        user_files = [path for test in tests.values() for path in corpus_files(test.corpus)]
+        contents = self._remembered("weights", lambda: parent_hashes(workdir)) | {
+            "overrides": short_hash(variant.overrides),
+            "attnlab": source_hash("."),
+        }
+        if plugins or workdir.plugin_copies():  # they may import modules that no hash covers
+            outputs = sample_code(_under(config, variant.overrides))["outputs"]
+            contents["outputs"] = short_hash(np.round(outputs, 3).tolist())
+            user_files += [*plugins, *imported_user_files()]
+        description = RunDescription.of(
+            config, contents, None, flatten(config).keys() - {"plugins"}
+        )
+        run = self._new_run(name, config, description, tests, user_files)
+        return dataclasses.replace(run, model=str(self._study.model))
+
+    def _new_run(
+        self,
+        name: str,
+        config: ConfigDict,
+        description: RunDescription,
+        tests: Mapping[str, Test],
+        user_files: list[Path],
+    ) -> PlannedRun:
+        self._descriptions.append(description)
+        slug = re.sub(r"[^a-z0-9]+", "_", name.lower())[:40].strip("_") or "variant"
+        return PlannedRun(
+            variant=name,
+            point={},
+            layers=config,
+            config=config,
+            stem=self._folder / slug,
+            fingerprint=description.fingerprint,
+            tests=tests,
+            # A trial that is planned later must still see the code as it was at the study's start.
+            sources=self._remembered(("sources", name), lambda: sources_of(user_files)),
             plugins=tuple(config.plugins),
-            stamp=identity.stamp,
             metrics=tuple(metrics_for(corpus_kind(config))),
         )
-        return self._alike.setdefault((digest, *config.plugins), run)
+
+    def _with_study_defaults(self, layers: ConfigDict) -> tuple[ConfigDict, ConfigDict]:
+        """Returns a variant's config as `train` is given it, and the same config resolved.
+
+        Unless the user says otherwise, all runs take equal steps, and a test set is held out. The
+        corpora of the further tests are left out of training.
+        """
+        given = layer(layers)
+        layers = override(layers, {"train.patience": given.get("train.patience", 0)})
+        if "data.test" not in given:
+            layers = override(layers, {"data.hold_out_test": True}, Origin.PRESET)
+        config = configure(layers, needs_effect=False)  # this runs the plugins that register tasks
+        corpora = [test.corpus for test in self._tests.values() if test.corpus]
+        if not (corpora := kind_of(config).overlapping_tests(corpora)):
+            return layers, config
+        layers = override(layers, {"data.leave_out": (*given.get("data.leave_out", ()), *corpora)})
+        return layers, configure(layers, needs_effect=False)
+
+    def _checked(self, tests: Mapping[str, Test], config: ConfigDict) -> dict[str, Test]:
+        """Checks that a model of this config can take each test, and gives each its fingerprint."""
+        checked = {}
+        for name, test in tests.items():
+            try:
+                test_config = _under(config, test.overrides)
+            except UserError as error:
+                raise UserError(f"Test {name!r}: {error}" if name else str(error)) from error
+            fingerprint = test.corpus and self._examples_hash(test.corpus, test_config)
+            if test.overrides:
+                facts: list[object] = [fingerprint, test.overrides]
+                # Other model settings, such as an eviction policy, run code that training did not.
+                if any(key.startswith("model.") for key in test.overrides):
+                    facts.append(source_hash("."))
+                fingerprint = short_hash(facts)
+            checked[name] = test._replace(fingerprint=fingerprint)
+            if self._study.beyond_training:
+                checked[name] = _beyond_training(checked[name], config)
+        return checked
+
+    def _examples_hash(self, corpus: str, config: ConfigDict) -> str:
+        def read_and_hash() -> str:
+            examples = kind_of(config).read_examples(corpus, config.data)
+            return short_hash([(example.source, example.references) for example in examples])
+
+        return self._remembered(("examples", corpus, str(config.data)), read_and_hash)
+
+    def _stored_runs(
+        self, stem: Path, config: ConfigDict, wanted: RunDescription, model_key: object
+    ) -> tuple[dict[int, Path], frozenset[str]]:
+        """Finds the folders that hold this run, by seed. Also names all of the variant's folders.
+
+        A run is known by what its folder holds. The fingerprint in the name may be another
+        release's.
+        """
+        folders, taken_names, has_stale = dict[int, Path](), set[str](), False
+        for path in subfolders(stem.parent):
+            named = re.fullmatch(rf"{stem.name}-seed(\d+)-([0-9a-f]{{10}})(-\d+)?", path.name)
+            # A folder whose checkpoints were deleted still holds scores, which may be stale.
+            if not named or not (Workdir(path).steps() or _holds_scores(path)):
+                continue
+            taken_names.add(path.name)
+            seed, stored = int(named[1]), RunDescription.stored(Workdir(path))
+            if stored.plugins != wanted.plugins and named[2] == wanted.fingerprint:
+                if not self._trust_code:
+                    raise UserError(
+                        f"{path} holds other plugins than the study names. If you trust their "
+                        f"code, add --trust_code. Else delete that folder."
+                    )
+                stored = dataclasses.replace(stored, plugins=wanted.plugins)
+            if seed not in folders and holds_result_of(stored, wanted):
+                code = self._remembered(("code", model_key), lambda: sample_code(config))
+                if holds_result_of(stored, dataclasses.replace(wanted, code=code)):
+                    folders[seed] = path
+                else:
+                    has_stale = True
+        if has_stale and not folders:
+            log.info(
+                "The code of %s computes something else now, so it is trained anew.", stem.name
+            )
+        return folders, frozenset(taken_names)
 
     def _require_comparable(self) -> None:
         for setting, (name, given, key) in self._unread.items():
@@ -328,30 +281,59 @@ class Planner:
                 )
 
 
-def _for_a_study(layers: ConfigDict, tests: list[str]) -> tuple[ConfigDict, ConfigDict]:
-    """A variant's config with a study's defaults: as `train` is given it, and resolved.
+def _as_test(name: str, test: str | Settings) -> Test:
+    overrides = dict(test) if isinstance(test, Mapping) else {"data.test": test}
+    if name and "plugins" in overrides:
+        raise UserError(f"Test {name!r} names plugins. List them in the variants instead.")
+    return Test(str(overrides.pop("data.test", "")), overrides)
 
-    Unless the user says otherwise, all runs take equal steps, and a test set is held out. The
-    corpora of the further `tests` are left out of training.
-    """
-    given = layer(layers)
-    layers = override(layers, {"train.patience": given.get("train.patience", 0)})
-    if "data.test" not in given:
-        layers = override(layers, {"data.hold_out_test": True}, Origin.PRESET)
-    config = configure(layers, needs_effect=False)  # which runs the plugins that register tasks
-    if config.data.running_text:
-        tests = [name for name in tests if not is_task(name)]  # generated prompts are in no book
-    if not tests:
-        return layers, config
-    layers = override(layers, {"data.leave_out": (*given.get("data.leave_out", ()), *tests)})
-    return layers, configure(layers, needs_effect=False)
+
+def _beyond_training(test: Test, config: ConfigDict) -> Test:
+    """Changes a test so that only the positions past the longest training line count."""
+    train, corpus = config.data.train, test.corpus or config.data.test
+    if not (task_of(train).labels and task_of(corpus).labels):
+        raise UserError(
+            "Only tasks with labels are scored past the training length. Name such tasks in "
+            "data.train and data.test, such as parity/32:train and parity/64:test."
+        )
+    length, tested = (longest_example(name, by_words=True) - 1 for name in (train, corpus))
+    if tested <= length:
+        raise UserError(
+            f"Only the positions past the training length of {length} are scored, and {corpus} "
+            f"has none. Test on longer lines."
+        )
+    fingerprint = f"{test.fingerprint}-past{length}".lstrip("-")
+    return test._replace(fingerprint=fingerprint, skipped_positions=length)
+
+
+def _under(config: ConfigDict, overrides: Settings) -> ConfigDict:
+    """Returns the config that a trained model has when it is loaded with these overrides."""
+    if not (settings := {key: value for key, value in overrides.items() if key != "plugins"}):
+        return config
+    config, sizes = with_origin(config, flatten(config), Origin.STORED), (None, 32)
+    return with_overrides(config, settings, sizes, build_graph(config, *sizes).shapes)[0]
+
+
+def _holds_scores(folder: Path) -> bool:
+    return (folder / "trial.json").exists() or any(folder.glob("outcome*.json"))
+
+
+def _test_set(config: ConfigDict, run: RunDescription) -> list[object]:
+    """Lists what decides a run's test items. Variants compare only if it is the same."""
+    keys = ["data.train", "data.hold_out", "data.hold_out_share", "data.hold_out_test", "data.dev"]
+    if config.data.test:
+        keys = ["data.test"]
+    elif config.data.dev and not config.data.hold_out_test:
+        keys = ["data.dev"]
+    facts = {key: run.settings[key] for key in run.decisive_keys} | dict(run.contents or {})
+    return [corpus_kind(config), config.data.lexicon, *map(facts.get, keys)]
 
 
 def twin_notes(variants: Mapping[str, Sequence[PlannedRun]]) -> list[str]:
     """Names the variants that differ only in settings that they do not read."""
     groups: dict[str, list[str]] = {}
     for name, runs in variants.items():
-        groups.setdefault(str([(x.digest, x.plugins) for x in runs]), []).append(repr(name))
+        groups.setdefault(str([(x.fingerprint, x.plugins) for x in runs]), []).append(repr(name))
     notes = [
         f"The variants {' and '.join(names)} build the same model and train it alike."
         for names in groups.values()
@@ -360,17 +342,3 @@ def twin_notes(variants: Mapping[str, Sequence[PlannedRun]]) -> list[str]:
     if len(groups) == 1:
         raise UserError(f"{notes[0]} So there is nothing to compare: vary a setting that is read.")
     return notes
-
-
-def _slug(name: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "_", name.lower())[:40].strip("_") or "variant"
-
-
-def _test_set(config: ConfigDict, identity: Identity) -> list[Any]:
-    keys = ["data.train", "data.hold_out", "data.hold_out_share", "data.hold_out_test", "data.dev"]
-    if config.data.test:
-        keys = ["data.test"]
-    elif config.data.dev and not config.data.hold_out_test:
-        keys = ["data.dev"]
-    facts = identity.settings | identity.hashes
-    return [config.data.running_text, config.data.lexicon, *map(facts.get, keys)]

@@ -24,9 +24,9 @@ _SAME_ACCURACY, _SAME_BITS = 2.0, 0.05  # the margins of the verdict "same"
 @dataclasses.dataclass(frozen=True)
 class Probe:
     question: str
-    study: str  # its name in STUDIES
+    study: str  # the study's name in `studies`
     chance: Callable[[Outcome], float]  # the score of a model that has not found the rule
-    test: str = ""
+    test: str = ""  # the name of the study's test that answers the question
 
 
 def _answers(run: Outcome) -> list[list[str]]:
@@ -39,13 +39,13 @@ def _commonest(symbols: Sequence[str]) -> int:
 
 
 def _guessing_among_the_rest(run: Outcome) -> float:
-    """It knows the values, and which it has been asked for, but ignores the keys."""
-    rests = (own[at:] for own in _answers(run) for at in range(len(own)))
+    """The score of a model that knows the values, and which were asked, but ignores the keys."""
+    rests = (answers[start:] for answers in _answers(run) for start in range(len(answers)))
     return 100 * statistics.fmean(_commonest(rest) / len(rest) for rest in rests)
 
 
 def _guessing_the_commonest(run: Outcome) -> float:
-    """It knows the symbols, but not their order."""
+    """The score of a model that knows the symbols, but not their order."""
     answers = _answers(run)
     return 100 * sum(map(_commonest, answers)) / sum(map(len, answers))
 
@@ -98,7 +98,7 @@ _SMALL = {
     "train.weight_decay": 0.01,
 }
 _TASK = _SMALL | {"train.label_smoothing": 0.0, "train.dev_items": 128, "train.test_items": 256}
-# Else attention would first have to find that a value belongs to the key before it, and would stay
+# Without it, attention would first have to find that a value belongs to the key before it, and would stay
 # on the plateau for thousands of steps. Zoology (Arora et al., 2023) does the same.
 _AFTER_A_CONVOLUTION = {"model.transformer.convolution": 3}
 _LARGE = {
@@ -118,7 +118,10 @@ def _study(
 
 
 def studies(text: str | None, large: bool, window: int | None = None) -> dict[str, Study]:
-    """Without their variants. Without a `text`, it is some of Python's standard library."""
+    """Designs the probes' studies, which still lack their variants.
+
+    Without a `text`, the language model reads a part of Python's standard library.
+    """
     window = window or (512 if large else 64)
     library = f"{glob.escape(sysconfig.get_path('stdlib'))}/{'*' if large else '[a-c]*'}.py"
     return {
@@ -180,8 +183,8 @@ def studies(text: str | None, large: bool, window: int | None = None) -> dict[st
 
 
 def variant_of(mixer: str) -> Settings:
-    """The settings for NAME or NAME,NAME, each perhaps followed by :KEYWORD=VALUE."""
-    names, own = [], {}
+    """Turns NAME or NAME,NAME into settings. Each name may be followed by :KEYWORD=VALUE."""
+    names, settings = [], {}
     for part in mixer.split(","):
         name, *keywords = (word.strip() for word in part.split(":"))
         if name not in (known := [*MIXERS.classes, *NORMALISERS.classes]):
@@ -192,10 +195,10 @@ def variant_of(mixer: str) -> Settings:
         names.append(name)
         for keyword in keywords:
             key, equals, value = keyword.partition("=")
-            own[f"model.{name}.{key}"] = value if equals else "True"
+            settings[f"model.{name}.{key}"] = value if equals else "True"
     normalisers = [name for name in names if name not in MIXERS.classes]
     if normalisers and len(names) > 1:
         raise UserError(f"{normalisers[0]} is a normaliser, which all layers share. Give it alone.")
     if normalisers:
-        own["model.attention.self_normaliser"], names = names[0], [BASELINE]
-    return parse_overrides(own | {"model.decoder.mixers": ",".join(names)})
+        settings["model.attention.self_normaliser"], names = names[0], [BASELINE]
+    return parse_overrides(settings | {"model.decoder.mixers": ",".join(names)})

@@ -19,7 +19,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import NamedTuple
 
 from attnlab.config.layers import as_layers, override
 from attnlab.errors import Interrupted
@@ -28,16 +29,16 @@ from attnlab.runtime.devices import total_memory
 from attnlab.runtime.progress import Progress, duration
 from attnlab.runtime.storage import write_atomically
 from attnlab.studies.outcomes import is_current
-from attnlab.studies.plan import PlannedRun
-from attnlab.studies.worker import MARK, Ending, Job
+from attnlab.studies.planned_run import PlannedRun
+from attnlab.studies.worker import MARK, Ending, Job, Message
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 30
 _BYTES_PER_RUN = 3e9
-_MOST_KILLS = 3  # of one run in one command: by then the run itself is the likely cause
-_SECONDS_BETWEEN_TRIES = 2.0  # at a lock
-_SECONDS_OF_PATIENCE = 180.0  # with a lock whose holder logs no progress
+_MOST_KILLS = 3  # after so many kills in one command, the run itself is the likely cause
+_SECONDS_BETWEEN_TRIES = 2.0  # at a run that another process has locked
+_SECONDS_OF_PATIENCE = 180.0  # how long a lock's holder may log no progress
 
 
 class Attempt(NamedTuple):
@@ -78,12 +79,15 @@ class _Accidents:
 class Share(NamedTuple):
     """The part of the machine that one run gets."""
 
-    cores: list[int]  # none: all
+    cores: list[int]  # an empty list means all cores
     environment: dict[str, str]
 
 
 def machine_shares(jobs: int | None, runs: int) -> list[Share]:
-    """By default one for each GPU, or without any for each core. A TPU cannot be shared."""
+    """Divides the machine among the runs: by default one for each GPU, or else for each core.
+
+    A TPU cannot be shared.
+    """
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
@@ -94,18 +98,18 @@ def machine_shares(jobs: int | None, runs: int) -> list[Share]:
     if count <= 1:
         return [Share([], {})]
     shares = []
-    for at in range(count):
+    for index in range(count):
         environment = {}
         if gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[at % len(gpus) :: count])
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[index % len(gpus) :: count])
         if 0 < len(gpus) < count:
             environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-        shares.append(Share(cores[at::count] if count <= len(cores) else [], environment))
+        shares.append(Share(cores[index::count] if count <= len(cores) else [], environment))
     return shares
 
 
 class Workers:
-    """Closing it ends the processes. Those that are training save first."""
+    """The worker processes. Closing ends them, and those that are training save first."""
 
     def __init__(self, jobs: int | None = None) -> None:
         self._jobs, self._workers = jobs, list["_Worker"]()
@@ -113,7 +117,7 @@ class Workers:
         self._attempts = collections.Counter[Path]()  # by the run's folder
 
     def run_all(self, runs: Sequence[PlannedRun]) -> dict[Path, str]:
-        """Does the runs that have no result yet. Returns why any still has none, by its folder."""
+        """Does the runs that have no result yet. For any that fails, returns the reason by folder."""
         runs = list({run.folder: run for run in runs}.values())
         waiting, failures = [run for run in runs if not run.has_result()], dict[Path, str]()
         count, started, accidents = len(waiting), time.monotonic(), _Accidents()
@@ -138,15 +142,13 @@ class Workers:
                     failures[run.folder] = f"{attempt.reason} The log is {run.log}."
                     if not self._stopped:
                         log.warning("%s failed: %s", run, failures[run.folder])
-                progress.advance()
+                progress.update()
                 left = (time.monotonic() - started) / (count - len(waiting)) * len(waiting)
                 state = "done" if attempt.ending == Ending.FINISHED else attempt.ending
                 progress.status(f"{run} {state}; about {duration(left)} left")
 
         with (
-            contextlib.closing(
-                Progress("run", len(runs), len(runs) - count, own_status=True)
-            ) as progress,
+            Progress("run", len(runs), len(runs) - count, has_status=True) as progress,
             futures.ThreadPoolExecutor(len(self._workers)) as threads,
             _sigterm_interrupts(),
         ):
@@ -161,19 +163,19 @@ class Workers:
         return failures
 
     def _next(self, worker: "_Worker", waiting: list[PlannedRun]) -> PlannedRun | None:
-        """Prefers a run whose programs this worker has compiled, and then one that no other has.
+        """Picks a worker's next run: best one that it has compiled, and else one that no other has.
 
         A run that has met an accident waits until the others have had their turn.
         """
         with self._lock:
             if self._stopped or not waiting:
                 return None
-            taken = {shape for one in self._workers for shape in one.shapes}
+            compiled = {key for other in self._workers for key in other.programs_keys}
             costs = [
                 (
                     self._attempts[run.folder],
-                    run.shape not in worker.shapes,
-                    run.shape in taken,
+                    run.programs_key not in worker.programs_keys,
+                    run.programs_key in compiled,
                     run.plugins != worker.plugins,
                 )
                 for run in waiting
@@ -183,10 +185,10 @@ class Workers:
             worker.start(run)
             return run
 
-    def _show(self, progress: Progress, run: PlannedRun, line: str) -> None:
+    def _show(self, progress: Progress, run: PlannedRun, status: str) -> None:
         is_due = time.monotonic() - self._shown > _SECONDS_BETWEEN_LINES
-        if "tokens/s" in line and (is_due or sys.stderr.isatty()):
-            progress.status(f"{run}: {line.strip()}")
+        if is_due or sys.stderr.isatty():
+            progress.status(f"{run}: {status}")
             self._shown = time.monotonic()
 
     def close(self) -> None:
@@ -200,20 +202,28 @@ class Workers:
 
 
 class _Worker:
+    """The study's end of the pipes to one worker process."""
+
     def __init__(self, share: Share) -> None:
-        self._share, self.shapes = share, list[str]()
+        self._share = share
+        self.programs_keys: list[str] = []  # of the runs that this process has done
         self.plugins: tuple[str, ...] = ()
-        self._process: Any = None
+        self._process: subprocess.Popen[str] | None = None
         self._is_busy = False
 
     def start(self, run: PlannedRun) -> None:
-        """Has a process ready in which no other plugins have run: they may change anything."""
+        """Makes sure of a process in which no other plugins have run: they may change anything."""
         if run.plugins != self.plugins:
             self.end()
         if self._process is None or self._process.poll() is not None:
-            self.shapes, self.plugins = [], run.plugins
+            self.programs_keys, self.plugins = [], run.plugins
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "attnlab.studies.worker"],
+                [
+                    sys.executable,
+                    "-m",
+                    "attnlab.studies.start_worker",
+                    *map(str, self._share.cores),
+                ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -221,35 +231,36 @@ class _Worker:
                 errors="replace",
                 env=os.environ | self._share.environment,
             )
-        self.shapes.append(run.shape)
+        self.programs_keys.append(run.programs_key)
         self._is_busy = True
 
-    def run(self, run: PlannedRun, on_line: Callable[[str], None]) -> Attempt:
-        process, lines = self._process, []
+    def run(self, run: PlannedRun, on_status: Callable[[str], None]) -> Attempt:
+        process, log_lines, warnings, attempt = self._process, [], run.warnings(), None
+        assert process and process.stdout
         with contextlib.suppress(BrokenPipeError):
-            print(
-                json.dumps(_job(run, self._share), default=os.fspath),
-                file=process.stdin,
-                flush=True,
-            )
-        while (line := process.stdout.readline()) and MARK not in line:
-            lines.append(line)
-            on_line(line)
+            print(json.dumps(job_for(run), default=os.fspath), file=process.stdin, flush=True)
+        for line in process.stdout:
+            if MARK not in line:
+                log_lines.append(line)
+                continue
+            message: Message = json.loads(line.partition(MARK)[2])
+            if message["subject"] == "progress":
+                on_status(message["text"])
+            elif message["subject"] == "warning":
+                warnings.append(message["text"])
+            else:
+                attempt = Attempt(Ending(message["ending"]), message["text"])
+                if attempt.ending != Ending.FAILED:  # else its traceback follows, and it ends
+                    break
         self._is_busy = False
-        ending = Ending(line.partition(MARK)[2].strip()) if line else None
-        if ending == Ending.LOCKED:  # the log is the other process's to write
-            return Attempt(ending, "Another process holds its folder, and logs no progress.")
+        if attempt and attempt.ending == Ending.LOCKED:  # the log is the other process's to write
+            return Attempt(Ending.LOCKED, "Another process holds its folder, and logs no progress.")
         earlier = run.log.read_text("utf-8") if run.log.exists() else ""
-        write_atomically(run.log, earlier + "".join(lines))
-        if ending:
-            return Attempt(ending)
-        self._wait()
-        status = process.returncode
-        if status < 0 or status > 128:  # a worker that catches a signal saves, and adds 128
-            cause = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
-            return Attempt(Ending.KILLED, f"It was ended by signal {abs(status) % 128}{cause}.")
-        last = "".join(lines[-1:]).strip().removeprefix("error: ")
-        return Attempt(Ending.FAILED, last or f"It ended with {status}.")
+        write_atomically(run.log, earlier + "".join(log_lines))
+        write_atomically(run.warnings_file, json.dumps({"warnings": warnings}))
+        if attempt is None or attempt.ending == Ending.FAILED:
+            self._wait()
+        return attempt or _unreported_end(process.returncode)
 
     def end(self) -> None:
         if self._process:
@@ -258,11 +269,18 @@ class _Worker:
                 self._wait()
 
     def _wait(self) -> None:
-        with contextlib.suppress(BrokenPipeError), self._process:
+        with contextlib.suppress(BrokenPipeError), self._process or contextlib.nullcontext():
             pass
 
 
-def _job(run: PlannedRun, share: Share) -> Job:
+def _unreported_end(status: int) -> Attempt:
+    if status < 0 or status > 128:  # a worker that catches a signal saves, and exits with 128 more
+        cause = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+        return Attempt(Ending.KILLED, f"It was ended by signal {abs(status) % 128}{cause}.")
+    return Attempt(Ending.FAILED, f"Its process ended with the status {status}.")
+
+
+def job_for(run: PlannedRun) -> Job:
     tests = {run.outcome(name): run.tests[name] for name in run.missing()}
     if run.is_trial:
         trains = bool(tests)
@@ -271,26 +289,22 @@ def _job(run: PlannedRun, share: Share) -> Job:
         trains = not (run.model or (is_scored and Workdir(run.folder).steps()))
     return Job(
         config=as_layers(override(run.layers, {"seed": run.seed})),
-        stamp=run.stamp,
+        inputs_stamp=run.inputs_stamp,
         sources=run.sources,
         workdir=str(run.folder),
         model=run.model,
         trial=run.is_trial,
         trains=trains,
-        outcomes={
-            str(path): (test.corpus, dict(test.overrides), test.skipped_positions)
-            for path, test in tests.items()
-        },
+        outcomes={str(path): test for path, test in tests.items()},
         costs={str(path): n for n, path in run.costs().items() if not is_current(path)},
         divergence=str(run.divergence),
-        cores=share.cores,
         command=sys.argv,
     )
 
 
 @contextlib.contextmanager
 def _sigterm_interrupts() -> Iterator[None]:
-    def interrupt(number: int, frame: Any) -> None:
+    def interrupt(number: int, frame: FrameType | None) -> None:
         raise Interrupted("", number)
 
     if threading.current_thread() is not threading.main_thread():

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,65 +26,81 @@ _NOTES = [
 ]
 
 
+class _Section(NamedTuple):
+    """What the page shows of one probe."""
+
+    name: str
+    question: str
+    study: str
+    table: Table
+    figures: dict[str, str]  # by caption
+
+
 class Scorecard:
     def __init__(self, probes: Sequence[str], findings: Mapping[str, Findings]) -> None:
-        """`findings` are by study. A probe whose study has none is left out."""
-        self._findings = {name: self._with_plateaus(name, own) for name, own in findings.items()}
+        """Takes the `findings` by study. A probe whose study has no findings is left out."""
+        self._findings = {
+            name: self._with_plateaus(name, of_study) for name, of_study in findings.items()
+        }
         self._probes = {
-            name: one
+            name: comparison
             for name in probes
-            if (own := self._findings.get(PROBES[name].study))
-            for one in own.comparisons
-            if one.name == PROBES[name].test
+            if (of_study := self._findings.get(PROBES[name].study))
+            for comparison in of_study.comparisons
+            if comparison.name == PROBES[name].test
         }
         self._mixers = list(
-            dict.fromkeys(v.name for one in self._probes.values() for v in one.variants)
+            dict.fromkeys(
+                v.name for comparison in self._probes.values() for v in comparison.variants
+            )
         )
 
     @staticmethod
     def _with_plateaus(study: str, findings: Findings) -> Findings:
-        """By the study's own test: a model that fails only on longer inputs has learnt."""
+        """Judges by the study's first test, since a model that fails only on longer inputs has
+        learnt.
+        """
         first = findings.comparisons[0]
         chance, perfect = PROBES[study].chance(first.sample), 100 * first.scorer.higher_is_better
         stuck = [
             int(np.sum((v.scores - chance) / (perfect - chance) < _PLATEAU)) for v in first.variants
         ]
         judged = [
-            dataclasses.replace(one, variants=list(map(_judged, one.variants, stuck)))
-            for one in findings.comparisons
+            dataclasses.replace(comparison, variants=list(map(_judged, comparison.variants, stuck)))
+            for comparison in findings.comparisons
         ]
         return dataclasses.replace(findings, comparisons=judged)
 
-    def records(self) -> list[dict[str, Any]]:
+    def records(self) -> list[dict[str, object]]:
         return [
             {
                 "mixer": variant.name,
                 "probe": name,
                 "score": float(variant.scores.mean()),
                 "verdict": variant.verdict_text,
-                "metric": one.metric,
+                "metric": comparison.metric,
                 "scores": variant.scores.tolist(),
-                "chance": PROBES[name].chance(one.sample),
+                "chance": PROBES[name].chance(comparison.sample),
                 "interval": variant.difference
                 and [variant.difference.low, variant.difference.high],
                 "parameters": variant.runs[0].parameters,
             }
-            for name, one in self._probes.items()
-            for variant in one.variants
+            for name, comparison in self._probes.items()
+            for variant in comparison.variants
         ]
 
     def summary(self) -> Table:
-        """A row for each mixer. A cell has the score on one line and the verdict on the next."""
+        """Makes a row for each mixer. A cell has the score on one line and the verdict on the next."""
         columns = [["mixer", *self._mixers, "chance"]]
-        for name, one in self._probes.items():
+        for name, comparison in self._probes.items():
             cells = {
-                v.name: f"{tables.score_cell(v, one.metric)}\n{v.verdict_text}"
-                for v in one.variants
+                v.name: f"{tables.score_cell(v, comparison.metric)}\n{v.verdict_text}"
+                for v in comparison.variants
             }
-            chance = format_score(one.metric, PROBES[name].chance(one.sample))
+            chance = format_score(comparison.metric, PROBES[name].chance(comparison.sample))
             columns.append(
                 [
-                    f"{name}\n{label_of(one.metric)}",
+                    f"{name}\n{label_of(comparison.metric)}",
                     *(cells.get(mixer, "failed") for mixer in self._mixers),
                     chance,
                 ]
@@ -98,27 +114,28 @@ class Scorecard:
 
     def costs(self) -> list[Table]:
         return [
-            tables.cost_table(one) for one in self._findings.values() if any(one.costs.values())
+            tables.cost_table(findings)
+            for findings in self._findings.values()
+            if any(findings.costs.values())
         ]
 
     def _warnings(self) -> list[str]:
-        """Those of the studies that could change a verdict."""
-        found = [
-            f"{study}: {note}"
-            for study, own in self._findings.items()
-            for note in own.notes
-            if note.startswith(("Left out", "The best", "Warning"))
+        """Lists the mixers' sizes, and each study's warnings."""
+        warnings = [
+            f"{study}: {warning}"
+            for study, findings in self._findings.items()
+            for warning in findings.warnings
         ]
         sizes = {v.name: v.runs[0].parameters for v in list(self._probes.values())[-1].variants}
         shown = "; ".join(f"{name}: {count:,}" for name, count in sizes.items())
         return [
             f"All have the same width and depth. Their parameters in {list(self._probes)[-1]} are "
             f"{shown}.",
-            *found,
+            *warnings,
         ]
 
     def _answer(self, mixer: str) -> str:
-        """One sentence that groups the probes by the mixer's verdict."""
+        """Writes one sentence that groups the probes by the mixer's verdict."""
         phrases = {
             Verdict.BETTER: f"is better than {BASELINE} at",
             Verdict.WORSE: "is worse at",
@@ -141,12 +158,14 @@ class Scorecard:
         return "; ".join(clauses) + "."
 
     def write(self, folder: Path) -> None:
-        """Each study's own report goes into its folder."""
-        images = {name: write_report(own, folder / name) for name, own in self._findings.items()}
-        details: list[dict[str, Any]] = []
-        for name, one in self._probes.items():
+        """Writes the scorecard's page and tables, and each study's report into that study's folder."""
+        images = {
+            name: write_report(findings, folder / name) for name, findings in self._findings.items()
+        }
+        sections = []
+        for name, comparison in self._probes.items():
             study = PROBES[name].study
-            index = [x.name for x in self._findings[study].comparisons].index(one.name)
+            index = [x.name for x in self._findings[study].comparisons].index(comparison.name)
             figures = {
                 "Each run's score, and the differences": images[study][f"differences{index or ''}"]
             }
@@ -154,21 +173,15 @@ class Scorecard:
                 figures["The score against the length"] = images[study]["by_length"]
             table = tables.tables_of(self._findings[study])[index]
             table.rows[0][0] = f"mixer, on {name}"
-            details.append(
-                {
-                    "name": name,
-                    "question": PROBES[name].question,
-                    "study": study,
-                    "table": table,
-                    "figures": figures,
-                }
-            )
-        write_tables([self.summary(), *(one["table"] for one in details), *self.costs()], folder)
+            sections.append(_Section(name, PROBES[name].question, study, table, figures))
+        write_tables(
+            [self.summary(), *(section.table for section in sections), *self.costs()], folder
+        )
         page = fill_page(
             "scorecard.html",
             answers={name: self._answer(name) for name in self._mixers if name != BASELINE},
             summary=self.summary(),
-            probes=details,
+            probes=sections,
             cost=next(iter(self.costs()), None),
             cost_figure=images.get("text", {}).get("cost"),
         )
@@ -184,11 +197,9 @@ def _judged(variant: Variant, stuck: int) -> Variant:
     if not stuck:
         return variant
     seeds = len(variant.scores)
-    verdict, text = Verdict.ON_PLATEAU, str(Verdict.ON_PLATEAU)
-    if stuck < seeds:
-        verdict, text = Verdict.PARTLY_ON_PLATEAU, f"{stuck} of {seeds} {text}"
+    verdict = Verdict.PARTLY_ON_PLATEAU if stuck < seeds else Verdict.ON_PLATEAU
     if variant.verdict == Verdict.BASELINE or (
         variant.verdict == Verdict.BETTER and stuck <= seeds / 2
     ):
-        verdict, text = variant.verdict, f"{variant.verdict_text} ({text})"
-    return dataclasses.replace(variant, verdict=verdict, verdict_text=text)
+        verdict = variant.verdict
+    return dataclasses.replace(variant, verdict=verdict, on_plateau=stuck)

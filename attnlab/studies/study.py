@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import json
 import logging
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -14,20 +13,26 @@ from attnlab.config.layers import override
 from attnlab.config.settings import corpus_kind
 from attnlab.errors import UserError
 from attnlab.runs.checkpoints import load_history
-from attnlab.runs.config import resolve_stored
+from attnlab.runs.config import resolve_stored, unread_settings
 from attnlab.runs.migrations import read_config
 from attnlab.runs.plugins import registries_restored, run_stored_plugins
 from attnlab.runs.workdir import Workdir
 from attnlab.studies.comparison import Findings, chosen_metric, compare, require_outputs
-from attnlab.studies.design import Settings, Study, variant_config
-from attnlab.studies.identity import CHANGED, effective_settings, shares_a_fixed_vocabulary
+from attnlab.studies.design import Settings, Study
 from attnlab.studies.outcomes import Outcome, is_current, measure
-from attnlab.studies.plan import PlannedRun, Planner, plan_on_one_model, twin_notes
+from attnlab.studies.plan import Planner, twin_notes
+from attnlab.studies.planned_run import PlannedRun
 from attnlab.studies.running import Workers
 from attnlab.studies.tuning import Tuning
+from attnlab.studies.worker import CHANGED
 from attnlab.training.configuring import run_plugins
+from attnlab.training.description import (
+    Aspect,
+    RunDescription,
+    decisive_keys,
+    shares_a_fixed_vocabulary,
+)
 from attnlab.training.optimizer import CHOICES
-from attnlab.training.probe import trained_by_the_same_code
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +44,7 @@ _NOT_TUNED = (
 
 
 class StudyRunner:
-    """Making one checks everything, and trains nothing."""
+    """Runs one study. Its constructor checks everything, and trains nothing."""
 
     def __init__(
         self,
@@ -50,25 +55,20 @@ class StudyRunner:
         trust_code: bool = False,
     ) -> None:
         self._study, self._seeds = study, [0] if study.model else seeds
-        if study.model:
-            self._variants = plan_on_one_model(
-                str(study.model), variants, folder, study.tests, trust_code
-            )
-            self._has_one_vocabulary = True
-        else:
-            configs = {name: variant_config(study, own) for name, own in variants.items()}
-            planner = Planner(configs, folder, study.tests, trust_code, study.beyond_training)
-            self._variants, self._plan_at = planner.plan_all(study.tune), planner.plan
-            self._has_one_vocabulary = planner.has_one_vocabulary()
+        self._planner = Planner(study, variants, folder, trust_code)
+        self._variants = self._planner.plan_all()
+        self._has_one_vocabulary = self._planner.has_one_vocabulary()
         self._notes = twin_notes(self._variants)
         first = next(iter(self._variants.values()))[0].config
-        run_plugins(override(first, {"plugins": ()} if study.model else {}))  # for its metric
+        if study.model:
+            run_stored_plugins(Workdir(study.model), trust_code)
+        run_plugins(override(first, {}))  # a plugin may register the metric
         allows_perplexity = bool(study.model or (self._has_one_vocabulary and study.metric))
         self._metric = chosen_metric(
             study.metric, first.train.metric, corpus_kind(first), allows_perplexity
         )
         self._require_metric()
-        if study.cost_at and not first.data.running_text:
+        if study.cost_at and corpus_kind(first) != "text":
             raise UserError("cost_at is for language models. Drop it from this study.")
         self._trials = self._first_trials() if study.tune else {}
         self._accidents: dict[Path, str] = {}  # why this command left a run without a result
@@ -86,21 +86,23 @@ class StudyRunner:
                 )
 
     def _first_trials(self) -> dict[str, list[PlannedRun]]:
-        """With a seed that is not judged: the one that chose a rate was lucky at it."""
+        """Plans the trials with a separate seed, since the seed that chose a rate was lucky at it."""
 
-        def at(seed: int) -> dict[str, list[PlannedRun]]:
-            return {n: [_trial(run, seed) for run in own] for n, own in self._variants.items()}
+        def with_seed(seed: int) -> dict[str, list[PlannedRun]]:
+            return {n: [_trial(run, seed) for run in runs] for n, runs in self._variants.items()}
 
         # Format 2 tuned with the first seed. A study that it finished keeps its result.
-        old = [run for own in at(self._seeds[0]).values() for run in own]
+        old = [run for runs in with_seed(self._seeds[0]).values() for run in runs]
         self._widens = any(run.missing() for run in old) or self._seeds[0] == _TUNING_SEED
         if not self._widens:
             self._notes.append("The first seed also chose the tuned values, which flatters it.")
-            return at(self._seeds[0])
-        return at(next(seed for seed in itertools.count(_TUNING_SEED) if seed not in self._seeds))
+            return with_seed(self._seeds[0])
+        return with_seed(
+            next(seed for seed in itertools.count(_TUNING_SEED) if seed not in self._seeds)
+        )
 
     def trials(self, shard: slice = slice(None)) -> list[PlannedRun]:
-        """The shard's trials, as far as they are known.
+        """Lists the shard's trials, as far as they are known yet.
 
         A variant's grid widens once all its trials have a result. The new trial belongs to
         whichever shard sees that first, so tuning ends when each shard has run once.
@@ -117,12 +119,12 @@ class StudyRunner:
                 has_winner = tuning.trials and all(trial.has_result() for trial in trials)
                 if not has_winner or not (point := tuning.next_point(name)):
                     break
-                trials.append(_trial(self._plan_at(name, point), trials[0].seed))
+                trials.append(_trial(self._planner.plan(name, point), trials[0].seed))
         all_trials = itertools.chain(*self._trials.values())
         return [trial for trial in all_trials if id(trial) not in of_other_shards]
 
     def _tuning(self) -> Tuning | None:
-        """Of the variants whose trials all have a result. No other has a winner yet."""
+        """Reads the tuning of the variants whose trials all have a result. Others have no winner."""
         if not self._trials:
             return None
         unsettled = {trial.variant for trial in self.trials() if not trial.has_result()}
@@ -130,7 +132,7 @@ class StudyRunner:
         return Tuning.read(self._metric, settled)
 
     def runs(self, shard: slice = slice(None)) -> list[PlannedRun]:
-        """The shard's runs of the seeds, for the variants that are tuned or need no tuning.
+        """Lists the shard's runs of the seeds, for the variants that are tuned or need no tuning.
 
         They go seed by seed, so that an interrupted study has something of every variant.
         """
@@ -149,11 +151,11 @@ class StudyRunner:
         ]
 
     def listed(self, shard: slice = slice(None)) -> list[PlannedRun]:
-        """As far as they are known: the seeds' runs follow from the trials."""
+        """Lists all runs that are known yet. The seeds' runs follow from the trials."""
         return self.trials(shard) + self.runs(shard)
 
     def train(self, shard: slice, workers: Workers) -> bool:
-        """Returns whether there is something to report, and not a wait for other shards."""
+        """Trains the shard. Returns False if the report has to wait for other shards."""
         tried: set[Path] = set()
         while trials := [
             trial
@@ -173,7 +175,7 @@ class StudyRunner:
         return not missing
 
     def failures(self) -> dict[str, str]:
-        """Why a run or a whole variant is missing from the results, by its name."""
+        """Maps the name of each missing run, or of a whole missing variant, to the reason."""
         failures = {}
         for run in self.listed():
             if run.folder in self._accidents and not run.has_result():
@@ -188,7 +190,7 @@ class StudyRunner:
         return failures
 
     def findings(self, names: Sequence[str]) -> Findings | None:
-        """Against the first of `names`. None if that one has no run."""
+        """Compares the variants with the first of `names`. Returns None if that one has no run."""
         planned, trials, tuning = self.runs(), self.trials(), self._tuning()
         runs = [run for run in planned if not run.missing()]
         if not any(run.variant == names[0] for run in runs):
@@ -209,19 +211,17 @@ class StudyRunner:
             )
             for test in runs[0].tests
         ]
-        notes = (
-            [tuning.note(), *tuning.edge_warnings()]
-            if tuning
-            else [_NOT_TUNED] * (not self._study.model)
-        )
+        notes = [tuning.note()] if tuning else [] if self._study.model else [_NOT_TUNED]
         notes += self._notes
         notes += [
             f"A trial failed: {trial}. It diverged, which rules its values out."
             for trial in trials
             if trial.has_diverged()
         ]
-        notes += _warnings(runs)
-        notes += [f"Left out, as it failed: {run}. {why}" for run, why in self.failures().items()]
+        warnings = [*(tuning.edge_warnings() if tuning else ()), *_warnings(runs)]
+        warnings += [
+            f"Left out, as it failed: {run}. {why}" for run, why in self.failures().items()
+        ]
         costs = {
             name: [
                 json.loads(x.read_bytes())
@@ -230,10 +230,16 @@ class StudyRunner:
                 for x in r.costs().values()
                 if is_current(x)
             ]
-            for name in (one.name for one in comparisons[0].variants if self._study.cost_at)
+            for name in (variant.name for variant in comparisons[0].variants if self._study.cost_at)
         }
         return Findings(
-            self._study.question, comparisons, notes, tuning, bool(self._study.model), costs
+            self._study.question,
+            comparisons,
+            notes,
+            tuning,
+            bool(self._study.model),
+            costs,
+            warnings,
         )
 
 
@@ -242,38 +248,45 @@ def _trial(run: PlannedRun, seed: int) -> PlannedRun:
 
 
 def _require_one_code(runs: Sequence[PlannedRun]) -> None:
-    """Refuses to pool runs whose stored probes differ, whatever file's change was the cause."""
-    first_folders: dict[tuple[str, str], Path] = {}
+    """Refuses to pool runs whose code computed different things, whichever file had changed."""
+    firsts: dict[tuple[str, str], RunDescription] = {}
     for run in runs:
-        first = first_folders.setdefault((run.variant, run.shape), run.folder)
-        if not trained_by_the_same_code(Workdir(first), Workdir(run.folder)):
+        stored = RunDescription.stored(Workdir(run.folder))
+        first = firsts.setdefault((run.variant, run.programs_key), stored)
+        if any(difference.aspect == Aspect.CODE for difference in first.differences(stored)):
             raise UserError(f"The runs of {run.variant!r} compute different things. {CHANGED}")
 
 
 def _warnings(runs: Sequence[PlannedRun]) -> list[str]:
-    """Those in the runs' logs, each once, with the variants that it concerns."""
-    found: dict[str, dict[str, None]] = {}
+    """Lists each warning of the runs once, with the variants that it concerns."""
+    variants: dict[str, dict[str, None]] = {}
     for run in runs:
-        text = run.log.read_text("utf-8") if run.log.exists() else ""
-        for warning in re.findall("^warning: (.*)", text, re.MULTILINE):
-            found.setdefault(warning, {})[run.variant] = None
-    return [f"Warning from {'; '.join(names)}: {warning}" for warning, names in found.items()]
+        for warning in run.warnings():
+            variants.setdefault(warning, {})[run.variant] = None
+    return [f"Warning from {'; '.join(names)}: {warning}" for warning, names in variants.items()]
 
 
 def compare_trained(
     workdirs: Mapping[str, Sequence[Workdir]], metric: str | None, corpus: str, trust_code: bool
 ) -> Findings:
-    for name, own in workdirs.items():
+    """Compares runs that were trained outside a study. `workdirs` has each variant's seeds."""
+    runs = []
+    for name, seeds in workdirs.items():
         with registries_restored():
-            _require_seeds_of_one_config(name, own, trust_code)
-    outcomes = {n: [measure(one, trust_code, corpus) for one in own] for n, own in workdirs.items()}
-    hashes = [workdir.hashes() for workdir in itertools.chain(*workdirs.values())]
-    comparison = compare(outcomes, metric, one_vocabulary=shares_a_fixed_vocabulary(hashes))
+            runs += _seeds_of_one_run(name, seeds, trust_code)
+    outcomes = {
+        name: [measure(workdir, trust_code, corpus) for workdir in seeds]
+        for name, seeds in workdirs.items()
+    }
+    comparison = compare(outcomes, metric, one_vocabulary=shares_a_fixed_vocabulary(runs))
     return Findings("", [comparison], [])
 
 
-def _require_seeds_of_one_config(name: str, workdirs: Sequence[Workdir], trust_code: bool) -> None:
-    seeds, facts = set(), []
+def _seeds_of_one_run(
+    name: str, workdirs: Sequence[Workdir], trust_code: bool
+) -> list[RunDescription]:
+    """Describes a variant's runs, and refuses them unless they differ in their seeds alone."""
+    runs: list[RunDescription] = []
     for workdir in workdirs:
         run_stored_plugins(workdir, trust_code)
         config, history = resolve_stored(read_config(workdir), CHOICES), load_history(workdir)
@@ -284,21 +297,22 @@ def _require_seeds_of_one_config(name: str, workdirs: Sequence[Workdir], trust_c
                 f"{workdir} has trained for {history.step} of its {config.train.steps} steps. "
                 f"Repeat its command to finish it, or leave it out."
             )
-        seeds.add(config.seed)
-        plugins = [path.read_bytes() for path in workdir.plugin_copies()]
-        facts.append(effective_settings(config) | workdir.hashes() | {"plugins": plugins})
-        if differing := [k for k in facts[0] | facts[-1] if facts[0].get(k) != facts[-1].get(k)]:
+        keys = decisive_keys(config, unread_settings(config, CHOICES))
+        runs.append(dataclasses.replace(RunDescription.stored(workdir, config), decisive_keys=keys))
+        differences = list(runs[-1].decisive_differences(runs[0]))
+        if differing := [x.key for x in differences if x.aspect != Aspect.CODE]:
             raise UserError(
                 f"{workdirs[0]} and {workdir} differ in {', '.join(differing[:5])}, so they are no "
                 f"seeds of one variant. Give each its own name."
             )
-        if not trained_by_the_same_code(workdirs[0], workdir):
+        if differences:
             raise UserError(
                 f"{workdirs[0]} and {workdir} were trained with code that computes different "
                 f"things, so they are no seeds of one variant. Give each its own name."
             )
-    if len(seeds) < len(workdirs):
+    if len({run.settings["seed"] for run in runs}) < len(runs):
         raise UserError(
             f"Two runs of {name!r} have the same seed, so they would hide how much it varies. "
             f"Give runs that differ in --config.seed."
         )
+    return runs

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 import re
 import textwrap
 import unicodedata
@@ -20,14 +19,15 @@ _GREEK = {
     "sigma tau upsilon phi chi psi omega",
     "CAPITAL": "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega",
 }
+# LaTeX has no line break in a cell, so a cell of several lines becomes a stack of boxes. These
+# private characters, which no name may hold, mark such a cell while tabulate lays the table out.
+_STACK, _NEXT_LINE, _END_STACK = "\ue000", "\ue001", "\ue002"
+# tabulate escapes LaTeX's special characters. The characters that it leaves are replaced here.
 _LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
+    _STACK: r"\vtop{\hbox{\strut ",
+    _NEXT_LINE: r"}\hbox{\strut ",
+    _END_STACK: "}}",
     **{character: f"{{{character}}}" for character in "[]*-`'"},  # else options or ligatures
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
     "|": r"\textbar{}",
     '"': r'\texttt{"}',
     "±": r"$\pm$",
@@ -55,29 +55,34 @@ class Table(NamedTuple):
 
 
 def tables_of(findings: Findings) -> list[Table]:
-    """One for each test, and that of the costs. No note stands under two."""
-    found, seen = [], set[str]()
-    for one in findings.comparisons:
-        notes = [note for note in one.notes + findings.notes if note not in seen]
+    """Makes a table for each test, and one of the costs. No note stands under two tables."""
+    tables, seen = [], set[str]()
+    for comparison in findings.comparisons:
+        notes = [note for note in findings.notes_on(comparison) if note not in seen]
         seen.update(notes)
-        found.append(
-            Table("Scores" + f" on {one.name}" * bool(one.name), cells(one), (0, 5), notes)
+        tables.append(
+            Table(
+                f"Scores on {comparison.name}" if comparison.name else "Scores",
+                cells(comparison),
+                (0, 5),
+                notes,
+            )
         )
-    return [*found, cost_table(findings)] if findings.costs else found
+    return [*tables, cost_table(findings)] if findings.costs else tables
 
 
 def cost_table(findings: Findings) -> Table:
     rows = [["variant", "length", "tokens/s", "memory, MB", "state bytes"]]
-    for name, own in findings.costs.items():
-        for x in own:
-            speed = f"{x['tokens_per_second']:,.0f}" if x["tokens_per_second"] else "not run"
+    for name, costs in findings.costs.items():
+        for cost in costs:
+            speed = f"{cost['tokens_per_second']:,.0f}" if cost["tokens_per_second"] else "not run"
             rows.append(
                 [
                     name,
-                    f"{x['length']:,}",
+                    f"{cost['length']:,}",
                     speed,
-                    f"{x['memory_bytes'] / 1e6:,.1f}",
-                    f"{x['state_bytes']:,}",
+                    f"{cost['memory_bytes'] / 1e6:,.1f}",
+                    f"{cost['state_bytes']:,}",
                 ]
             )
     note = (
@@ -89,7 +94,7 @@ def cost_table(findings: Findings) -> Table:
 
 
 def cells(comparison: Comparison) -> list[list[str]]:
-    """The head, and a row for each variant."""
+    """Lays out the table's head, and a row for each variant."""
     split = comparison.name or ("" if comparison.sample.split == "test" else "dev")
     head = [
         f"variant, on {split}" if split else "variant",
@@ -107,17 +112,21 @@ def score_cell(variant: Variant, metric: str) -> str:
     score = format_score(metric, variant.scores.mean())
     if variant.spread is not None:
         score += f" ± {format_score(metric, variant.spread)}"
-    return score + f" ({variant.solved} of {len(variant.runs)} solved)" * bool(variant.solved)
+    return f"{score} ({variant.solved} of {len(variant.runs)} solved)" if variant.solved else score
 
 
 def _row(variant: Variant, metric: str) -> list[str]:
     def signed(value: float) -> str:
-        return "+" * (value > 0) + format_score(metric, value)
+        return ("+" if value > 0 else "") + format_score(metric, value)
 
     score, gap = score_cell(variant, metric), ["", "", ""]
-    if found := variant.difference:
-        p_value = "<0.001" if found.p_value < 0.001 else f"{found.p_value:.3f}"
-        gap = [signed(found.mean), f"{signed(found.low)} to {signed(found.high)}", p_value]
+    if difference := variant.difference:
+        p_value = "<0.001" if difference.p_value < 0.001 else f"{difference.p_value:.3f}"
+        gap = [
+            signed(difference.mean),
+            f"{signed(difference.low)} to {signed(difference.high)}",
+            p_value,
+        ]
     sizes = (
         len(variant.runs),
         *map(variant.median, ("parameters", "tokens_per_second", "state_bytes")),
@@ -135,7 +144,7 @@ def as_markdown(tables: Sequence[Table]) -> str:
 
 
 def as_latex(tables: Sequence[Table]) -> str:
-    """Needs booktabs. With graphicx, a table that is wider than the text shrinks to fit."""
+    """Writes the tables for booktabs. With graphicx, a table that is too wide shrinks to fit."""
     return "\n".join([_FIT_TO_LINE, *map(_latex, tables)])
 
 
@@ -159,26 +168,21 @@ def _markdown(table: Table) -> str:
 
 
 def _latex(table: Table) -> str:
-    head, *rows = map(_latex_row, table.rows)
-    if any("\n" in row for row in rows):  # else it is unclear which lines belong together
-        rows = ["\n\\addlinespace\n".join(rows)]
-    columns = "".join("l" if at in table.text_columns else "r" for at in range(len(table.rows[0])))
-    lines = [f"% {' '.join(note.split())}" for note in table.notes]
-    lines += [r"\fittoline{%", rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule"]
-    return "\n".join([*lines, *rows, r"\bottomrule", r"\end{tabular}%", "}", ""])
+    def stacked(text: str) -> str:
+        return _STACK + text.replace("\n", _NEXT_LINE) + _END_STACK if "\n" in text else text
 
-
-def _latex_row(row: list[str]) -> str:
-    """A line of the table for each line of the row's cells."""
-    name, *cells = row
-    cells = [name, *(_MINUS.sub("\N{MINUS SIGN}", cell) for cell in cells)]
-    escaped = [cell.translate(str.maketrans(_LATEX)).split("\n") for cell in cells]
-    lines = itertools.zip_longest(*escaped, fillvalue="")
-    return "\n".join(" & ".join(line) + r" \\" for line in lines)
+    rows = [
+        [stacked(name), *(stacked(_MINUS.sub("\N{MINUS SIGN}", cell)) for cell in cells)]
+        for name, *cells in table.rows
+    ]
+    tabular = _laid_out(table._replace(rows=rows), "latex_booktabs")
+    notes = [f"% {' '.join(note.split())}" for note in table.notes]
+    tabular = tabular.translate(str.maketrans(_LATEX))
+    return "\n".join([*notes, r"\fittoline{%", f"{tabular}%", "}", ""])
 
 
 def as_csv(findings: Findings) -> str:
-    """With a column for each number, and each run's score."""
+    """Writes a column for each number, and each run's score."""
     rows, tuning = [], findings.tuning
     for comparison, variant in ((c, v) for c in findings.comparisons for v in c.variants):
         gap = variant.difference
@@ -202,7 +206,7 @@ def as_csv(findings: Findings) -> str:
                 "solved": variant.solved,
                 "seeds_needed": gap.seeds_needed if gap and not gap.is_real else None,
                 "split": comparison.sample.split,
-                "notes": _as_cell(" ".join(comparison.notes + findings.notes)),
+                "notes": _as_cell(" ".join(findings.notes_on(comparison))),
             }
         )
     content = io.StringIO()

@@ -5,12 +5,12 @@ import itertools
 import json
 import numbers
 from collections.abc import Mapping
-from typing import Any
 
+from attnlab.config.settings import SettingValue
 from attnlab.errors import UserError
 from attnlab.evaluation.metrics import METRICS, label_of
 from attnlab.studies.design import labels
-from attnlab.studies.plan import PlannedRun
+from attnlab.studies.planned_run import PlannedRun
 
 RATE = "train.learning_rate"
 
@@ -18,12 +18,12 @@ RATE = "train.learning_rate"
 @dataclasses.dataclass(frozen=True)
 class Tuning:
     metric: str
-    tried: Mapping[str, list[PlannedRun]]  # by variant, with those that diverged
-    trials: Mapping[str, list[tuple[PlannedRun, float]]]  # those that have a score
+    tried: Mapping[str, list[PlannedRun]]  # each variant's trials, with those that diverged
+    trials: Mapping[str, list[tuple[PlannedRun, float]]]  # the trials that have a score, with it
 
     @classmethod
     def read(cls, metric: str, tried: Mapping[str, list[PlannedRun]]) -> "Tuning":
-        found: dict[str, list[tuple[PlannedRun, float]]] = {}
+        scored: dict[str, list[tuple[PlannedRun, float]]] = {}
         for run in itertools.chain(*tried.values()):
             if run.missing():
                 continue
@@ -32,17 +32,17 @@ class Tuning:
                     f"The trial in {run.folder} has no {metric} on dev. Choose another --metric, "
                     f"or delete that folder to train it again."
                 )
-            found.setdefault(run.variant, []).append((run, scores[metric]))
-        return cls(metric, tried, found)
+            scored.setdefault(run.variant, []).append((run, scores[metric]))
+        return cls(metric, tried, scored)
 
     @property
-    def grid(self) -> dict[str, list[Any]]:
-        """The values that were tried for any variant."""
+    def grid(self) -> dict[str, list[SettingValue]]:
+        """For each tuned key, the values that were tried for any variant."""
         points = [run.point for run in itertools.chain(*self.tried.values())]
         return {key: list({repr(x[key]): x[key] for x in points}.values()) for key in points[0]}
 
-    def next_point(self, variant: str) -> dict[str, Any] | None:
-        """One step beyond the best learning rate, if that lies at the edge of those tried."""
+    def next_point(self, variant: str) -> dict[str, SettingValue] | None:
+        """Goes one step beyond the best learning rate, if that lies at the edge of those tried."""
         best = self.best(variant)[0].point
         rates = sorted({run.point.get(RATE, 0) for run in self.tried[variant]})
         for edge, beside in (rates[:2], rates[::-1][:2]) if len(rates) > 1 else ():
@@ -51,7 +51,7 @@ class Tuning:
         return None
 
     def best(self, variant: str) -> tuple[PlannedRun, float]:
-        """Between equal scores, the lower dev loss wins."""
+        """Returns a variant's best trial and its score. Between equal scores, the lower loss wins."""
         sign = -1 if METRICS[self.metric].higher_is_better else 1
 
         def cost(trial: tuple[PlannedRun, float]) -> tuple[float, float]:
@@ -60,20 +60,21 @@ class Tuning:
         return min(self.trials[variant], key=cost)
 
     def edge_warnings(self) -> list[str]:
-        found = []
+        warnings = []
         for key, values in self.grid.items():
             if all(isinstance(x, numbers.Real) and not isinstance(x, bool) for x in values):
                 at_edge = [
                     f"{name} ({value})"
                     for name, trials in self.trials.items()
                     if (value := self.best(name)[0].point[key]) in _ends(self.tried[name], key)
-                    and len({run.digest for run, _ in trials}) > 1
+                    and len({run.fingerprint for run, _ in trials}) > 1
                 ]
-                found += [
-                    f"The best {key} lies at the edge of those tried for: {'; '.join(at_edge)}. A "
-                    f"value beyond it may be better, so widen `tune`."
-                ] * bool(at_edge)
-        return found
+                if at_edge:
+                    warnings.append(
+                        f"The best {key} lies at the edge of those tried for: "
+                        f"{'; '.join(at_edge)}. A value beyond it may be better, so widen `tune`."
+                    )
+        return warnings
 
     def note(self) -> str:
         chosen = (f"{n}: {', '.join(labels(self.best(n)[0].point))}" for n in self.trials)
@@ -82,5 +83,5 @@ class Tuning:
         return f"{how} {'; '.join(chosen)}."
 
 
-def _ends(runs: list[PlannedRun], key: str) -> tuple[Any, Any]:
+def _ends(runs: list[PlannedRun], key: str) -> tuple[SettingValue, SettingValue]:
     return min(run.point[key] for run in runs), max(run.point[key] for run in runs)

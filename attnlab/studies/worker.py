@@ -1,25 +1,38 @@
 """A process that does one run of a study after another, until one fails. All have the same plugins.
 
-Each line of standard input holds a `Job` as JSON. The output is the runs' logs, and after each run
-a line with `MARK` and the run's `Ending`.
+Each line of standard input holds a `Job` as JSON. The output is the runs' logs, and between those
+lines the `Message`s for the study, each after `MARK`.
 """
 
 import enum
 import json
-import os
+import logging
 import sys
-from typing import TYPE_CHECKING, Any, TypedDict
+from collections.abc import Callable
+from typing import Literal, NotRequired, TypedDict
 
-from attnlab.errors import Diverged, Locked, UserError
+from attnlab.config.layers import Layers, from_layers
+from attnlab.errors import Diverged, Locked, UserError, first_line
+from attnlab.runs.plugins import imported_user_files
 from attnlab.runs.workdir import Workdir
-from attnlab.runtime.compilation_cache import reusing
-from attnlab.runtime.process import guarded, set_up_process
-from attnlab.runtime.storage import locate, write_atomically
+from attnlab.runtime.devices import run_steps_in_turn
+from attnlab.runtime.process import error_message, guarded
+from attnlab.runtime.storage import cloud_errors, locate, write_atomically
+from attnlab.studies.cost import cost_at
+from attnlab.studies.outcomes import measure
+from attnlab.studies.planned_run import Test
+from attnlab.trained.loading import load_trained
+from attnlab.training.configuring import configure
+from attnlab.training.preparing import inputs_stamp
+from attnlab.training.programs import SharedWork
+from attnlab.training.run import training
+from attnlab.training.sources import Sources, are_unchanged, sources_of
 
-if TYPE_CHECKING:
-    from attnlab.studies.identity import Sources
-
-MARK = "\0ending: "
+MARK = "\0message: "
+CHANGED = (
+    "A corpus or a plugin has changed since the study began, or a module that a plugin imports, or "
+    "attnlab itself. Start it again."
+)
 
 
 class Ending(enum.StrEnum):
@@ -27,95 +40,108 @@ class Ending(enum.StrEnum):
 
     FINISHED = enum.auto()
     DIVERGED = enum.auto()
-    LOCKED = enum.auto()  # another process is training it
-    # A worker does not live to report these two.
-    KILLED = enum.auto()
-    FAILED = enum.auto()  # with an error
+    LOCKED = enum.auto()  # another process is training the run
+    FAILED = enum.auto()  # with an error, after which the worker ends
+    KILLED = enum.auto()  # the worker does not live to report this
 
 
 class Job(TypedDict):
-    config: dict[str, Any]  # its layers
-    stamp: str  # of the corpora and the plugins, when the run was planned
-    sources: "Sources"
+    config: Layers
+    inputs_stamp: str  # this and the next are as they were when the run was planned
+    sources: Sources
     workdir: str
-    model: str  # the workdir that is scored, in a study without training
+    model: str  # in a study without training, the workdir that is scored
     trial: bool
     trains: bool
-    # By the path of each missing outcome: the corpus, the overrides and the skipped positions.
-    outcomes: dict[str, tuple[str, dict[str, Any], int]]
-    costs: dict[str, int]  # by the path of each missing cost: the length
+    outcomes: dict[str, Test]  # the tests that are still missing, by their files' paths
+    costs: dict[str, int]  # the lengths that are still missing, likewise
     divergence: str  # the path of the file that says that the run diverged
-    cores: list[int]
     command: list[str]
 
 
-def work(job: Job) -> Ending:
-    if job["cores"]:  # before JAX counts them
-        os.sched_setaffinity(0, job["cores"])
-
-    from attnlab.runs.plugins import imported_user_files
-    from attnlab.studies.identity import sources_of
-
-    try:
-        with reusing(job["stamp"] and f"{job['stamp']} {job['sources']}"):
-            _train_and_score(job)
-    except Locked:
-        return Ending.LOCKED
-    except Diverged as error:
-        print(error, file=sys.stderr)
-        # A plugin may import further modules only once it computes, unseen by the plan.
-        sources = sources_of(imported_user_files() if job["sources"]["files"] else [])
-        sources["files"] |= job["sources"]["files"]
-        write_atomically(locate(job["divergence"]), json.dumps(sources))
-        return Ending.DIVERGED
-    return Ending.FINISHED
+class Message(TypedDict):
+    subject: Literal["progress", "warning", "ending"]
+    text: str  # for an ending, the reason why the run has no result
+    ending: NotRequired[Ending]
 
 
-def _train_and_score(job: Job) -> None:
-    from attnlab.config.layers import from_layers
-    from attnlab.model import load
-    from attnlab.runtime.devices import run_steps_in_turn
-    from attnlab.studies.cost import cost_at
-    from attnlab.studies.identity import CHANGED, are_unchanged, stamp_of
-    from attnlab.studies.outcomes import measure
-    from attnlab.training.configuring import configure
-    from attnlab.training.run import complete_run
+class Worker:
+    """Keeps the compiled programs and the prepared data of its runs for the runs that follow."""
 
-    run_steps_in_turn()
-    config, workdir = from_layers(**job["config"]), Workdir(job["model"] or job["workdir"])
-    stamp = job["stamp"] and stamp_of(configure(config, needs_effect=False))
-    if stamp != job["stamp"] or not are_unchanged(job["sources"]):
-        raise UserError(CHANGED)
-    facts = None
-    if job["trains"]:
-        facts = complete_run(config, workdir, command=job["command"], only_trains=True)
-        dev = facts.pop("dev")
-        if facts["stopped_by"] == "train.max_minutes":
-            raise UserError(
-                "It reached train.max_minutes before its end. The same command goes on."
-            )
-    for path, (corpus, overrides, skipped_positions) in job["outcomes"].items():
-        if job["trial"]:
-            write_atomically(locate(path), json.dumps(dev))
-            continue
-        # The plan has checked that its plugins are the study's own, or trusted.
-        outcome = measure(workdir, True, corpus, overrides, skipped_positions)
-        if facts and not (corpus or overrides):
-            workdir.write_results({"split": outcome.split, **outcome.metrics, **facts})
-        outcome.write(locate(path))
-    for path, length in job["costs"].items():
-        model = load(str(workdir), trust_code=True)
-        cost = cost_at(model.compiled.graphs[0], model.params, model.config, length)
-        write_atomically(locate(path), json.dumps(cost))
+    def __init__(self, send: Callable[[Message], None]) -> None:
+        self._send, self._shared = send, SharedWork()
+
+    def work(self, job: Job) -> Ending:
+        try:
+            self._train_and_score(job)
+        except Locked:
+            return Ending.LOCKED
+        except Diverged as error:
+            print(error, file=sys.stderr)
+            # A plugin may import further modules only once it computes, unseen by the plan.
+            sources = sources_of(imported_user_files() if job["sources"]["files"] else [])
+            sources["files"] |= job["sources"]["files"]
+            write_atomically(locate(job["divergence"]), json.dumps(sources))
+            return Ending.DIVERGED
+        return Ending.FINISHED
+
+    def _train_and_score(self, job: Job) -> None:
+        config, workdir = from_layers(**job["config"]), Workdir(job["model"] or job["workdir"])
+        stamp = job["inputs_stamp"] and inputs_stamp(configure(config, needs_effect=False))
+        if stamp != job["inputs_stamp"] or not are_unchanged(job["sources"]):
+            raise UserError(CHANGED)
+        facts = dev_scores = graph = None
+        if job["trains"]:
+            with training(
+                config, workdir, command=job["command"], shared=self._shared, on_status=self._report
+            ) as trained:
+                facts, dev_scores, graph = trained.facts, trained.best_dev, trained.run.graph
+            if facts["stopped_by"] == "train.max_minutes":
+                raise UserError(
+                    "It reached train.max_minutes before its end. The same command goes on."
+                )
+        for path, (corpus, overrides, skipped_positions, _) in job["outcomes"].items():
+            if job["trial"]:
+                write_atomically(locate(path), json.dumps(dev_scores))
+                continue
+            # The plan has checked that the workdir's plugins are the study's, or are trusted.
+            outcome = measure(workdir, True, corpus, overrides, skipped_positions, graph)
+            if facts and not (corpus or overrides):
+                workdir.write_results({"split": outcome.split, **outcome.metrics, **facts})
+            outcome.write(locate(path))
+        for path, length in job["costs"].items():
+            model = load_trained([workdir], trust_code=True, graph=graph)
+            cost = cost_at(model.graph, model.params, model.config, length)
+            write_atomically(locate(path), json.dumps(cost))
+
+    def _report(self, status: str) -> None:
+        self._send(Message(subject="progress", text=status))
+
+
+def _send(message: Message) -> None:
+    sys.stderr.flush()
+    print(f"{MARK}{json.dumps(message)}", flush=True)
+
+
+class _WarningSender(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _send(Message(subject="warning", text=record.getMessage()))
 
 
 def _serve() -> None:
+    run_steps_in_turn()
+    logging.getLogger("attnlab").addHandler(_WarningSender(logging.WARNING))
+    worker = Worker(_send)
     for line in sys.stdin.buffer:
-        ending = work(json.loads(line))
-        sys.stderr.flush()
-        print(f"{MARK}{ending}", flush=True)
+        try:
+            with cloud_errors():
+                ending = worker.work(json.loads(line))
+        except Exception as error:
+            reason = error_message(error) or f"{type(error).__name__}: {first_line(error)}"
+            _send(Message(subject="ending", text=reason, ending=Ending.FAILED))
+            raise
+        _send(Message(subject="ending", text="", ending=ending))
 
 
-if __name__ == "__main__":
-    set_up_process()
-    sys.exit(guarded(_serve))
+def main() -> int:
+    return guarded(_serve)

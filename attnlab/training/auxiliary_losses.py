@@ -1,20 +1,20 @@
 """The losses that a model's mixers add in training, measured on dev without dropout."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from attnlab.batch import END, START, Batch, fill_rows
-from attnlab.evaluation.evaluate import Example
+from attnlab.batch import Batch, fill_rows
+from attnlab.data.examples import Example
 from attnlab.inference.compiled import Models
-from attnlab.inference.requests import Request, batch_of, bucket_by_length
-from attnlab.model import Model
+from attnlab.inference.requests import batch_of, bucket_by_length
 from attnlab.models.graph import GraphDefinition
 from attnlab.models.transformer import Stack
+from attnlab.trained.model import TrainedModel
 
 
 def has_auxiliary_losses(graph: GraphDefinition) -> bool:
@@ -24,9 +24,9 @@ def has_auxiliary_losses(graph: GraphDefinition) -> bool:
     return bool(jax.eval_shape(lambda p: _loss_terms([graph.bind(p)], batch, counts), graph.shapes))
 
 
-def auxiliary_losses(model: Model, examples: Sequence[Example]) -> dict[str, float]:
-    """Each loss as `NAME_loss`. As in training, it is a mean over tokens and a sum over layers."""
-    compiled, requests = model.compiled, list(_requests(model, examples))
+def auxiliary_losses(model: TrainedModel, examples: Sequence[Example]) -> dict[str, float]:
+    """Measures each loss as `NAME_loss`: a mean over tokens and a sum over layers, as in training."""
+    compiled, requests = model.compiled, list(model.kind.training_requests(examples))
     source_count = sum(len(request.source or ()) for request in requests)
     target_count = sum(len(request.continuation) for request in requests)
     token_counts = jnp.tile(jnp.array([source_count, target_count]), (compiled.mesh.size, 1))
@@ -40,28 +40,10 @@ def auxiliary_losses(model: Model, examples: Sequence[Example]) -> dict[str, flo
     return dict(losses)
 
 
-def _requests(model: Model, examples: Sequence[Example]) -> Iterator[Request]:
-    """The examples as training would read them: pairs whole, and a text one window at a time."""
-    source, target = model.vocabulary.source, model.vocabulary.target
-    if not model.config.data.running_text:
-        for example in examples:
-            yield Request(
-                source.encode(example.source), [START], target.encode(example.references[0])
-            )
-        return
-    tokens, window = [target.start], model.config.data.window
-    for example in examples:
-        if len(tokens) > 1 and not example.continues:
-            tokens.append(END)
-        tokens += target.encode_text(example.source + example.references[0])
-    for start in range(0, len(tokens) - 1, window):
-        yield Request(None, tokens[start : start + 1], tokens[start + 1 : start + window + 1])
-
-
 def _loss_terms(
     models: Models, batch: Batch, token_counts: Float[Array, "1 2"]
 ) -> dict[str, Float[Array, "1"]]:
-    """This batch's share of each loss. `token_counts` are the source's and the target's in all."""
+    """Computes this batch's share of each loss, given the source and target tokens of all batches."""
     (model,) = models
     for _, module in nnx.iter_modules(model):
         if isinstance(module, Stack):

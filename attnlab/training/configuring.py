@@ -1,8 +1,7 @@
-"""The config of a run that is to train: new, fine-tuned or resumed."""
+"""Builds the config of a run that is about to train: a new, a fine-tuned or a resumed one."""
 
 import hashlib
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -15,6 +14,7 @@ from attnlab.data.pairs import Pair
 from attnlab.errors import UserError
 from attnlab.evaluation.evaluate import TOO_SHORT_FOR_BLEU, units_of
 from attnlab.evaluation.metrics import Bleu, metrics_for
+from attnlab.kinds import kind_of
 from attnlab.models.build import all_settings, build_graph
 from attnlab.models.graph import Params
 from attnlab.runs.checkpoints import load_history
@@ -23,6 +23,7 @@ from attnlab.runs.migrations import read_config, read_params, with_presets_of
 from attnlab.runs.plugins import restore_gallery, run_plugin
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import locate
+from attnlab.training.description import RunDescription, require_resumable, require_same_preset
 from attnlab.training.optimizer import CHOICES, make_schedule
 
 log = logging.getLogger(__name__)
@@ -35,16 +36,16 @@ def configure(
     needs_corpus: bool = True,
     needs_effect: bool = True,
 ) -> ConfigDict:
-    """Runs the plugins, and resolves the layers. Each key of the user's counts, or is refused."""
+    """Runs the plugins, and resolves the layers. It refuses a key of the user's without effect."""
     config = with_defaults(config)
     # The config of a loaded model may serve as a preset. A new run reads by today's rules.
     if origins(config)["data.legacy_reading"] == Origin.STORED:
         config = override(config, {"data.legacy_reading": False}, Origin.STORED)
     config = with_origin(config, layer(config, Origin.STORED), Origin.PRESET)
     restore_gallery()
-    plugins = run_plugins(config)
+    run_plugins(config)
     if resumed:
-        config = _resumed(config, resumed, plugins)
+        config = _resumed(config, resumed)
     elif config.train.init_from:
         config = _fine_tuned(config, Workdir(config.train.init_from))
     else:
@@ -58,9 +59,9 @@ def configure(
             f"For this kind of corpus, train.metric must be one of {', '.join(offered)}, not "
             f"{config.train.metric}."
         )
-    Bleu(units_of(config.data, []))  # for its checks
+    Bleu(units_of(config.data, []))  # it raises now if the language's tokenizer is missing
     if needs_corpus and not config.data.train:
-        example = "BOOK.txt" if config.data.running_text else "SOURCE_FILE,TARGET_FILE or PAIRS.tsv"
+        example = kind_of(config).example_corpus
         raise UserError(f"This config needs your corpus. Add --config.data.train={example}.")
     return config
 
@@ -76,6 +77,7 @@ def run_plugins(config: ConfigDict) -> list[Path]:
 
 
 def with_useful_metric(config: ConfigDict, dev: list[Pair]) -> ConfigDict:
+    """Replaces BLEU with chrF if the references are too short for BLEU."""
     references = [pair.target for pair in dev]
     if config.train.metric != "bleu" or Bleu(units_of(config.data, references)).suits(references):
         return config
@@ -100,7 +102,7 @@ def _warn_of_absolute_positions(config: ConfigDict) -> None:
 
 def _warn_of_legacy_reading(config: ConfigDict) -> None:
     data = config.data
-    if data.legacy_reading and (data.running_text or data.lexicon):
+    if data.legacy_reading and (corpus_kind(config) == "text" or data.lexicon):
         log.warning(
             "An earlier release began this run or its study, so it keeps that release's training "
             "text, which may hold copies of dev or test text. A new workdir leaves them out."
@@ -125,10 +127,10 @@ def _fine_tuned(config: ConfigDict, workdir: Workdir) -> ConfigDict:
     parent = with_origin(resolve_stored(stored), layer(stored), Origin.USER)
     config = resolve(inherit.fine_tuning(config, parent, all_settings()), CHOICES)
     inherit.require_same_tokenizer(config, parent, parts_of(config, CHOICES).known())
-    own = ", ".join(key for key in layer(config) if key.startswith("model."))
+    changed = ", ".join(key for key in layer(config) if key.startswith("model."))
     log.info(
         "Fine-tuning %s%s, at a learning rate of %g.",
-        *(workdir, f" with your {own}" * bool(own), config.train.learning_rate),
+        *(workdir, f" with your {changed}" if changed else "", config.train.learning_rate),
     )
     return config
 
@@ -139,6 +141,7 @@ def parent_params(parent: Workdir) -> Params:
 
 
 def parent_hashes(parent: Workdir) -> dict[str, str]:
+    """Hashes a parent's vocabulary and its weights."""
     vocabulary, weights = parent.read_vocabulary(), hashlib.sha256()
     for _, array in sorted(parent_params(parent).items()):
         weights.update(array.tobytes())
@@ -152,11 +155,11 @@ def parent_hashes(parent: Workdir) -> dict[str, str]:
 # Resuming
 
 
-def _resumed(config: ConfigDict, workdir: Workdir, plugins: Sequence[Path]) -> ConfigDict:
+def _resumed(config: ConfigDict, workdir: Workdir) -> ConfigDict:
     _require_its_plugins(config, workdir)
-    new, old = ([p.read_bytes() for p in paths] for paths in (plugins, workdir.plugin_copies()))
-    require_same_content(["plugins"] * (new != old), workdir)
     stored = read_config(workdir)
+    # Other plugins are refused first, since they may not even build the stored model.
+    require_resumable(RunDescription.of(config), RunDescription.stored(workdir, stored))
     if inherit.is_import(stored) or workdir.manifest().get("weights_only"):
         raise UserError(
             f"{workdir} holds an imported or saved model. To fine-tune it, choose another "
@@ -165,8 +168,10 @@ def _resumed(config: ConfigDict, workdir: Workdir, plugins: Sequence[Path]) -> C
     stored = with_origin(resolve_stored(stored, CHOICES), layer(stored), Origin.USER)
     known = parts_of(stored, CHOICES).known()
     config = with_presets_of(config, [workdir])
+    stored_run = RunDescription.stored(workdir, stored)
+    require_same_preset(RunDescription.of(config), stored_run, known)
     config = resolve(inherit.resuming(config, stored, known, workdir), CHOICES)
-    inherit.require_same_run(config, stored, parts_of(config, CHOICES).known(), workdir)
+    require_resumable(RunDescription.of(config), stored_run, parts_of(config, CHOICES).known())
     done = load_history(workdir).step
     if config.train.steps < done:
         raise UserError(
@@ -180,12 +185,3 @@ def _resumed(config: ConfigDict, workdir: Workdir, plugins: Sequence[Path]) -> C
             *(float(make_schedule(c.train)(done)) for c in (stored, config)),
         )
     return config
-
-
-def require_same_content(changed: Sequence[str], workdir: Workdir) -> None:
-    """`changed` has the settings that name files which differ from the run's."""
-    if changed:
-        raise UserError(
-            f"{workdir} holds a different run: the content of {' and '.join(sorted({*changed}))} "
-            f"has changed. Restore it to resume, or choose another --workdir."
-        )

@@ -6,37 +6,38 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
 
 import jax
 import numpy as np
+from ml_collections import ConfigDict
 
 from attnlab.attention.core import paths_taken
 from attnlab.batch import Batch
-from attnlab.data.batching import Batcher, Cursor, StreamBatcher, prefetch
-from attnlab.data.builtin import token_weights
+from attnlab.data.batching import BatchLayout, Cursor, prefetch
 from attnlab.errors import Diverged, Interrupted, UserError
-from attnlab.evaluation.evaluate import evaluate, examples_of
+from attnlab.evaluation.evaluate import evaluate
 from attnlab.evaluation.metrics import METRICS, format_score
 from attnlab.inference.compiled import Compiled
-from attnlab.model import Model
 from attnlab.runs import checkpoints
+from attnlab.runs.checkpoints import DevScore
 from attnlab.runs.metrics_log import MetricsLog, NoLog
 from attnlab.runtime import hosts
-from attnlab.runtime.compilation_cache import reused
-from attnlab.runtime.devices import describe, fetch, make_mesh
+from attnlab.runtime.devices import describe, fetch
 from attnlab.runtime.process import release_freed_memory
 from attnlab.runtime.profiling import StepTracer
 from attnlab.runtime.progress import Progress, duration
 from attnlab.search.options import search_options
+from attnlab.trained.model import TrainedModel
 from attnlab.training.auxiliary_losses import auxiliary_losses, has_auxiliary_losses
 from attnlab.training.optimizer import make_schedule
 from attnlab.training.parent import parent_if_changed
 from attnlab.training.setup import Run
 from attnlab.training.state import fetch_carry, first_state
-from attnlab.training.step import StepMetrics, configured_step, is_brief
+from attnlab.training.step import StepMetrics
+
+log = logging.getLogger(__name__)
 
 # The host runs this many steps ahead. The device then always has work queued, and a request to
 # stop is not stuck behind a long queue.
@@ -44,7 +45,7 @@ _AHEAD = 2
 
 
 class Meter:
-    """Mean loss and speed since the last `read`."""
+    """Measures the mean loss and the speed since the last `read`."""
 
     def __init__(self) -> None:
         self._pending: collections.deque[StepMetrics] = collections.deque()
@@ -102,49 +103,55 @@ class Meter:
             self._steps += 1
 
 
-log = logging.getLogger(__name__)
+def batch_layout(config: ConfigDict, devices: int) -> BatchLayout:
+    return BatchLayout(
+        batch_tokens=config.train.batch_tokens,
+        seed=config.seed,
+        row_multiple=devices * config.train.microbatches,
+        host=hosts.index(),
+        hosts=hosts.count(),
+    )
 
 
 class Trainer:
     def __init__(self, run: Run) -> None:
         self._run, self._train = run, run.config.train
         self._meter = Meter()
-        self._compiled_shapes: set[Any] = set()
-        self.mesh = make_mesh(jax.devices())
+        self._compiled_shapes: set[object] = set()
+        self.mesh = run.programs.mesh
         self.history, self._state = first_state(run, self.mesh)
         if self._train.steps > self.history.planned_steps:
             self.history.stale_evaluations = 0
         self.history.planned_steps = self._train.steps
-        self._step = configured_step(
-            self._train, run.config.seed, run.graph, run.optimizer, self.mesh
+        self._step = run.programs.train_step(run.config)
+        self._dev = run.kind.examples(
+            run.data.splits["dev"], run.config.data, self._train.dev_items
         )
-        self.model = Model(run.config, run.data.vocabulary, Compiled([run.graph], []))
-        self.model.compiled.once = is_brief(self._train, run.graph)
-        self._dev = examples_of(run.data.splits["dev"], run.config.data, self._train.dev_items)
         self._has_auxiliary_losses = has_auxiliary_losses(run.graph)
 
     def finished(self) -> str | None:
-        """The setting that ends the run for good, if one does."""
+        """Names the setting that has ended the run for good, if one has."""
         if self.history.step >= self._train.steps:
             return "train.steps"
         if 0 < self._train.patience <= self.history.stale_evaluations:
             return "train.patience"
         return None
 
-    def train(self, profile: str | None = None) -> str:
+    def train(
+        self, profile: str | None = None, on_status: Callable[[str], None] | None = None
+    ) -> str:
         """Trains until a setting stops it, and returns that setting's name.
 
-        `profile` is a folder for a trace of a few steps.
+        `profile` is a folder for a trace of a few steps. `on_status` gets each line of progress.
         """
         if reason := self.finished():
             log.info("This run has reached %s. Raise train.steps to go on.", reason)
             return reason
         train, history, workdir = self._train, self.history, self._run.workdir
-        batcher = self._make_batcher()
+        layout = batch_layout(self._run.config, self.mesh.size)
+        batcher = self._run.kind.batcher(self._run.data, layout)
         log.info("Batches: %s.", batcher.describe(history.epoch))
         log.info("Training on %s. Each new shape is compiled first.", describe(self.mesh))
-        if is_brief(train, self._run.graph):
-            log.info("So few steps are compiled without optimisation, and are slower than usual.")
         batches = prefetch(batcher.batches(Cursor(history.epoch, history.batch)))
         is_new = not workdir.steps()
         if history.step:
@@ -156,9 +163,7 @@ class Trainer:
         with (
             contextlib.closing(batches),
             contextlib.closing(NoLog() if quiet else MetricsLog(workdir, history.step)) as metrics,
-            contextlib.closing(
-                Progress("step", train.steps, history.step, own_status=True, hidden=quiet)
-            ) as bar,
+            Progress("step", train.steps, history.step, has_status=True, hidden=quiet) as bar,
             deferred_interrupts() as signals,
             StepTracer(profile, history.step, train.steps) as tracer,
         ):
@@ -170,7 +175,7 @@ class Trainer:
                 tracer.before(history.step, self._state)
                 batch, (history.epoch, history.batch) = next(batches)
                 self._take_step(batch)
-                bar.advance()
+                bar.update()
 
                 # Signals and clocks differ from host to host, and all must act at the same step.
                 step, now = history.step, time.monotonic()
@@ -185,7 +190,9 @@ class Trainer:
                 evaluates = on_schedule or out_of_time or step == train.steps
                 saves = step % train.checkpoint_every == 0 or overdue_at > saved_step or signal
                 if evaluates or saves or step % train.log_every == 0:
-                    self._log_training(metrics, bar)
+                    bar.status(status := self._log_training(metrics))
+                    if on_status:
+                        on_status(f"step {step}/{train.steps}  {status}")
                 if not (evaluates or saves):
                     continue
                 with self._meter.untimed():
@@ -205,23 +212,6 @@ class Trainer:
         log.info("Reached %s at step %d, after %s.", reason, step, duration(history.seconds))
         return reason
 
-    def _make_batcher(self) -> Batcher | StreamBatcher:
-        config, data = self._run.config, self._run.data
-        options = {
-            "batch_tokens": self._train.batch_tokens,
-            "seed": config.seed,
-            "row_multiple": self.mesh.size * self._train.microbatches,
-            "host": hosts.index(),
-            "hosts": hosts.count(),
-        }
-        if config.data.running_text:
-            return StreamBatcher(data.target.tokens, window=config.data.window, **options)
-        options["buckets"] = self._train.buckets
-        options["token_weights"] = token_weights(config.data.train, data.vocabulary.target)
-        return Batcher(
-            data.source, data.target, packed=self._run.graph.takes_packed_rows, **options
-        )
-
     def _take_step(self, batch: Batch) -> None:
         shape = tuple(array.shape for array in jax.tree.leaves(batch))
         if shape in self._compiled_shapes:
@@ -232,13 +222,14 @@ class Trainer:
                 self._state, metrics = self._step(self._state, batch)
                 self._meter.add(metrics)
             if not self._compiled_shapes:
-                key = "paths", self._run.graph, self._train.dtype, shape
-                paths = reused(key, lambda: paths)  # a reused step is not traced again
-                log.info("Attention path: %s.", "; ".join(sorted(paths)) or "plain")
+                taken = self._run.programs.attention_paths  # a shared step is not traced again
+                taken.update(paths)
+                log.info("Attention path: %s.", "; ".join(sorted(taken)) or "plain")
             self._compiled_shapes.add(shape)
         self.history.step += 1
 
-    def _log_training(self, metrics: MetricsLog, bar: Progress) -> None:
+    def _log_training(self, metrics: MetricsLog) -> str:
+        """Writes a row of training metrics, and returns a line that sums it up."""
         step, values = self.history.step, self._meter.read()
         self._require_finite(values["loss"] + values["gradient_norm"])
         left = (self._train.steps - step) / values["steps_per_second"]
@@ -246,7 +237,7 @@ class Trainer:
         metrics.write("train", step, values | {"epoch": self.history.epoch + 1})
         speed = values["target_tokens_per_second"]
         losses = ", ".join(f"{name} {x:.3f}" for name, x in values.items() if name.endswith("loss"))
-        bar.status(f"{losses}, {speed:,.0f} tokens/s, {duration(left)} left")
+        return f"{losses}, {speed:,.0f} tokens/s, {duration(left)} left"
 
     def _evaluate_parent_and_step_0(self, metrics: MetricsLog) -> None:
         parent = hosts.together(lambda: parent_if_changed(self._run))
@@ -254,7 +245,6 @@ class Trainer:
             log.info("Step 0 is the parent.")
             metrics.write("parent", 0, self._evaluate(metrics, on_schedule=False))
             return
-        parent.compiled.once = self.model.compiled.once
         try:
             scores = self._dev_scores(parent)
         except UserError as error:  # the dev set is too long for its positions, for example
@@ -266,7 +256,7 @@ class Trainer:
         log.info("Step 0 has the parent's weights under your model settings, before any training.")
         self._evaluate(metrics, on_schedule=False)
 
-    def _dev_scores(self, model: Model) -> dict[str, float]:
+    def _dev_scores(self, model: TrainedModel) -> dict[str, float]:
         scores = evaluate(model, self._dev, search_options()).metrics
         return {name: scores[name] for name in ("loss", *METRICS.names()) if name in scores}
 
@@ -277,18 +267,19 @@ class Trainer:
         return f"dev {shown}, {metric} {format_score(metric, scores[metric])}"
 
     def _evaluate(self, metrics: MetricsLog, on_schedule: bool) -> dict[str, float]:
-        """An evaluation that is not on schedule neither uses up patience nor restores it."""
+        """Scores the dev set. A score that is off schedule neither uses patience nor restores it."""
         history, metric = self.history, self._train.metric
-        self.model.compiled.use([fetch(self._state.params)])
-        scores = self._dev_scores(self.model)
+        model = TrainedModel(
+            self._run.kind, Compiled([self._run.graph], [fetch(self._state.params)])
+        )
+        scores = self._dev_scores(model)
         if self._has_auxiliary_losses:
-            scores |= auxiliary_losses(self.model, self._dev)
-        self.model.compiled.use([])  # frees the devices of that copy
+            scores |= auxiliary_losses(model, self._dev)
         self._require_finite(scores["loss"])
         metrics.write("dev", history.step, scores)
         cost = -scores[metric] if METRICS[metric].higher_is_better else scores[metric]
-        row = {"step": history.step, "cost": cost, "perplexity": scores["perplexity"]}
-        history.evaluations.append(row if on_schedule else row | {"extra": True})
+        row = DevScore(step=history.step, cost=cost, perplexity=scores["perplexity"])
+        history.evaluations.append(row if on_schedule else {**row, "extra": True})
         is_best = history.ranked_steps()[0] == history.step
         if on_schedule:
             improved = history.ranked_steps(extra=False)[0] == history.step
@@ -325,9 +316,10 @@ class Trainer:
 
 @contextlib.contextmanager
 def deferred_interrupts() -> Iterator[list[int]]:
-    """The list gets the first signal's number. A second Ctrl-C acts as it would have before.
+    """Collects SIGINT and SIGTERM in a list, so that training can save before it stops.
 
-    A second SIGTERM does not: schedulers and wrappers often pass one on twice.
+    A second Ctrl-C interrupts at once. A second SIGTERM does not, since schedulers and wrappers
+    often pass one on twice.
     """
     received: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()  # no other may set handlers

@@ -1,10 +1,8 @@
 """The output layer and cross-entropy in one, without ever holding a whole batch's logits."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from attnlab.attention.dropout import DropoutKey
 from attnlab.attention.kernels.matmul import product
@@ -14,7 +12,7 @@ from attnlab.models.seq2seq import Carry, Seq2Seq
 States = Float[Array, "tokens features"]
 Table = Float[Array, "vocab features"]
 Bias = Float[Array, "vocab"]
-# Logits in a chunk: on a CPU few enough for its cache, elsewhere enough to keep the device busy.
+# The logits in a chunk: few enough for a CPU's cache, or enough to keep an accelerator busy.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**22, 2**28
 _FEWEST_TOKENS = 256  # each chunk reads all of W and adds to all of its gradient
 
@@ -26,7 +24,7 @@ def summed_loss(
     dropout_key: DropoutKey = None,
     carry: Carry | None = None,
 ) -> tuple[Float[Array, ""], Carry | None]:
-    """The weighted sum over tokens of -(1 - e) log p(y) - e mean_v log p(v), and the next carry.
+    """Sums -(1 - e) log p(y) - e mean_v log p(v) over weighted tokens. Also returns the carry.
 
     With logits z = W s + b and smoothing e, that is logsumexp(z) - (1 - e) z_y - e mean(z). Only
     the first term needs all of z.
@@ -46,8 +44,13 @@ def _summed_logsumexp(states: States, table: Table, bias: Bias, weights: Array) 
     return _with_gradients(states, table, bias, weights)[0]
 
 
-def _with_gradients(states: States, table: Table, bias: Bias, weights: Array) -> tuple[Array, Any]:
-    """The gradient by z is softmax(z), so each chunk's is taken at once, while z is at hand."""
+def _with_gradients(
+    states: States, table: Table, bias: Bias, weights: Array
+) -> tuple[Array, PyTree]:
+    """Sums logsumexp(z) chunk by chunk, and takes each chunk's gradients while z is at hand.
+
+    The gradient of logsumexp(z) by z is softmax(z).
+    """
     count, features = states.shape
     most = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
     chunks = -(-count // max(most // len(table), _FEWEST_TOKENS))
@@ -56,7 +59,7 @@ def _with_gradients(states: States, table: Table, bias: Bias, weights: Array) ->
     rounded = table.astype(dtype)
     transposed = rounded.T
 
-    def add(sums: Any, chunk: tuple[Array, Array]) -> tuple[Any, Array]:
+    def add(sums: PyTree, chunk: tuple[Array, Array]) -> tuple[PyTree, Array]:
         states, weights = chunk
         # With the vocabulary as the first axis, no product needs the logits transposed.
         logits = product(rounded, states.T) + bias[:, None]
@@ -82,7 +85,7 @@ def _with_gradients(states: States, table: Table, bias: Bias, weights: Array) ->
     return value, (d_states, d_table, d_bias)
 
 
-def _scaled(gradients: Any, factor: Array) -> Any:
+def _scaled(gradients: PyTree, factor: Array) -> PyTree:
     return *((factor * gradient).astype(gradient.dtype) for gradient in gradients), None
 
 

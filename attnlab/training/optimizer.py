@@ -2,11 +2,12 @@
 
 import fnmatch
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 from ml_collections import ConfigDict
 
 from attnlab.attention.registry import Registry
@@ -21,7 +22,8 @@ class Optimizer:
     def __call__(
         self, learning_rate: optax.Schedule, matrices: Mapping[str, bool]
     ) -> optax.GradientTransformation:
-        """`matrices` is the mask for weight decay: False for each bias and gain.
+        """Builds the transformation. `matrices` masks weight decay: it is False for biases and
+        gains.
 
         The gradients that the transformation gets are clipped already.
         """
@@ -68,20 +70,22 @@ class Muon(AdamW):
         )
 
 
-def _orthogonalised(updates: Any, params: Any) -> Any:
-    """Five Newton-Schulz steps. Matrices of one shape take them together, which compiles sooner."""
+def _orthogonalised(updates: PyTree, params: PyTree) -> PyTree:
+    """Takes five Newton-Schulz steps on each matrix. Those of one shape go in one batch."""
     leaves, structure = jax.tree.flatten(updates)
     flat = [leaf.reshape(-1, leaf.shape[-1]) for leaf in leaves]
     wide = [x.T if len(x) > x.shape[1] else x for x in flat]
     for shape in dict.fromkeys(x.shape for x in wide):
-        members = [at for at, x in enumerate(wide) if x.shape == shape]
-        x = jnp.stack([wide[at] for at in members])
+        members = [index for index, x in enumerate(wide) if x.shape == shape]
+        x = jnp.stack([wide[index] for index in members])
         x /= jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-7
         for _ in range(5):
             square = _product(x, x.mT)
             x = 3.4445 * x + _product(-4.775 * square + 2.0315 * _product(square, square), x)
-        for at, one in zip(members, 0.2 * shape[1] ** 0.5 * x, strict=True):
-            leaves[at] = (one if shape == flat[at].shape else one.T).reshape(leaves[at].shape)
+        for index, orthogonal in zip(members, 0.2 * shape[1] ** 0.5 * x, strict=True):
+            leaves[index] = (orthogonal if shape == flat[index].shape else orthogonal.T).reshape(
+                leaves[index].shape
+            )
     return jax.tree.unflatten(structure, leaves)
 
 
@@ -90,8 +94,8 @@ def _product(left: jax.Array, right: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier(left @ right)
 
 
-def make_schedule(train: ConfigDict, peak: Any = None) -> optax.Schedule:
-    """The rate of the update after `step` earlier ones. Neither the first nor the last is 0."""
+def make_schedule(train: ConfigDict, peak: ArrayLike | None = None) -> optax.Schedule:
+    """Gives the learning rate after `step` updates. Neither the first nor the last rate is 0."""
     peak, warmup = train.learning_rate if peak is None else peak, train.warmup_steps
     remaining = max(train.steps - warmup, 1)
     wsd_fall = min(max(train.steps / 5, 1), remaining)  # a long warm-up leaves less than a fifth
@@ -106,15 +110,15 @@ def make_schedule(train: ConfigDict, peak: Any = None) -> optax.Schedule:
 
 
 def frozen_names(patterns: str, names: Collection[str]) -> set[str]:
-    """The parameters that `train.freeze` names. Its patterns apply in order."""
+    """Lists the parameters that `train.freeze` names. Its patterns apply in order."""
     frozen: set[str] = set()
     for pattern in filter(None, names_in(patterns)):
-        if not (found := set(fnmatch.filter(names, pattern.removeprefix("-")))):
+        if not (matches := set(fnmatch.filter(names, pattern.removeprefix("-")))):
             examples = ", ".join(list(names)[:: -(-len(names) // 4)])
             raise UserError(
                 f"train.freeze: no parameter's name matches {pattern!r}. They are like {examples}."
             )
-        frozen = frozen - found if pattern.startswith("-") else frozen | found
+        frozen = frozen - matches if pattern.startswith("-") else frozen | matches
     if len(frozen) == len(names):
         raise UserError("train.freeze leaves nothing to train. Add a pattern such as -*.sink.")
     return frozen
@@ -123,24 +127,27 @@ def frozen_names(patterns: str, names: Collection[str]) -> set[str]:
 def make_optimizer(
     train: ConfigDict, construct: Callable[[], Optimizer], matrices: Mapping[str, bool]
 ) -> optax.GradientTransformation:
-    """Its `update` takes the `peak` learning rate, so that one compiled step serves all rates.
+    """Adds clipping and the schedule to an optimizer, and leaves frozen parameters out of it.
 
-    It keeps no state for frozen parameters.
+    The result's `update` takes the `peak` learning rate, so that one compiled step serves all
+    rates.
     """
     frozen = frozen_names(train.freeze, matrices)
 
-    def trained(tree: Mapping[str, Any]) -> dict[str, Any]:
+    def trained(tree: Mapping[str, PyTree]) -> dict[str, PyTree]:
         return {name: leaf for name, leaf in tree.items() if name not in frozen}
 
-    def with_peak(peak: Any) -> optax.GradientTransformation:
+    def with_peak(peak: ArrayLike | None) -> optax.GradientTransformation:
         clip = optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity()
         return optax.chain(clip, construct()(make_schedule(train, peak), trained(matrices)))
 
-    def update(gradients: Any, state: Any, params: Any, peak: Any = None) -> Any:
+    def update(
+        gradients: PyTree, state: PyTree, params: PyTree, peak: ArrayLike | None = None
+    ) -> PyTree:
         updates, state = with_peak(peak).update(trained(gradients), state, trained(params))
         return updates | {name: jnp.zeros_like(params[name]) for name in frozen}, state
 
-    def init(params: Any) -> Any:
+    def init(params: PyTree) -> PyTree:
         return with_peak(None).init(trained(params))
 
     return optax.GradientTransformationExtraArgs(init, update)

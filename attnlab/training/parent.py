@@ -10,12 +10,12 @@ from ml_collections import ConfigDict
 
 from attnlab.config.layers import flatten, override
 from attnlab.inference.compiled import Compiled
-from attnlab.model import Model
 from attnlab.models.build import build_graph
 from attnlab.models.graph import Params, name_patterns
 from attnlab.runs.config import resolve_stored
 from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
+from attnlab.trained.model import TrainedModel
 from attnlab.training.configuring import parent_params
 from attnlab.training.setup import Run
 
@@ -27,7 +27,7 @@ _POSITION_TABLE = "positions.table.embedding"
 
 
 def inherited_params(run: Run) -> Params:
-    """The parent's parameters where the name and the shape agree. Logs where the others come from.
+    """Takes the parent's parameters where name and shape agree, and logs the origin of others.
 
     A parameter that the parent lacks is made from the parent's if it can be, and else is random.
     """
@@ -106,7 +106,7 @@ def swapped_projections(parent: Params, missing: Shapes) -> tuple[dict[str, np.n
 def _side_by_side(
     query: np.ndarray, key: np.ndarray, value: np.ndarray, head_size: int
 ) -> np.ndarray | None:
-    """One kernel, in which each query head has its own copy of the key and value that it shares."""
+    """Joins three kernels. Each query head gets a copy of the key and the value that it shares."""
     if key.shape != value.shape or key.shape[1] % head_size or query.shape[1] % key.shape[1]:
         return None
     group_size = query.shape[1] // key.shape[1]
@@ -117,20 +117,19 @@ def _side_by_side(
     return np.hstack([query, *copies])
 
 
-def parent_if_changed(run: Run) -> Model | None:
-    """The parent as it was trained, set to read this run's data in this run's windows.
+def parent_if_changed(run: Run) -> TrainedModel | None:
+    """Loads the parent as it was trained, but set to read this run's data in this run's windows.
 
-    None if the run has the parent's model settings, so that its step 0 is the parent.
+    It returns None if the run has the parent's model settings, so that its step 0 is the parent.
     """
     workdir = Workdir(run.config.train.init_from)
     parent_config = resolve_stored(read_config(workdir))
     if _model_settings(parent_config) == _model_settings(run.config):
         return None
     graph = build_graph(parent_config, *run.data.vocabulary.sizes)
-    config = run.config  # a Model reads its data settings, and has its structure from the graph
-    if config.data.running_text and graph.max_positions:
-        config = override(config, {"data.window": min(config.data.window, graph.max_positions)})
-    return Model(config, run.data.vocabulary, Compiled([graph], [parent_params(workdir)]))
+    # The graph gives the parent's structure, and the run's config says how to read the data.
+    config = override(run.config, {"data.window": run.kind.fitted_window(run.config, graph)})
+    return TrainedModel.of(config, run.data.vocabulary, Compiled([graph], [parent_params(workdir)]))
 
 
 def _model_settings(config: ConfigDict) -> dict[str, object]:

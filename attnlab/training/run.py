@@ -1,37 +1,41 @@
 """A whole run: set up, train, score the best checkpoint, and write the report."""
 
-import functools
-import hashlib
+import contextlib
 import logging
 import os
 import shlex
-import subprocess
 import sys
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 from ml_collections import ConfigDict
 
-from attnlab.errors import UserError
-from attnlab.evaluation.evaluate import evaluate, examples_of
+from attnlab.evaluation.evaluate import evaluate, final_test_set
+from attnlab.evaluation.metrics import Scores
+from attnlab.inference.compiled import Compiled
+from attnlab.reports.report import write_report
 from attnlab.runs.checkpoints import load_params
 from attnlab.runs.config import load_config
-from attnlab.runs.metrics_log import read_metrics
+from attnlab.runs.metrics_log import MetricsRow, read_metrics
 from attnlab.runs.workdir import Workdir, json_line
 from attnlab.runtime import hosts
 from attnlab.runtime.devices import describe, memory_errors, warn_of_unused_gpu
 from attnlab.runtime.storage import write_atomically
 from attnlab.search.options import search_options
+from attnlab.trained.model import TrainedModel
+from attnlab.training.description import RunDescription, require_resumable
 from attnlab.training.loop import Trainer
 from attnlab.training.optimizer import frozen_names
-from attnlab.training.probe import computes_the_same, probe
+from attnlab.training.programs import SharedWork
 from attnlab.training.setup import Run, set_up
+from attnlab.training.sources import code_commit, source_hash
 
 log = logging.getLogger(__name__)
 
-_SCORING = "evaluation", "inference", "search"  # after a change there, a run is scored anew
-_LONG_RUN = 60  # seconds
+# After a change in one of these packages, a finished run is scored again.
+_SCORING_PACKAGES = "evaluation", "inference", "kinds", "search", "trained"
+_LONG_RUN_SECONDS = 60
 TO_SAVE_MEMORY = (
     "Raise train.microbatches, or set model.remat=True, train.dtype=bfloat16 or, on several "
     "devices, train.shard_state=True: a run resumes with any of these. For a new run, lower "
@@ -39,9 +43,16 @@ TO_SAVE_MEMORY = (
 )
 
 
-def train(
-    config: ConfigDict | str | os.PathLike[str], workdir: str | os.PathLike[str]
-) -> dict[str, Any]:
+class Trained(NamedTuple):
+    """A run whose training has stopped."""
+
+    run: Run
+    facts: Scores  # the entries of `results.json` that describe the training
+    best_dev: MetricsRow | None  # the dev scores of the best step
+    parent_dev: MetricsRow | None
+
+
+def train(config: ConfigDict | str | os.PathLike[str], workdir: str | os.PathLike[str]) -> Scores:
     """Trains or resumes, and returns the content of `results.json`.
 
     `config` is a config, a preset's name or a config file.
@@ -55,138 +66,126 @@ def complete_run(
     workdir: Workdir,
     profile: str | None = None,
     command: list[str] | None = None,
-    only_trains: bool = False,
-) -> dict[str, Any]:
-    """As `train`. `command` is recorded; by default the process's.
-
-    With `only_trains`, as in a study, there is no test score and no report. The result then has the
-    best scores on dev under "dev".
-    """
-    with hosts.contact_errors(), memory_errors(TO_SAVE_MEMORY), set_up(config, workdir) as run:
-        warn_of_unused_gpu()
-        for line in run.data.summary.lines():
-            log.info("%s", line)
-        count, shapes = run.graph.parameter_count, run.graph.shapes
-        frozen = run.graph.count_parameters(frozen_names(run.config.train.freeze, shapes))
-        trainable = f", of which {count - frozen:,} are trainable" * bool(
-            frozen or run.config.train.init_from
-        )
-        log.info("Parameters: %s%s.", f"{count:,}", trainable)
-        _require_same_code(run)
-        trainer = Trainer(run)
-        if hosts.is_first() and not trainer.finished():
-            origin = {"command": shlex.join(command or sys.argv), "commit": code_commit()}
-            workdir.note_command({"step": trainer.history.step, **origin})
-        stopped_by = trainer.train(profile)
-        facts = {
-            "step": trainer.history.step,
-            "stopped_by": stopped_by,
-            "metric": run.config.train.metric,
-            "best_step": trainer.history.ranked_steps()[0],
-            "parameters": run.graph.parameter_count,
-            "training_seconds": round(trainer.history.seconds, 1),
-            "device_count": trainer.mesh.size,
-            "devices": describe(trainer.mesh),
-            "precision": run.config.train.precision,
-        }
-        logged = hosts.gather(_logged_scores(workdir, facts["best_step"]))[0]
-        if only_trains:
-            return facts | {"dev": logged["dev"]}
-        if logged.keys() == {"dev", "parent"}:
+) -> Scores:
+    """Trains, and then scores the run unless its results are current."""
+    with training(config, workdir, profile=profile, command=command) as (run, facts, best, parent):
+        if best and parent:
             metric = run.config.train.metric
-            facts |= {
-                "parent_on_dev": logged["parent"][metric],
-                "best_on_dev": logged["dev"][metric],
-            }
-        results = hosts.gather(workdir.read_results() if workdir.report.exists() else {})[0]
-        wanted = {
-            "step": trainer.history.step,
+            facts |= {"parent_on_dev": parent[metric], "best_on_dev": best[metric]}
+        conditions = {
+            "step": facts["step"],
             "search": run.config.search.to_dict(),
             "test_items": run.config.train.test_items,
-            "code": code_hash(*_SCORING),
+            "code": source_hash(*_SCORING_PACKAGES),
         }
-        if any(results.get(k) != v for k, v in wanted.items()):
-            results = _finish(run, trainer, facts | wanted)
+        results = hosts.gather(workdir.read_results() if workdir.report.exists() else {})[0]
+        if any(results.get(key) != value for key, value in conditions.items()):
+            results = _score_and_report(run, facts | conditions)
     log.info("Report: %s", workdir.report)
     return results
 
 
-def _logged_scores(workdir: Workdir, best_step: int) -> dict[str, dict[str, float]]:
-    """The scores on dev of the best step, under "dev", and of the parent, under "parent"."""
-    wanted = ("dev", best_step), ("parent", 0)
-    rows = read_metrics(workdir) if hosts.is_first() else []
-    return {row["split"]: row for row in rows if (row["split"], row["step"]) in wanted}
+@contextlib.contextmanager
+def training(
+    config: ConfigDict,
+    workdir: Workdir,
+    *,
+    profile: str | None = None,
+    command: list[str] | None = None,
+    shared: SharedWork | None = None,
+    on_status: Callable[[str], None] | None = None,
+) -> Iterator[Trained]:
+    """Trains a run on entry, and holds its workdir's lock for the block.
+
+    The `command` is recorded in the workdir. By default it is the process's. Only a study gives
+    `shared`, and it has checked the settings.
+    """
+    with (
+        hosts.contact_errors(),
+        memory_errors(TO_SAVE_MEMORY),
+        set_up(config, workdir, shared, is_checked=shared is not None) as run,
+    ):
+        warn_of_unused_gpu()
+        _log_sizes(run)
+        _require_same_code(run)
+        yield _train(run, profile, command or sys.argv, on_status)
+
+
+def _log_sizes(run: Run) -> None:
+    for line in run.data.summary.lines():
+        log.info("%s", line)
+    count = run.graph.parameter_count
+    frozen = run.graph.count_parameters(frozen_names(run.config.train.freeze, run.graph.shapes))
+    if frozen or run.config.train.init_from:
+        log.info("Parameters: %s, of which %s are trainable.", f"{count:,}", f"{count - frozen:,}")
+    else:
+        log.info("Parameters: %s.", f"{count:,}")
 
 
 def _require_same_code(run: Run) -> None:
-    config, workdir = run.config, run.workdir
-    now = hosts.together(lambda: probe(config))
-    if workdir.steps() and not computes_the_same(workdir, config, now):
-        raise UserError(
-            f"{workdir} was trained with code that computes something else: attnlab, or a module "
-            f"that a plugin imports, has changed since. Restore it to resume, or choose another "
-            f"--workdir."
+    workdir, sample = run.workdir, hosts.together(lambda: run.programs.code_sample)
+    if workdir.steps():
+        require_resumable(
+            RunDescription.of(run.config, code=sample), RunDescription.stored(workdir)
         )
-    # An earlier format's probe, a list, tells less about the optimizer, and is replaced.
+    # The sample of format 3, a list, tells less about the optimizer, and is replaced.
     is_stored = workdir.steps() and isinstance(workdir.manifest().get("probe"), dict)
     if hosts.is_first() and not is_stored:
-        workdir.update_manifest(probe=now)
+        workdir.update_manifest(probe=sample)
 
 
-def _finish(run: Run, trainer: Trainer, facts: dict[str, Any]) -> dict[str, Any]:
-    config, workdir, model = run.config, run.workdir, trainer.model
+def _train(
+    run: Run, profile: str | None, command: list[str], on_status: Callable[[str], None] | None
+) -> Trained:
+    trainer = Trainer(run)
+    if hosts.is_first() and not trainer.finished():
+        origin = {"command": shlex.join(command), "commit": code_commit()}
+        run.workdir.note_command({"step": trainer.history.step, **origin})
+    stopped_by = trainer.train(profile, on_status)
+    best_step = trainer.history.ranked_steps()[0]
+    facts = {
+        "step": trainer.history.step,
+        "stopped_by": stopped_by,
+        "metric": run.config.train.metric,
+        "best_step": best_step,
+        "parameters": run.graph.parameter_count,
+        "training_seconds": round(trainer.history.seconds, 1),
+        "device_count": trainer.mesh.size,
+        "devices": describe(trainer.mesh),
+        "precision": run.config.train.precision,
+    }
+    rows = read_metrics(run.workdir) if hosts.is_first() else []
+    by_place = {(row["split"], row["step"]): row for row in rows}
+    best, parent = hosts.gather([by_place.get(("dev", best_step)), by_place.get(("parent", 0))])[0]
+    return Trained(run, facts, best, parent)
+
+
+def _score_and_report(run: Run, facts: Scores) -> Scores:
+    config, workdir = run.config, run.workdir
     (best_step,), params = hosts.together(lambda: load_params(workdir, run.graph.shapes))
     hosts.require_same(best_step, f"Not every host can read the best step in {workdir}.")
-    model.compiled.use([params])
-    split, limit = "test", config.train.test_items
-    if split not in run.data.splits or limit == 0:
-        split, limit = "dev", limit or config.train.dev_items
-        log.info("No test set is scored, so the final scores are on dev, which chose the model.")
     options = search_options(config.search)
-    examples = examples_of(run.data.splits[split], config.data, limit)
-    is_long = trainer.history.seconds > _LONG_RUN
-    if is_long and jax.config.values["jax_compilation_cache_dir"] and not model.requests.is_text:
+    model = TrainedModel(run.kind, Compiled([run.graph], [params]), workdir)
+    has_cache = jax.config.values["jax_compilation_cache_dir"]
+    if has_cache and run.kind.writes_outputs and facts["training_seconds"] > _LONG_RUN_SECONDS:
         # The first `translate` of a short line then finds its programs in the compilation cache.
-        model.compiled.once = False
-        model.search_ids(["a"], options)
+        model.hypotheses(["a"], options)
     model.compiled.precision = "highest"  # as in `attnlab evaluate`
+
+    examples, split, _ = final_test_set(model)
+    if split == "dev":
+        log.info("No test set is scored, so the final scores are on dev, which chose the model.")
     log.info("Scoring step %d on %s items of %s.", best_step, f"{len(examples):,}", split)
     evaluation = evaluate(model, examples, options, verbose=True)
     results = {"split": split, **evaluation.metrics, **facts, "best_step": best_step}
 
     def write() -> None:
-        from attnlab.reports.report import write_report  # Matplotlib, which a study's runs spare
-
         for last in workdir.commands()[-1:]:
             results.update(command=last["command"], commit=last["commit"])
         records = evaluation.records(config.train.metric)
-        write_atomically(workdir.outputs, "".join(json_line(one) + "\n" for one in records))
+        write_atomically(workdir.outputs, "".join(json_line(record) + "\n" for record in records))
         write_report(workdir, model, options, results, evaluation)
-        workdir.write_results(results)  # last: it marks the report as current
+        workdir.write_results(results)  # this comes last, and marks the report as current
 
     hosts.on_first(write)
     return hosts.gather(results)[0]
-
-
-def code_commit() -> str | None:
-    """Of the checkout that attnlab runs from, with "-dirty" if it has changes. Else None."""
-    root = Path(__file__).resolve().parents[2]
-    if not (root / ".git").exists():
-        return None
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    try:
-        return (
-            subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.strip() or None
-        )
-    except OSError:  # git is not installed
-        return None
-
-
-@functools.cache
-def code_hash(*packages: str) -> str:
-    """Of attnlab's source in these folders."""
-    root, digest = Path(__file__).resolve().parents[1], hashlib.sha256()
-    for package in packages:
-        for path in sorted((root / package).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]

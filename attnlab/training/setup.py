@@ -9,27 +9,26 @@ import errno
 import logging
 from collections.abc import Iterator
 
-import numpy as np
-import optax
 from ml_collections import ConfigDict
 
 from attnlab.config.layers import Origin, flatten, layer, origins, override
 from attnlab.data.builtin import is_task
-from attnlab.data.prepare import length_ratio
+from attnlab.data.prepare import PreparedData, length_ratio
 from attnlab.errors import UserError, place_in_plugin
-from attnlab.models.build import build_graph
+from attnlab.kinds import kind_of
+from attnlab.kinds.base import CorpusKind
 from attnlab.models.graph import GraphDefinition
-from attnlab.runs.config import parts_of, program_key, resolve_stored
+from attnlab.runs.config import resolve_stored
 from attnlab.runs.migrations import read_config
 from attnlab.runs.plugins import run_plugin
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime import hosts
-from attnlab.runtime.compilation_cache import reused
 from attnlab.runtime.devices import total_memory
 from attnlab.runtime.storage import locate
 from attnlab.training.configuring import configure, with_useful_metric
-from attnlab.training.optimizer import CHOICES, make_optimizer
-from attnlab.training.preparing import PreparedData, open_prepared, prepare_data, within_reach
+from attnlab.training.optimizer import CHOICES, frozen_names
+from attnlab.training.preparing import open_prepared, prepare_data
+from attnlab.training.programs import Programs, SharedWork
 
 log = logging.getLogger(__name__)
 
@@ -42,19 +41,30 @@ class Run:
     config: ConfigDict  # resolved
     workdir: Workdir
     data: PreparedData
-    graph: GraphDefinition
-    optimizer: optax.GradientTransformation
+    kind: CorpusKind
+    programs: Programs
+
+    @property
+    def graph(self) -> GraphDefinition:
+        return self.programs.graph
 
 
 @contextlib.contextmanager
-def set_up(config: ConfigDict, workdir: Workdir) -> Iterator[Run]:
-    """Holds the workdir's lock. The first host prepares the workdir, and the others read it."""
+def set_up(
+    config: ConfigDict, workdir: Workdir, shared: SharedWork | None = None, is_checked: bool = False
+) -> Iterator[Run]:
+    """Sets a run up, and holds the workdir's lock. Host 0 writes the files, and the others read.
+
+    A study has made sure that every setting has an effect, and says so with `is_checked`.
+    """
     _require_one_config(config)
+    shared = shared or SharedWork()
 
     def lead() -> Run:
         workdir.require_ours_or_free()
         stack.enter_context(workdir.locked())
-        return _set_up(config, workdir)
+        resumed = workdir if workdir.steps() else None
+        return _set_up(configure(config, resumed, needs_effect=not is_checked), workdir, shared)
 
     with _write_errors(workdir), contextlib.ExitStack() as stack:
         run = hosts.on_first(lead, slow=True)
@@ -65,7 +75,7 @@ def set_up(config: ConfigDict, workdir: Workdir) -> Iterator[Run]:
             f"The hosts see different files in {workdir}. Give a workdir that all of them "
             f"share: one on a network file system, or gs://BUCKET/NAME.",
         )
-        yield hosts.together(lambda: run or _follow(workdir))
+        yield hosts.together(lambda: run or _follow(workdir, shared))
 
 
 @contextlib.contextmanager
@@ -87,16 +97,16 @@ def _write_errors(workdir: Workdir) -> Iterator[None]:
         ) from error
 
 
-def _set_up(given: ConfigDict, workdir: Workdir) -> Run:
+def _set_up(config: ConfigDict, workdir: Workdir, shared: SharedWork) -> Run:
     resumes = bool(workdir.steps())
-    config = configure(given, workdir if resumes else None)
-    data = prepare_data(config, workdir)
+    data = prepare_data(config, workdir, shared.prepared.get(str(config.data)))
+    shared.prepared[str(config.data)] = workdir
     if not resumes:
-        config = _fitted_to_data(config, data)
+        config = _fitted_to_data(config, data, shared)
     if config.search.length_ratio is None and len(data.source):
         ratio = length_ratio(data.source, data.target, config.search.length_margin)
         config = override(config, {"search.length_ratio": ratio}, Origin.STORED)
-    run = _make_run(config.lock(), workdir, data)
+    run = _make_run(config.lock(), workdir, data, shared)
     remedy = "Raise data.vocab_size, or use another tokenizer."
     if parent := config.train.init_from:
         remedy = (
@@ -112,53 +122,39 @@ def _set_up(given: ConfigDict, workdir: Workdir) -> Run:
     return run
 
 
-def _fitted_to_data(config: ConfigDict, data: PreparedData) -> ConfigDict:
-    """A new run's, with a metric that can work and enough learned positions."""
+def _fitted_to_data(config: ConfigDict, data: PreparedData, shared: SharedWork) -> ConfigDict:
+    """Gives a new run a metric that can work on its data, and enough learned positions."""
     if is_task(config.data.train) and data.summary.dropped.get("long"):
         raise UserError(
             f"data.max_length={config.data.max_length} would drop the longer examples of "
             f"{config.data.train}. Drop that setting, or give the task a smaller size."
         )
     config = with_useful_metric(config, data.splits["dev"])
-    graph = build_graph(config, *data.vocabulary.sizes)
+    graph = shared.programs_for(config, data.vocabulary.sizes).graph
     if not graph.max_positions:
         return config
-    needed = _longest(config, data, graph.reads_source_first)
+    kind = kind_of(config)(config, data.vocabulary, [graph])
+    needed = kind.positions_needed(data)
     wider = {key: max(config[key], needed) for key in _TABLES}
     config = override(config, wider, Origin.DEFAULT)
-    if (rows := build_graph(config, *data.vocabulary.sizes).max_positions or needed) < needed:
-        shorter = "Lower data.window" if config.data.running_text else "Shorten the pairs"
+    rows = shared.programs_for(config, data.vocabulary.sizes).graph.max_positions or needed
+    if rows < needed:
         given = [key for key in _TABLES if origins(config)[key] == Origin.USER]
         raise UserError(
-            f"The model has {rows:,} learned positions, and this run needs {needed:,}. {shorter}"
+            f"The model has {rows:,} learned positions, and this run needs {needed:,}. "
+            + kind.how_to_shorten
             + "".join(f", or raise {key}" for key in given)
             + "."
         )
     return config
 
 
-def _longest(config: ConfigDict, data: PreparedData, joined: bool) -> int:
-    """The most positions that the model reads at once, in any split."""
-    if config.data.running_text:
-        return config.data.window
-    lengths = [np.stack([data.source.lengths, data.target.lengths], axis=1)]
-    source, target = data.vocabulary.source, data.vocabulary.target
-    for pairs in data.splits.values():
-        lengths.append(np.array([[len(source.encode(s)), len(target.encode(t))] for s, t in pairs]))
-    return int(max((own.sum(axis=1) if joined else own).max() for own in lengths))
-
-
-def _make_run(config: ConfigDict, workdir: Workdir, data: PreparedData) -> Run:
-    graph = build_graph(config, *data.vocabulary.sizes)
-    _require_memory(graph)
-    data = within_reach(data, config.data.window, graph)
-    return Run(config, workdir, data, graph, build_optimizer(config, graph))
-
-
-def build_optimizer(config: ConfigDict, graph: GraphDefinition) -> optax.GradientTransformation:
-    (construct,) = parts_of(config, CHOICES).constructors("train.optimizer", config)
-    key = "optimizer", graph, program_key(config, CHOICES)
-    return reused(key, lambda: make_optimizer(config.train, construct, graph.matrices))
+def _make_run(config: ConfigDict, workdir: Workdir, data: PreparedData, shared: SharedWork) -> Run:
+    programs = shared.programs_for(config, data.vocabulary.sizes)
+    _require_memory(programs.graph)
+    frozen_names(config.train.freeze, programs.graph.shapes)  # it refuses a pattern without a match
+    kind = kind_of(config)(config, data.vocabulary, [programs.graph])
+    return Run(config, workdir, kind.within_reach(data), kind, programs)
 
 
 def _require_memory(graph: GraphDefinition) -> None:
@@ -171,13 +167,14 @@ def _require_memory(graph: GraphDefinition) -> None:
         )
 
 
-def _follow(workdir: Workdir) -> Run:
+def _follow(workdir: Workdir, shared: SharedWork) -> Run:
+    """Sets the run up on a host other than the first, from the files that host 0 has written."""
     for copy in workdir.plugin_copies():  # this host's command names them too
         run_plugin(copy)
     config, data = read_config(workdir), open_prepared(workdir)
     if data is None:
         raise UserError(f"Cannot read the prepared data in {workdir}.")
-    return _make_run(resolve_stored(config, CHOICES), workdir, data)
+    return _make_run(resolve_stored(config, CHOICES), workdir, data, shared)
 
 
 def _require_one_config(config: ConfigDict) -> None:

@@ -1,8 +1,9 @@
 """The training step: written for one device, and spread over all by `shard_map` or `pmap`."""
 
+import dataclasses
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,46 +11,45 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
-from ml_collections import ConfigDict
+from jaxtyping import Array, Float, Int, PyTree
 
 from attnlab.batch import Batch
 from attnlab.models.graph import GraphDefinition, Params
 from attnlab.models.seq2seq import Carry
-from attnlab.runtime.compilation_cache import reused
-from attnlab.runtime.devices import (
-    AXIS,
-    BY_ROWS,
-    WHOLE,
-    cpu_options,
-    is_little,
-    join_rows,
-    shardings,
-    split_axis,
-    within_memory,
-)
+from attnlab.runtime.compiling import jit, with_memory_check
+from attnlab.runtime.devices import AXIS, BY_ROWS, WHOLE, join_rows, shardings, split_axis
 from attnlab.training.loss import summed_loss
-from attnlab.training.optimizer import frozen_names
-
-_FEW_STEPS = 20  # a longer run's tokens a second must be the usual ones
 
 
 class TrainState(NamedTuple):
     step: Int[Array, ""]
     params: Params
-    optimizer: Any
-    carry: Carry | None = None  # of a recurrent language model; sharded as a batch's rows are
+    optimizer: optax.OptState
+    carry: Carry | None = None  # a recurrent language model's state, sharded like a batch's rows
 
 
 class StepMetrics(NamedTuple):
     loss: Float[Array, ""]  # the cross-entropy, summed over the tokens
-    terms: dict[str, Float[Array, ""]]  # what parts add to it, by name, and summed likewise
-    weight: Float[Array, ""]  # of all those tokens
+    terms: dict[str, Float[Array, ""]]  # the auxiliary losses by name, summed likewise
+    weight: Float[Array, ""]  # the summed loss weights of the tokens
     tokens: Int[Array, ""]
     gradient_norm: Float[Array, ""]
 
 
-TrainStep = Callable[[TrainState, Batch], tuple[TrainState, StepMetrics]]
+@dataclasses.dataclass(frozen=True)
+class TrainStep:
+    """A compiled step. It consumes the state that it is given, and takes this host's rows.
+
+    The seed and the peak learning rate are arguments of the program, so it serves any of them.
+    """
+
+    program: Callable[[TrainState, Batch, PyTree], tuple[TrainState, StepMetrics]]
+    seed: int = 0
+    learning_rate: float | None = None  # None for an optimizer that has its own
+
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]:
+        rate = {} if self.learning_rate is None else {"peak": np.float32(self.learning_rate)}
+        return self.program(state, batch, (np.uint32(self.seed), rate))
 
 
 def make_train_step(
@@ -57,8 +57,6 @@ def make_train_step(
     optimizer: optax.GradientTransformation,
     mesh: Mesh,
     *,
-    seed: int = 0,
-    learning_rate: float | None = None,
     label_smoothing: float = 0.0,
     microbatches: int = 1,
     dtype: DTypeLike = jnp.float32,
@@ -66,12 +64,10 @@ def make_train_step(
     parallelism: str = "shard_map",
     shard_state: bool = False,
     frozen: Collection[str] = (),
-    once: bool = False,
 ) -> TrainStep:
-    """A compiled step, which consumes its state and takes this host's rows of the batch.
+    """Builds the step. Its state must be placed on `state_mesh(...)`.
 
-    Devices x microbatches must divide the rows. The state is placed on `state_mesh(...)`.
-    `cpu_options` explains `once`.
+    The rows of a batch must be a multiple of devices x microbatches.
     """
     # The axis along which each parameter is spread over the devices, or None if each has it whole.
     axes = {
@@ -80,7 +76,9 @@ def make_train_step(
     }
 
     @partial(jax.grad, has_aux=True)
-    def differentiate(params: Params, totals: Any, batch: Batch, carry: Any, key: Array) -> Any:
+    def differentiate(
+        params: Params, totals: PyTree, batch: Batch, carry: PyTree, key: Array
+    ) -> PyTree:
         weight, *tokens = (jnp.maximum(total, 1) for total in totals)
         params = params | {name: jax.lax.stop_gradient(params[name]) for name in frozen}
         model = graph.bind(params, dtype, packed=batch.source is not None)
@@ -88,12 +86,14 @@ def make_train_step(
         terms = {name: weight * term for name, term in model.pop_loss_terms(*tokens).items()}
         return sum(terms.values(), loss), ((loss, terms), carry)
 
-    def accumulate(params: Params, totals: Any, batch: Batch, carry: Any, key: Array) -> Any:
-        """Gradient accumulation. Returns (gradients, (losses, carry)), as `differentiate` does."""
+    def accumulate(
+        params: Params, totals: PyTree, batch: Batch, carry: PyTree, key: Array
+    ) -> PyTree:
+        """Accumulates gradients over microbatches, and returns what `differentiate` does."""
         if microbatches == 1:
             return differentiate(params, totals, batch, carry, key)
 
-        def add(total: Params, part: Any) -> tuple[Params, Any]:
+        def add(total: Params, part: PyTree) -> tuple[Params, PyTree]:
             gradients, rest = differentiate(params, totals, *part)
             return optax.tree.add(total, gradients), rest
 
@@ -102,9 +102,9 @@ def make_train_step(
         return gradients, (jax.tree.map(jnp.sum, losses), _merge_rows(carry))
 
     def sum_gradients(
-        params: Params, seed_and_step: Any, batch: Batch, carry: Any
-    ) -> tuple[Any, ...]:
-        """The gradients and the metrics, each summed over all devices, and the next carry."""
+        params: Params, seed_and_step: PyTree, batch: Batch, carry: PyTree
+    ) -> tuple[PyTree, ...]:
+        """Returns the gradients and the metrics, summed over all devices, and the next carry."""
         seed, step = seed_and_step
         key = jax.random.fold_in(jax.random.key(seed), step)
         key = jax.random.fold_in(key, jax.lax.axis_index(AXIS))
@@ -117,7 +117,7 @@ def make_train_step(
         return gradients, (*jax.lax.psum(losses, AXIS), weight, tokens), carry
 
     def update(
-        state: TrainState, gradients: Params, sums: Any, rate: Any
+        state: TrainState, gradients: Params, sums: PyTree, rate: PyTree
     ) -> tuple[TrainState, StepMetrics]:
         loss, terms, weight, tokens = sums
         # Divide once, after all sums: a mean of the devices' means would give more weight to the
@@ -131,17 +131,15 @@ def make_train_step(
         return TrainState(state.step + 1, params, optimizer_state), metrics
 
     def take_step(
-        sum_gradients: Any, update: Any, state: TrainState, batch: Batch, scalars: Any
+        sum_gradients: Callable, update: Callable, state: TrainState, batch: Batch, scalars: PyTree
     ) -> tuple[TrainState, StepMetrics]:
         seed, rate = scalars
         *sums, carry = sum_gradients(state.params, (seed, state.step), batch, state.carry)
         state, metrics = update(state._replace(carry=None), *sums, rate)
         return state._replace(carry=carry), metrics
 
-    # As arguments and not constants, they let runs with other values use the compilation cache.
-    scalars = np.uint32(seed), {} if learning_rate is None else {"peak": np.float32(learning_rate)}
     if parallelism == "pmap":
-        state_axes: Any = TrainState._make([None, None, None, 0])
+        state_axes: PyTree = TrainState._make([None, None, None, 0])
         mapped = jax.pmap(
             partial(take_step, sum_gradients, update),
             AXIS,
@@ -151,12 +149,14 @@ def make_train_step(
             donate_argnums=0,
         )
 
-        def step_with_pmap(state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]:
+        def step_with_pmap(
+            state: TrainState, batch: Batch, scalars: PyTree
+        ) -> tuple[TrainState, StepMetrics]:
             batch, carry = _split_rows((batch, state.carry), mesh.local_mesh.size)
             state, metrics = mapped(state._replace(carry=carry), batch, scalars)
             return state._replace(carry=_merge_rows(state.carry)), metrics
 
-        return step_with_pmap
+        return TrainStep(step_with_pmap)
 
     layout = shardings(state_shapes(graph.shapes, optimizer), mesh, shard_state)
     specs = {name: sharding.spec for name, sharding in layout.params.items()}
@@ -170,46 +170,20 @@ def make_train_step(
         check_vma=False,
     )
     # The update stands outside shard_map, where a norm is of the whole array and not of a shard.
-    # As a program of its own, it is compiled once for all shapes of batch. It gets XLA's own
-    # options: ours save it little time, and on some CPUs slow an optimizer's products a lot.
-    outputs, options = (layout, NamedSharding(mesh, WHOLE)), cpu_options(once)
-    summing = within_memory(jax.jit(spread, compiler_options=options))
-    updating = jax.jit(
-        update, donate_argnums=0, out_shardings=outputs, compiler_options=options if once else {}
+    # As a separate program, it is compiled once for all shapes of batch. It keeps XLA's default
+    # options, since on some CPUs attnlab's would slow an optimizer's matrix products a lot.
+    outputs = layout, NamedSharding(mesh, WHOLE)
+    programs: tuple[Callable, Callable] = (
+        with_memory_check(jit(spread)),
+        jax.jit(update, donate_argnums=0, out_shardings=outputs),
     )
-    both = graph, mesh, shard_state, once
-    settings = label_smoothing, microbatches, jnp.dtype(dtype), precision, *sorted(frozen)
-    programs = (
-        reused(("sum_gradients", *both, *settings), lambda: summing),
-        reused(("update", *both, optimizer), lambda: updating),
-    )
-    return lambda state, batch: take_step(*programs, state, join_rows(batch, mesh), scalars)
-
-
-def configured_step(
-    train: ConfigDict,
-    seed: int,
-    graph: GraphDefinition,
-    optimizer: optax.GradientTransformation,
-    mesh: Mesh,
-) -> TrainStep:
-    names = ("label_smoothing", "microbatches", "dtype", "precision", "parallelism", "shard_state")
-    options = {name: train[name] for name in names}
-    options["frozen"] = frozen_names(train.freeze, graph.shapes)
-    options["once"] = is_brief(train, graph)
-    return make_train_step(
-        graph, optimizer, mesh, seed=seed, learning_rate=train.learning_rate, **options
+    return TrainStep(
+        lambda state, batch, scalars: take_step(*programs, state, join_rows(batch, mesh), scalars)
     )
 
 
-def is_brief(train: ConfigDict, graph: GraphDefinition) -> bool:
-    """Whether all steps together take less time than optimising their code would."""
-    tokens = train.steps * train.batch_tokens
-    return train.steps <= _FEW_STEPS and is_little(tokens, graph.parameter_count)
-
-
-def state_shapes(params: Any, optimizer: optax.GradientTransformation) -> TrainState:
-    step: Any = jax.ShapeDtypeStruct((), jnp.int32)
+def state_shapes(params: PyTree, optimizer: optax.GradientTransformation) -> TrainState:
+    step: PyTree = jax.ShapeDtypeStruct((), jnp.int32)
     return TrainState(step, params, jax.eval_shape(optimizer.init, params))
 
 
@@ -223,15 +197,15 @@ def _gather(part: Array, axis: int | None) -> Array:
 
 
 def _sum(whole: Array, axis: int | None) -> Array:
-    """Over the devices, each of which keeps only its own part."""
+    """Sums an array over the devices. If it is sharded, each device keeps only its part."""
     if axis is None:
         return jax.lax.psum(whole, AXIS)
     return jax.lax.psum_scatter(whole, AXIS, scatter_dimension=axis, tiled=True)
 
 
-def _split_rows(tree: Any, parts: int) -> Any:
+def _split_rows(tree: PyTree, parts: int) -> PyTree:
     return jax.tree.map(lambda rows: rows.reshape(parts, -1, *rows.shape[1:]), tree)
 
 
-def _merge_rows(tree: Any) -> Any:
+def _merge_rows(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda parts: parts.reshape(-1, *parts.shape[2:]), tree)

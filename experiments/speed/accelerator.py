@@ -82,7 +82,7 @@ def language_model_figures(model: Model) -> tuple[float, dict[str, float]]:
 
 def translation_figures(model: Model, workdir: Workdir) -> tuple[float, dict[str, float]]:
     """The FLOPs of training on one target token, and the speed of beam search on the test set."""
-    pairs, vocabulary = workdir.read_split("test"), model.vocabulary
+    pairs, vocabulary = workdir.read_split("test"), workdir.read_vocabulary()
     lengths = [
         (len(vocabulary.source.encode(source)), len(vocabulary.target.encode(target)))
         for source, target, *_ in pairs

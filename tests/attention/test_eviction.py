@@ -227,11 +227,11 @@ def test_scoring_obeys_the_budget_as_decoding_does_in_constant_memory(mixers):
     own = {"model__decoder__mixers": mixers, "model__attention__heads": 2}
     own |= {"model__window__size": 9} if "window" in mixers else {}
     model = _bounded(**own)
-    (graph,) = model.compiled.graphs
+    (graph,) = model._trained.compiled.graphs
     assert graph.state_bytes(0, 100) == graph.state_bytes(0, 10_000)
     options = model._options({"max_length": 40, "min_length": 40, "temperature": 2.0})
     for prompt, (found,) in zip(
-        (TEXT[:9], "a"), model.generations([TEXT[:9], "a"], options), strict=True
+        (TEXT[:9], "a"), model._trained.generations([TEXT[:9], "a"], options), strict=True
     ):
         scored = model.score(found.text).token_log_probs[len(prompt) :]
         np.testing.assert_allclose(found.token_log_probs, scored, atol=2e-4)

@@ -45,7 +45,7 @@ def test_a_language_model_is_timed_on_whole_windows(monkeypatch):
 
         return step
 
-    monkeypatch.setattr(accelerator, "configured_step", noting_step)
+    monkeypatch.setattr(accelerator.Programs, "train_step", noting_step)
     sizes = {"model.features": 16, "data.window": 96, "train.batch_tokens": 384}
     config = attnlab.load_config("transformer_lm", sizes)
     assert accelerator.tokens_per_second(configure(config, needs_corpus=False)) > 0

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import attnlab
+from attnlab.data.spelling import spelling_bits
 from attnlab.data.tokenizers import SymbolTokenizer
-from attnlab.evaluation.evaluate import spelling_bits
 from tests.support import LSTM_TEXT, TRANSFORMER, TRANSFORMER_TEXT, model, story
 
 BOTH = pytest.mark.parametrize("workdir", [LSTM_TEXT, TRANSFORMER_TEXT], ids=lambda w: w.name)

@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from attnlab.main import COMMANDS
+from attnlab.commands.flags import COMMANDS
 from tests.support import LSTM, write_reversals
 
 

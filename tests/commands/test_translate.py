@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from attnlab.commands import translate
-from attnlab.model import Model
+from attnlab.trained.model import TrainedModel
 from tests.support import LSTM, NO_ATTENTION, TRANSFORMER, finish, start
 
 COMMAND = ("translate", f"--workdir={LSTM}")
@@ -65,9 +65,11 @@ def test_long_lines_and_unknown_symbols_are_named(cli):
 
 def test_a_long_input_is_held_in_chunks_that_change_no_sample(cli, monkeypatch):
     flags, text = (*COMMAND, "--temperature=2", "--max_length=8"), "a b c d\n" * 10
-    whole, sizes, search = cli(*flags, stdin=text).lines, [], Model.hypotheses
+    whole, sizes, search = cli(*flags, stdin=text).lines, [], TrainedModel.hypotheses
     monkeypatch.setattr(translate, "CHUNK", 4)
-    monkeypatch.setattr(Model, "hypotheses", lambda *a: (sizes.append(len(a[1])), search(*a))[1])
+    monkeypatch.setattr(
+        TrainedModel, "hypotheses", lambda *a: (sizes.append(len(a[1])), search(*a))[1]
+    )
     assert cli(*flags, stdin=text).lines == whole
     assert sizes == [4, 4, 2]
 

@@ -28,7 +28,7 @@ from tests.support import (
 pytest.importorskip("lm_eval")
 from lm_eval.api.instance import Instance
 
-from attnlab.evaluation.harness import HarnessModel
+from attnlab.evaluation.harness import harness_model
 from attnlab.evaluation.harness_settings import generation_settings
 
 LLAMA, FORMAT_3 = IMPORTED / "imported_llama", UNPACKED / "workdirs/format_3"
@@ -37,7 +37,7 @@ REFERENCE = json.loads((ROOT / "tests/fixtures/harness_reference.json").read_tex
 
 def _ask(subject, kind, *requests):
     instances = [Instance(kind, {}, tuple(args), 0, ("mine", 0, 1)) for args in requests]
-    return getattr(HarnessModel(subject), kind)(instances)
+    return getattr(harness_model(subject._trained), kind)(instances)
 
 
 @pytest.fixture

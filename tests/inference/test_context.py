@@ -13,9 +13,9 @@ from attnlab.batch import END, text_batch
 from attnlab.data.tokenizers import SymbolTokenizer
 from attnlab.inference import teacher_forcing
 from attnlab.inference.continuous_batching import search
-from attnlab.inference.encoding import sliding_windows
 from attnlab.inference.next_words import next_words
 from attnlab.inference.requests import Request
+from attnlab.inference.windows import disjoint_windows, sliding_windows
 from attnlab.models.interfaces import DECODERS
 from attnlab.search.options import search_options
 from tests.support import random_language_model
@@ -29,7 +29,7 @@ def _model(kind, mixer=None):
     """Also the log-probabilities of all that may follow each token of a text."""
     own = {"model__decoder__mixers": mixer, "model__window__size": 3} if mixer else {}
     model = random_language_model(model__decoder__kind=kind, data__window=WINDOW, **own)
-    (graph,) = model.compiled.graphs
+    (graph,) = model._trained.compiled.graphs
     run = jax.jit(lambda params, batch: jax.nn.log_softmax(graph.bind(params)(batch)))
 
     def after(text):
@@ -42,8 +42,8 @@ def _model(kind, mixer=None):
 def _write(model, prompts, count, **options):
     options = dataclasses.replace(search_options(max_length=count, **options), ends=())
     requests = [Request(None, prompt) for prompt in prompts]
-    window = model.requests.window_for(max(map(len, prompts)) + count - 1)
-    return search(model.compiled, requests, options, model.config.search, window=window)
+    window = model._trained.kind.sliding_window(max(map(len, prompts)) + count - 1)
+    return search(model._trained.compiled, requests, options, model.config.search, window=window)
 
 
 def _of_tokens(after, text):
@@ -64,7 +64,7 @@ def test_a_read_prompt_and_steps_equal_the_full_pass(kind):
 )
 def test_a_model_with_a_fixed_state_reads_on_past_the_window(kind):
     model, after = _model(*kind)
-    text, wanted = model.vocabulary.target.decode(TEXT), _of_tokens(after, TEXT)
+    text, wanted = model._trained.vocabulary.target.decode(TEXT), _of_tokens(after, TEXT)
     np.testing.assert_allclose(model.score(text).token_log_probs, wanted, atol=1e-4)
     assert model.generate(text[:40], max_length=2).startswith(text[:40])
     ((found,),) = _write(model, [TEXT[:20]], 30)
@@ -100,7 +100,9 @@ def test_texts_that_are_packed_or_share_a_pass_score_as_they_do_alone():
     texts = [[END, *TEXT[1 + at % 3 :]] for at in range(len(ends))]
     requests = [Request(None, x[:a], x[a:b]) for x, (a, b) in zip(texts, ends, strict=True)]
     requests += [Request(None, [END, *TEXT[start : 2 * start]], [3, 4]) for start in range(9, 19)]
-    for one, found in zip(requests, teacher_forcing.score(model.compiled, requests), strict=True):
+    for one, found in zip(
+        requests, teacher_forcing.score(model._trained.compiled, requests), strict=True
+    ):
         each = after(one.tokens[:-1])[len(one.prompt) - 1 :]
         np.testing.assert_allclose(
             found.log_probs, each[range(len(each)), one.continuation], atol=1e-4
@@ -112,8 +114,17 @@ def test_texts_that_are_packed_or_share_a_pass_score_as_they_do_alone():
 @pytest.mark.parametrize("length", [2, 5, 9, 10, 257, 258, 700])
 def test_windows_predict_every_token_once(size, overlap, length):
     windows = sliding_windows(length, size, overlap)
-    predicted = [at for part, skip in windows for at in range(length)[part][1 + skip :]]
+    predicted = [at for _, first_new, stop in windows for at in range(first_new, stop)]
     assert predicted == list(range(1, length))
+
+
+@pytest.mark.parametrize("length", [1, 2, 9, 10, 17, 30])
+def test_disjoint_windows_are_those_of_the_harness(length):
+    utils = pytest.importorskip("lm_eval.utils")
+    tokens = list(range(length))
+    wanted = map(utils.make_disjoint_window, utils.get_rolling_token_windows(tokens[1:], 0, 8, 1))
+    got = [(tokens[a:b], tokens[b:c]) for a, b, c in disjoint_windows(length, 8)]
+    assert got == list(wanted)
 
 
 def test_next_words_are_those_of_exhaustive_search(monkeypatch):
@@ -127,6 +138,6 @@ def test_next_words_are_those_of_exhaustive_search(monkeypatch):
             log_prob = _of_tokens(after, [*prompt, *ids])[-len(ids) :].sum()
             wanted[word[:-1] or word] = wanted.get(word[:-1] or word, 0) + np.exp(log_prob)
     monkeypatch.setattr("attnlab.inference.next_words.MOST_TOKENS", 4)
-    assert dict(next_words(model.compiled, prompt, tokenizer, 20)) == pytest.approx(
+    assert dict(next_words(model._trained.compiled, prompt, tokenizer, 20)) == pytest.approx(
         wanted, rel=1e-4
     )

@@ -14,7 +14,7 @@ import attnlab
 from attnlab.pretrained.importing import import_model
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import files_under, locate
-from attnlab.training.run import complete_run
+from attnlab.training.run import training
 from tests.pretrained.folders import FOLDERS, changed_copy, read_json
 from tests.support import (
     IMPORTED,
@@ -77,7 +77,8 @@ def _fine_tune(parent, workdir, **values):
         values = {"data__window": 8} | values
     values |= {"train__steps": 2, "train__learning_rate": 0.01, "train__dev_items": 2}
     config = tiny_config(corpus, train__init_from=parent, **values)
-    complete_run(config, Workdir(workdir), only_trains=True)
+    with training(config, Workdir(workdir)):
+        pass
 
 
 def _export(cli, workdir, *flags):

@@ -10,15 +10,13 @@ import attnlab
 from attnlab.batch import Batch, fill_rows, text_batch
 from attnlab.config.layers import layer
 from attnlab.evaluation.metrics import format_score
-from attnlab.models.build import build_graph
 from attnlab.pretrained.importing import import_model
 from attnlab.runs.metrics_log import read_metrics
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.devices import make_mesh
 from attnlab.training.configuring import configure, parent_params
-from attnlab.training.setup import build_optimizer
+from attnlab.training.programs import Programs
 from attnlab.training.state import new_state
-from attnlab.training.step import configured_step
 from tests.pretrained.folders import FOLDERS, changed_copy
 from tests.support import ROOT, STORED, TRANSFORMER, settings, stored_params
 
@@ -44,11 +42,11 @@ def test_an_import_trains_as_it_does_in_transformers(tmp_path, folder, is_stored
     own |= {"train__schedule": "constant", "train__warmup_steps": 0}
     own |= {"model__attention__dropout": 0}
     config = configure(_tuning(parent, data__train="a.tsv" if is_t5 else "a.txt", **own))
-    graph, mesh = build_graph(config, *vocabulary.sizes), make_mesh(jax.devices()[:1])
-    assert graph.parameter_count == wanted["parameters"]
+    programs = Programs(config, vocabulary.sizes)
+    programs.mesh = mesh = make_mesh(jax.devices()[:1])
+    assert programs.graph.parameter_count == wanted["parameters"]
 
-    optimizer, losses = build_optimizer(config, graph), []
-    step = configured_step(config.train, 0, graph, optimizer, mesh)
+    optimizer, step, losses = programs.optimizer, programs.train_step(config), []
     state = new_state(parent_params(Workdir(parent)), optimizer, mesh, False)
     for ids in np.array(wanted["batches"] * 5):
         if is_t5:

@@ -25,7 +25,7 @@ def bring(cli, tmp_path):
 
 
 def _assert_logits(workdir, folder, close):
-    expected, run = np.load(folder / "expected.npz"), attnlab.load(workdir).compiled
+    expected, run = np.load(folder / "expected.npz"), attnlab.load(workdir)._trained.compiled
     batch = batch_of([(expected["source"], expected["target"])], width=40)
     logits = jax.jit(lambda params: run.graphs[0].bind(params)(batch))(run.params[0])
     np.testing.assert_allclose(logits[0], expected["logits"], atol=close)
@@ -58,7 +58,7 @@ def test_shards_in_bfloat16_and_a_tokenizer_in_json(bring, folder, tmp_path):
 
     assert bring(folder).status == 0
     _assert_logits(tmp_path / "run", folder, 0.1)
-    tokenizer = attnlab.load(tmp_path / "run").vocabulary.target
+    tokenizer = attnlab.load(tmp_path / "run")._trained.vocabulary.target
     assert tokenizer.encode("abc de hg")[:-1] == pieces.encode("abc de hg")
     ids = [32, *tokenizer.encode("abc de")[:-1], 39]
     assert tokenizer.encode("<extra_id_0> abc de<extra_id_93>")[:-1] == ids

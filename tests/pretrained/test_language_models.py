@@ -29,8 +29,8 @@ def test_log_probabilities_and_greedy_output_equal_those_of_transformers(tmp_pat
     np.testing.assert_allclose(
         model.score(prompts[-1] + "\n").token_log_probs, expected["log_probs"], atol=2e-4
     )
-    tokenizer = model.vocabulary.target
-    found = model.generations(prompts, search_options(max_length=12))
+    tokenizer = model._trained.vocabulary.target
+    found = model._trained.generations(prompts, search_options(max_length=12))
     for index, (best,) in enumerate(found):
         ids = [tokenizer._ours[token] for token in expected[f"greedy_{index}"].tolist()]
         assert best.tokens == tokenizer.pieces(ids)
@@ -88,7 +88,7 @@ def test_generation_stops_at_every_end_token(tmp_path, file):
     written = np.load(TINY / "llama/expected.npz")["greedy_0"].tolist()
     folder = _changed("llama", tmp_path / "model", file, eos_token_id=[5, written[2]])
     import_model(str(folder), tmp_path / "run")
-    ((best,),) = attnlab.load(tmp_path / "run").generations(["a"], search_options())
+    ((best,),) = attnlab.load(tmp_path / "run")._trained.generations(["a"], search_options())
     assert len(best.tokens) == written.index(written[2]) + 1
 
 
@@ -174,6 +174,8 @@ def test_prompts_from_a_file_and_streaming_on_a_terminal(cli, llama, tmp_path, m
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     assert cli("generate", *flags).out == piped
     seen = []
-    attnlab.load(llama).generations(["fed"], search_options(max_length=6), 1, False, seen.append)
+    attnlab.load(llama)._trained.generations(
+        ["fed"], search_options(max_length=6), 1, False, seen.append
+    )
     assert len(seen) == len(records[1]["tokens"])
     assert seen[-1] == records[1]["text"]

@@ -42,7 +42,7 @@ class TestStored:
         monkeypatch.chdir(tmp_path)
         write_inputs()
         if workdir.name == "flat_plugin":  # it has dropout, whose masks depend on the devices
-            monkeypatch.setattr("attnlab.training.loop.make_mesh", lambda x: make_mesh(x[:1]))
+            monkeypatch.setattr("attnlab.training.programs.make_mesh", lambda x: make_mesh(x[:1]))
         wanted = json.loads(workdir.with_name("next_losses.json").read_text())[workdir.name]
         assert next_losses(workdir) == pytest.approx(wanted, rel=2e-4)
 

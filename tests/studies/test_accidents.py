@@ -1,7 +1,6 @@
 """A killed, locked or stale run is run again. It is never counted, and never rules anything out."""
 
 import contextlib
-import csv
 import errno
 import json
 import shutil
@@ -9,16 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from attnlab.errors import Diverged, Locked
+from attnlab.errors import Locked
 from attnlab.runs import checkpoints
 from attnlab.runs.workdir import Workdir
-from attnlab.runtime.compilation_cache import reusing
-from attnlab.studies import identity, outcomes, plan, report, running, tables, worker
-from attnlab.training import loop, run
-from tests.studies.conftest import Killed
+from attnlab.studies import outcomes, running, worker
+from attnlab.training import loop, run, sources
+from tests.conftest import share_programs
+from tests.studies.conftest import BEST_RATE, Killed, results_in, states
 from tests.support import IMPORTS_ITS_FORMULA
 
-BEST_RATE = 0.03
+pytestmark = pytest.mark.usefixtures("only_the_csv_file")
 TUNED = {
     "variants": {"narrow": {}, "wide": {"model.features": 32}},
     "metric": "accuracy",
@@ -29,8 +28,8 @@ FLAGS = "--jobs=1", "--config.train.steps=12", "--config.train.eval_every=6"
 FLAGS += ("--config.train.metric=accuracy",)
 # For each stage of a run: a function that it calls, and which of its calls meets the accident.
 STAGES = {
-    "start": (identity, "stamp_of", 1),
-    "probe": (run, "probe", 1),
+    "start": (worker, "inputs_stamp", 1),
+    "code sample": (run, "_require_same_code", 1),
     "first step": (loop.Trainer, "_take_step", 1),
     "step after a checkpoint": (loop.Trainer, "_take_step", 8),
     "dev score": (loop.Trainer, "_evaluate", 2),
@@ -39,16 +38,8 @@ STAGES = {
     "test score": (outcomes, "evaluate", 1),
     "writing the outcome": (outcomes, "write_atomically", 1),
 }
+_PROGRAMS = {}
 ACCIDENTS = [Killed(), Locked("Taken."), OSError(errno.EIO, "Input/output error")]
-
-
-def _results(folder):
-    rows = csv.DictReader((folder / "results.csv").read_text().splitlines())
-    return [[row[key] for key in ("variant", "tuned", "scores", "verdict")] for row in rows]
-
-
-def _states(cli, *command):
-    return [line.split("\t")[0] for line in cli(*command, "--dry_run").lines]
 
 
 @contextlib.contextmanager
@@ -71,22 +62,10 @@ def _accident(jobs, folder, stage, error, times=1):
         yield raised
 
 
-@pytest.fixture(autouse=True)
-def only_the_csv_file(monkeypatch):
-    """Drawing a report takes longer than these studies' runs."""
-
-    def write_csv(findings, folder):
-        (folder / "results.csv").write_text(tables.as_csv(findings))
-
-    monkeypatch.setattr(report, "write_report", write_csv)
-
-
 @pytest.fixture
 def unchanging_code(monkeypatch):
     """Lets all commands of the tests that edit no code share what is compiled."""
-    for module in (plan, worker):
-        monkeypatch.setattr(module, "reusing", lambda _: reusing(__name__))
-    monkeypatch.setattr("attnlab.training.preparing.reused", lambda key, make: make())
+    share_programs(monkeypatch, _PROGRAMS)
 
 
 @pytest.fixture
@@ -101,7 +80,7 @@ def finished(cli, study, jobs, unchanging_code, tmp_path, tmp_path_factory):
     winner = f"narrow, learning_rate={BEST_RATE}"
     trial, *seeds = (Path(folder) for _, name, folder in listed if name.startswith(winner))
     assert len(seeds) == 2
-    return command, _results(tmp_path / "out"), trial, seeds
+    return command, results_in(tmp_path / "out"), trial, seeds
 
 
 def test_an_accident_at_any_stage_of_a_trial_or_a_seed_changes_no_result(
@@ -119,53 +98,7 @@ def test_an_accident_at_any_stage_of_a_trial_or_a_seed_changes_no_result(
         if isinstance(error, OSError):  # it needs the user, and so is tried by the next command
             assert status == 1
             status = cli(*command).status
-        assert (status, _results(tmp_path / "out")) == (0, wanted), (stage, error)
-
-
-@pytest.mark.parametrize("error", ACCIDENTS, ids=repr)
-def test_a_trial_that_never_ends_rules_nothing_out(
-    cli, finished, jobs, tmp_path, monkeypatch, error
-):
-    command, wanted, trial, _ = finished
-    monkeypatch.setattr(running, "_SECONDS_OF_PATIENCE", -1)
-    shutil.rmtree(trial)
-    jobs.clear()
-    with _accident(jobs, trial, "first step", error, times=99):
-        outcome = cli(*command)
-    assert f"narrow, learning_rate={BEST_RATE}" in outcome.refusal and not outcome.out
-    assert {job["workdir"] for job in jobs} == {str(trial)}  # no seed ran at the second best rate
-    assert cli(*command).status == 0 and _results(tmp_path / "out") == wanted
-
-
-def test_files_that_a_power_cut_left_short_are_made_again(cli, finished, tmp_path):
-    command, wanted, trial, (seed, _) = finished
-    (diverged, *_) = tmp_path.glob("out/runs/*/diverged.json")
-    for path in (trial / "trial.json", seed / "outcome.json", diverged):
-        path.write_bytes(path.read_bytes()[:20])
-    assert cli(*command).status == 0 and _results(tmp_path / "out") == wanted
-    assert "begun" not in _states(cli, *command)
-
-
-def test_shards_end_as_the_whole_study_does_when_a_trial_diverges(
-    cli, study, jobs, unchanging_code, tmp_path
-):
-    # The winner lies at the edge, so the grid widens too.
-    command = *study(**TUNED | {"tune": {"train.learning_rate": [BEST_RATE, 1e30]}}), *FLAGS
-    for shard in ("0/2", "1/2") * 2:
-        assert cli(*command, f"--shard={shard}").status == 0
-    folders = [job["workdir"] for job in jobs]
-    assert len(set(folders)) == len(folders) == 2 * (3 + 2)
-    assert cli(*command, f"--workdir={tmp_path / 'whole'}").status == 0
-    assert _results(tmp_path / "out") == _results(tmp_path / "whole")
-
-
-def test_a_diverged_seed_is_a_result_that_the_report_names(cli, finished, jobs, tmp_path):
-    command, _, _, (_, seed) = finished
-    shutil.rmtree(seed)
-    with _accident(jobs, seed, "first step", Diverged("Not finite.")):
-        assert "It diverged" in cli(*command).refusal
-    jobs.clear()
-    assert "baseline (1 of 2 diverged)" in cli(*command, "--shard=0/2").out and not jobs
+        assert (status, results_in(tmp_path / "out")) == (0, wanted), (stage, error)
 
 
 @pytest.fixture
@@ -184,18 +117,16 @@ def test_seeds_of_old_and_new_code_are_never_pooled(
 ):
     if in_a_library:  # whose files the study does not watch
         monkeypatch.setattr("attnlab.studies.plan.imported_user_files", list)
-    path, work = tmp_path / "formula.py", worker.work
+    path, work = tmp_path / "formula.py", worker.Worker.work
 
-    def work_and_edit(job):
-        with pytest.MonkeyPatch.context() as patch:  # as in a new worker, which has reused nothing
-            patch.setattr(worker, "reusing", lambda _: contextlib.nullcontext())
-            ending = work(job)
+    def work_and_edit(_, job):
+        ending = work(worker.Worker(lambda message: None), job)  # a new one has compiled nothing
         if "mine-seed0" in job["workdir"]:
             path.write_text("SCALE = 25.0\n")
         return ending
 
     with monkeypatch.context() as patch:
-        patch.setattr(worker, "work", work_and_edit)
+        patch.setattr(worker.Worker, "work", work_and_edit)
         outcome = cli(*with_formula)
     assert "has changed since the study began" in outcome.refusal
     assert all(line.split()[-4] == "1" for line in outcome.out.splitlines() if line[:4] == "mine")
@@ -204,11 +135,11 @@ def test_seeds_of_old_and_new_code_are_never_pooled(
         seeds = ",".join(map(str, tmp_path.glob("out/runs/mine*")))
         flags = f"--compare=a={seeds}", f"--compare=b={seeds}", f"--workdir={tmp_path / 'other'}"
         assert "computes different things" in cli("study", *flags, "--trust_code").refusal
-    assert _states(cli, *with_formula)[:3] == ["finished", "new", "finished"]
+    assert states(cli, *with_formula)[:3] == ["finished", "new", "finished"]
 
 
 def test_an_edit_of_attnlab_itself_is_noticed(cli, with_formula, jobs, monkeypatch):
-    monkeypatch.setattr(identity, "code_hash", lambda _: "edited" if jobs else "as planned")
+    monkeypatch.setattr(sources, "source_hash", lambda _: "edited" if jobs else "as planned")
     assert "has changed since the study began" in cli(*with_formula).refusal
 
 
@@ -216,15 +147,15 @@ def test_stale_scores_and_a_stale_divergence_are_not_counted(cli, with_formula, 
     command, formula = (*with_formula, "--seeds=0"), tmp_path / "formula.py"
     formula.write_text("SCALE = float('nan')\n")
     assert "It diverged" in cli(*command).refusal
-    assert _states(cli, *command) == ["finished", "diverged"]
+    assert states(cli, *command) == ["finished", "diverged"]
     formula.write_text("SCALE = 1.0\n")
     assert cli(*command).status == 0
 
     for folder in tmp_path.glob("out/runs/*/checkpoints"):  # as a user may, to free the disk
         shutil.rmtree(folder)
-    assert _states(cli, *command) == ["finished", "finished"]
+    assert states(cli, *command) == ["finished", "finished"]
     formula.write_text("SCALE = 25.0\n")
-    assert _states(cli, *command) == ["finished", "new"]
+    assert states(cli, *command) == ["finished", "new"]
 
 
 KILLS_ONCE = """
@@ -265,5 +196,5 @@ def test_a_real_worker_that_is_killed_or_meets_a_lock_runs_its_trial_again(
         outcome = cli(*command)
     assert outcome.status == 0
     assert "signal 9" in outcome.err and "Another process is training wide" in outcome.err
-    assert [row[1] for row in _results(tmp_path / "out")] == [f"learning_rate={BEST_RATE}"] * 2
+    assert [row[1] for row in results_in(tmp_path / "out")] == [f"learning_rate={BEST_RATE}"] * 2
     assert json.loads((Path(locked) / "trial.json").read_text())["split"] == "dev"

@@ -160,7 +160,7 @@ def test_parity_scores_only_the_positions_past_the_training_length(cli, tmp_path
     model, items = attnlab.load(folder), Outcome.read(folder / "outcome.json").items
     right = []
     for item in items:
-        labels = model.vocabulary.target.encode(item.references[0])[:-1]
+        labels = model._trained.vocabulary.target.encode(item.references[0])[:-1]
         right.append(np.argmax(model.logits(item.source), axis=-1)[: len(labels)] == labels)
     assert of_whole_lines == pytest.approx(100 * np.concatenate(right).mean())
     assert score == pytest.approx(100 * np.concatenate([line[8:] for line in right]).mean())

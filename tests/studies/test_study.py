@@ -20,6 +20,7 @@ from attnlab.pretrained.importing import import_model
 from attnlab.runs.workdir import Workdir
 from attnlab.studies import running, tables
 from attnlab.studies.comparison import Findings, compare
+from attnlab.studies.design import Study
 from attnlab.studies.outcomes import Outcome
 from attnlab.studies.plan import Planner
 from attnlab.studies.report import write_report
@@ -45,11 +46,22 @@ from tests.support import (
 TWO = {"narrow": {}, "wide": {"model.features": 32}}
 SPARSE = {"model.attention.normaliser": "sparsemax"}
 BORROWED = {"a": SPARSE | {"plugins": [f"{ROOT}/experiments/plugins/sparsemax.py"]}, "b": SPARSE}
-CRASH = "import os, sys\nif 'worker' in sys.argv[0]:\n    os.kill(os.getpid(), 9)\n"
+CRASH = """
+import logging, os, sys
+if "worker" in sys.argv[0]:
+    logging.getLogger("attnlab.crash").warning("About to crash.")
+    os.kill(os.getpid(), 9)
+"""
 
 
 def _listed(cli, *command):
     return [line.split("\t") for line in cli(*command, "--dry_run").lines]
+
+
+def _planned(config, folder, tests=None):
+    study = Study(base=config, tests=tests or {})
+    (run,) = Planner(study, {"only": {}}, folder).plan_all()["only"]
+    return run
 
 
 def test_it_resumes_goes_on_past_a_crash_and_skips_what_is_finished(
@@ -72,6 +84,8 @@ def test_it_resumes_goes_on_past_a_crash_and_skips_what_is_finished(
     assert narrow.startswith("narrow")
     assert "(one seed; untuned)" in wide
     assert "ended by signal 9" in (tmp_path / "out/report.html").read_text()
+    (warnings,) = tmp_path.glob("out/logs/crash*.warnings.json")
+    assert set(json.loads(warnings.read_text())["warnings"]) == {"About to crash."}
 
     written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/runs/**/*")}
     assert "2 are finished" in cli(*study(variants=TWO)).err
@@ -217,27 +231,27 @@ def test_a_run_gets_a_new_folder_when_its_config_data_or_plugin_changes(cli, stu
 
 def test_a_file_that_changes_during_a_study_is_noticed(tmp_path, jobs):
     config = tiny_config(write_reversals(tmp_path / "pairs.tsv"))
-    (run,) = Planner({"only": config}, tmp_path).plan_all()["only"]
+    run = _planned(config, tmp_path)
     write_reversals(tmp_path / "pairs.tsv", seed=1)
-    assert "has changed" in running._Worker.run(None, run, print).reason
+    assert "has changed" in running._Worker(None).run(run, print).reason
 
 
 def test_a_test_under_other_model_settings_is_scored_again_by_other_code(tmp_path, monkeypatch):
     def outcome_files():
         config = tiny_config(write_reversals(tmp_path / "pairs.tsv"))
         tests = {"beam": {"search.beam_size": 2}, "cache": {"model.attention.cache_budget": 8}}
-        (run,) = Planner({"only": config}, tmp_path, tests).plan_all()["only"]
+        run = _planned(config, tmp_path, tests)
         return [run.outcome(test) for test in ("", *tests)]
 
     before = outcome_files()
-    monkeypatch.setattr("attnlab.studies.plan.code_hash", lambda _: "upgraded")
+    monkeypatch.setattr("attnlab.studies.plan.source_hash", lambda _: "upgraded")
     assert [a == b for a, b in zip(before, outcome_files(), strict=True)] == [True, True, False]
 
 
 def test_what_a_study_does_unless_it_is_asked_otherwise(tmp_path):
     def planned(**values):
         config = tiny_config(write_reversals(tmp_path / "pairs.tsv"), **values)
-        config = Planner({"only": config}, tmp_path).plan_all()["only"][0].config
+        config = _planned(config, tmp_path).config
         return config.data.hold_out_test, config.train.patience
 
     assert planned() == (True, 0)
@@ -247,7 +261,7 @@ def test_what_a_study_does_unless_it_is_asked_otherwise(tmp_path):
 def test_a_parents_weights_are_part_of_a_runs_identity(tmp_path):
     def digest(parent):
         config = tiny_config(write_reversals(tmp_path / "pairs.tsv"), train__init_from=parent)
-        return Planner({"only": config}, tmp_path).plan_all()["only"][0].digest
+        return _planned(config, tmp_path).fingerprint
 
     folder = shutil.copytree(ROOT / "tests/fixtures/tiny_t5/tied", tmp_path / "t5")
     for name in "ab":
@@ -440,7 +454,7 @@ def test_names_and_text_stay_text_in_every_format(tmp_path):
     page = (tmp_path / "report.html").read_text().partition("<body>")[2]
     assert not any(tag in page for tag in ("<i>", "<u>", "<s>", "=_<b>"))
     assert r"=\_\<b\>\|\$x\_\$ 50% \& \\input{a}" in (tmp_path / "results.md").read_text()
-    latex = r"=\_\textless{}b\textgreater{}\textbar{}\$x\_\$ 50\% \& \textbackslash{}input\{a\}"
+    latex = r"=\_\ensuremath{<}b\ensuremath{>}\textbar{}\$x\_\$ 50\% \& \textbackslash{}input\{a\}"
     assert latex in (tmp_path / "results.tex").read_text()
     assert list(csv.reader(io.StringIO(tables.as_csv(findings))))[2][0] == f"'{name}"
 
@@ -528,7 +542,7 @@ def _latex_tables():
 def test_latex_has_a_minus_only_in_front_of_a_number():
     latex = _latex_tables()
     assert "teacher{-}forced" in latex and "top{-}1" in latex
-    assert "$-$0.25 & $-$inf to $-$1e{-}3" in latex
+    assert "$-$0.25 & $-$inf to $-$1e{-}3" in " ".join(latex.split())
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="LaTeX is not installed.")

@@ -85,8 +85,8 @@ def test_a_long_window_fits_and_what_exceeds_the_memory_is_refused(tmp_path, mon
     values = {"model__encoder__kind": "none", "data__window": 16384, "train__batch_tokens": 16384}
     values |= {"model__decoder__mixers": "window", "model__attention__heads": 1, "train__steps": 2}
     config = tiny_config(tmp_path / "book.txt", **values)
-    monkeypatch.setattr("attnlab.runtime.devices.total_memory", lambda: 1e6)
+    monkeypatch.setattr("attnlab.runtime.compiling.total_memory", lambda: 1e6)
     with pytest.raises(attnlab.UserError, match=r"Out of memory \(this needs .* model.remat"):
         attnlab.train(config, tmp_path / "run")
-    monkeypatch.setattr("attnlab.runtime.devices.total_memory", lambda: 5e8)
+    monkeypatch.setattr("attnlab.runtime.compiling.total_memory", lambda: 5e8)
     assert attnlab.train(config, tmp_path / "run")["step"] == 2

@@ -111,7 +111,7 @@ def test_running_out_of_memory_names_the_settings(cli, corpus, tmp_path, monkeyp
     def greedy(*arguments):
         return lambda *inputs: jax.numpy.zeros((2**25, 2**25)).block_until_ready()
 
-    monkeypatch.setattr(loop, "configured_step", greedy)
+    monkeypatch.setattr("attnlab.training.programs.Programs.train_step", greedy)
     assert "train.microbatches" in cli(*tiny_flags(corpus, tmp_path)).refusal
     monkeypatch.setattr(compiled, "compile_function", lambda *a, **k: greedy())
     assert "--batch_size" in cli("translate", f"--workdir={TRANSFORMER}", stdin="a\n").refusal

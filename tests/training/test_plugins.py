@@ -72,9 +72,9 @@ def plugin(tmp_path, own_registries):
 def test_convs2s_takes_a_stateful_score(plugin):
     run_plugin(plugin)
     settings = {"model.attention.score": "covering", "model.encoder.kind": "convs2s"}
-    for case in cases_of_model(settings | {"model.decoder.kind": "convs2s"}):
-        if str(case).endswith(("full_pass", "causal")):
-            case.run()
+    cases = cases_of_model(settings | {"model.decoder.kind": "convs2s"})
+    chosen = [case for case in cases if str(case).endswith(("full_pass", "causal"))]
+    assert {case.run() for case in chosen} == {"passed"}
 
 
 def test_a_workdir_with_plugins_loads_only_on_trust(cli, corpus, tmp_path, plugin, own_registries):

@@ -11,7 +11,7 @@ from attnlab.runs.checkpoints import load_history
 from attnlab.runs.metrics_log import read_metrics
 from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
-from attnlab.training.run import code_commit
+from attnlab.training.sources import code_commit
 from tests.support import (
     TRANSFORMER,
     assert_identical,

@@ -11,7 +11,7 @@ from attnlab.models.build import build_graph
 from attnlab.runtime.devices import make_mesh, place
 from attnlab.training import loss
 from attnlab.training.optimizer import make_schedule
-from attnlab.training.setup import build_optimizer
+from attnlab.training.programs import Programs
 from attnlab.training.step import TrainState, make_train_step
 from tests.support import batch_of, config_of
 
@@ -170,7 +170,7 @@ def test_weight_decay_spares_biases_and_gains_that_are_stacked_per_head(own_regi
     )
     graph = build_graph(config, None, 9)
     ones = {name: jnp.ones(x.shape) for name, x in graph.shapes.items()}
-    optimizer = build_optimizer(config, graph)
+    optimizer = Programs(config, (None, 9)).optimizer
     update = jax.jit(lambda p: optimizer.update(optax.tree.zeros_like(p), optimizer.init(p), p))
     decayed = {name for name, change in update(ones)[0].items() if np.any(change)}
     assert decayed == {name for name in ones if name.endswith(("kernel", "table"))}

@@ -7,8 +7,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from attnlab.attention.initialisers import lecun_normal
-
 Matrix = Float[Array, "_ _"]
 
 
@@ -16,9 +14,6 @@ class Linear(nnx.Linear):
     """Joins the leading axes first. Else XLA makes a transposed copy for the kernel's gradient."""
 
     transposed: Any = None  # takes the kernel's place, as (outputs, inputs)
-
-    def __init__(self, *sizes: int, kernel_init: Any = lecun_normal, **options: Any) -> None:
-        super().__init__(*sizes, kernel_init=kernel_init, **options)
 
     def hold_transposed(self, kernel: Matrix) -> None:
         del self.kernel

@@ -1,4 +1,4 @@
-"""The probe tells a changed formula from another device's rounding."""
+"""A sample of the code tells a changed formula from another device's rounding."""
 
 import inspect
 import json
@@ -13,8 +13,8 @@ from attnlab.runs.config import resolve_stored
 from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
 from attnlab.training import optimizer
+from attnlab.training.code_sample import _format_3_update_sizes, computes_the_same, sample_code
 from attnlab.training.configuring import configure
-from attnlab.training.probe import _format_3_update_sizes, computes_the_same, probe
 from tests.support import tiny_flags, write_reversals
 
 MUON_EDITS = [
@@ -53,11 +53,11 @@ def _multiply_as_a_tpu(patch):
 
 @pytest.fixture
 def stored(tmp_path):
-    """Makes a workdir that holds the probe of a preset."""
+    """Makes a workdir that holds the code sample of a preset."""
 
     def make(preset):
         config = configure(attnlab.load_config(preset, {"data.train": "reverse:train"}))
-        (tmp_path / "manifest.json").write_text(json.dumps({"probe": probe(config)}))
+        (tmp_path / "manifest.json").write_text(json.dumps({"probe": sample_code(config)}))
         return Workdir(tmp_path), config
 
     yield make
@@ -66,12 +66,14 @@ def stored(tmp_path):
 
 def test_every_edit_of_muons_formula_is_noticed(stored, monkeypatch):
     workdir, config = stored("default")
-    monkeypatch.setattr("attnlab.training.probe._outputs", lambda *_: outputs)  # which saves time
+    monkeypatch.setattr(
+        "attnlab.training.code_sample._outputs", lambda *_: outputs
+    )  # which saves time
     outputs = workdir.manifest()["probe"]["outputs"]
     for old, new in [*MUON_EDITS, ("range(5)", "[0] * 5")]:
         with monkeypatch.context() as patch:
             _edit_muon(patch, old, new)
-            assert computes_the_same(workdir, config, probe(config)) == (new == "[0] * 5"), new
+            assert computes_the_same(workdir, sample_code(config)) == (new == "[0] * 5"), new
 
 
 @pytest.mark.parametrize("preset", ["default", "transformer_lm"])
@@ -79,7 +81,7 @@ def test_a_tpus_rounding_is_no_change(stored, monkeypatch, preset):
     workdir, config = stored(preset)
     with monkeypatch.context() as patch:
         _multiply_as_a_tpu(patch)
-        assert computes_the_same(workdir, config, probe(config))
+        assert computes_the_same(workdir, sample_code(config))
 
 
 def test_a_muon_run_with_the_probe_of_format_3_resumes_and_is_watched_from_then_on(

@@ -1,12 +1,12 @@
-"""A few numbers that tell whether the code still computes what it did when a run was trained.
+"""A few numbers that a run's code computes, which show later whether it still computes the same.
 
-A hash of the source could not: it would miss the modules that a plugin imports, and would change
-with every comment and every upgrade.
+A hash of the source could not show that. It would miss the modules that a plugin imports, and it
+would change with every comment and every upgrade.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -17,21 +17,23 @@ from ml_collections import ConfigDict
 from attnlab.batch import END, UNKNOWN, Batch, fill_rows
 from attnlab.config.layers import override
 from attnlab.config.resolve import names_in
-from attnlab.evaluation.evaluate import evaluate, examples_of
+from attnlab.config.settings import corpus_kind
+from attnlab.evaluation.evaluate import evaluate
 from attnlab.inference.compiled import Compiled
-from attnlab.model import Model
 from attnlab.models.build import build_graph
 from attnlab.models.graph import GraphDefinition, Params
 from attnlab.runs.checkpoints import load_history, load_params
-from attnlab.runs.config import parts_of, program_key
+from attnlab.runs.config import parts_of, resolve_stored
+from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
-from attnlab.runtime.compilation_cache import reused
-from attnlab.runtime.devices import cpu_options
+from attnlab.runtime.compiling import jit
+from attnlab.trained.model import TrainedModel
 from attnlab.training.loss import summed_loss
 from attnlab.training.optimizer import CHOICES, make_optimizer
 
 _VOCAB, _LAYERS, _LENGTH = 32, 3, 72  # longer than the usual window and chunk of a mixer
-_TOLERANCE = 1e-3  # rounding differs by a hundredth of that between devices
+_SOURCE_LENGTHS = {"pairs": 8, "text": 0}
+_TOLERANCE = 1e-3  # the rounding of different devices differs by a hundredth of this
 _UPDATES, _DIRECTIONS = 3, 4  # optimizer steps, and the random directions that measure them
 # Format 3 took its two numbers for the optimizer at the device's own precision.
 _FORMAT_3_TOLERANCE = 0.05
@@ -40,28 +42,25 @@ _FORMAT_3_TOLERANCE = 0.05
 Arrays = dict[str, np.ndarray]  # by the name of a parameter
 
 
-class Fingerprint(TypedDict):
+class CodeSample(TypedDict):
     """What a run's code computes on fixed inputs. A workdir's manifest holds it as "probe"."""
 
     outputs: list[float]  # log-probabilities and the training loss
     updates: list[float]  # of the optimizer, in a few steps
 
 
-def probe(config: ConfigDict) -> Fingerprint:
+def sample_code(config: ConfigDict) -> CodeSample:
     """Runs a shallow copy of the model on one batch, and the optimizer on random gradients.
 
     All products have the highest precision, so every device gives the same numbers.
     """
     config, graph = _shallow_copy(config)
-    facts = config.data.running_text, config.train.label_smoothing
     with jax.default_matmul_precision("highest"):
-        outputs = reused(("outputs", str(config.model), *facts), lambda: _outputs(graph, *facts))
-        updates = reused(("updates", program_key(config, CHOICES)), lambda: _updates(config, graph))
-    return Fingerprint(outputs=outputs, updates=updates)
+        return CodeSample(outputs=_outputs(config, graph), updates=_updates(config, graph))
 
 
 def _shallow_copy(config: ConfigDict) -> tuple[ConfigDict, GraphDefinition]:
-    changes: dict[str, Any] = {"train.freeze": "", "model.remat": False}
+    changes: dict[str, object] = {"train.freeze": "", "model.remat": False}
     for half in ("model.encoder", "model.decoder"):
         needed = max(_LAYERS, len(names_in(config[half].mixers)))
         changes[f"{half}.layers"] = min(config[half].layers, needed)
@@ -70,31 +69,31 @@ def _shallow_copy(config: ConfigDict) -> tuple[ConfigDict, GraphDefinition]:
 
 
 def _noisy_params(graph: GraphDefinition, random: np.random.RandomState) -> Arrays:
-    """The first weights plus noise: a parameter that starts at zero hides what it multiplies."""
+    """Adds noise to the first weights, since a parameter at zero hides what it multiplies."""
     return {
         name: x + random.normal(0, 0.3 * (x.std() or 0.5), x.shape).astype(x.dtype)
         for name, x in sorted(jax.device_get(graph.initialise(0)).items())
     }
 
 
-def _outputs(graph: GraphDefinition, running_text: bool, smoothing: float) -> list[float]:
+def _outputs(config: ConfigDict, graph: GraphDefinition) -> list[float]:
     random = np.random.RandomState(0)
     params = _noisy_params(graph, random)
-    batch = _batch(running_text, graph, random)
+    batch = _batch(_SOURCE_LENGTHS[corpus_kind(config)], graph, random)
 
-    def numbers(params: Any) -> jax.Array:
+    def numbers(params: Params) -> jax.Array:
         model = graph.bind(params, packed=False)
         last = jax.nn.log_softmax(model(batch)[0, -4:, UNKNOWN + 1 :])[:, :4]
-        loss, _ = summed_loss(model, batch, smoothing, jax.random.key(0))
+        loss, _ = summed_loss(model, batch, config.train.label_smoothing, jax.random.key(0))
         terms = model.pop_loss_terms(jnp.ones(()), jnp.ones(())).values()
         return jnp.hstack([last.ravel(), sum(terms, loss) / batch.weights.sum()])
 
-    return jax.jit(numbers, compiler_options=cpu_options(once=True))(params).tolist()
+    return jit(numbers, "single_call")(params).tolist()
 
 
-def _batch(running_text: bool, graph: GraphDefinition, random: np.random.RandomState) -> Batch:
+def _batch(source_length: int, graph: GraphDefinition, random: np.random.RandomState) -> Batch:
     length = min(_LENGTH, graph.max_positions or _LENGTH)
-    given = 0 if running_text else min(8, length // 2)
+    given = min(source_length, length // 2)
     length = min(length - given, graph.longest_output(given) or length)
     source, target = (
         fill_rows([[[*random.randint(UNKNOWN + 1, _VOCAB, n - 1), END]]], 1, n) if n else None
@@ -107,7 +106,7 @@ def _batch(running_text: bool, graph: GraphDefinition, random: np.random.RandomS
 def _run_optimizer(
     config: ConfigDict, graph: GraphDefinition, params: Arrays, gradients: Arrays
 ) -> Arrays:
-    """The updates in units of the learning rate. Gradients and updates have a row for each step."""
+    """Returns the updates in units of the learning rate, with a row for each step."""
     train = override(config, {"train.steps": _UPDATES + 1, "train.warmup_steps": 1}).train
     (construct,) = parts_of(config, CHOICES).constructors("train.optimizer", config)
     optimizer = make_optimizer(train, construct, {name: graph.matrices[name] for name in params})
@@ -119,11 +118,11 @@ def _run_optimizer(
 
         return jax.lax.scan(update, optimizer.init(params), gradients)[1]
 
-    return jax.device_get(jax.jit(run, compiler_options=cpu_options(once=True))(params, gradients))
+    return jax.device_get(jit(run, "single_call")(params, gradients))
 
 
 def _updates(config: ConfigDict, graph: GraphDefinition) -> list[float]:
-    """The size of each kind of parameter's updates, and their projections on random directions.
+    """Measures the size of each kind of parameter's updates, and projects them at random.
 
     The size alone would miss most changes: Muon's and Adam's updates have about the same size
     whatever their direction.
@@ -144,7 +143,7 @@ def _updates(config: ConfigDict, graph: GraphDefinition) -> list[float]:
 
 
 def _one_of_each_kind(graph: GraphDefinition) -> list[str]:
-    """The smallest parameter of each kind that an optimizer may have a rule of its own for.
+    """Picks the smallest parameter of each kind that an optimizer may treat differently.
 
     A kind is a role (kernel, bias, table and so on), and for a matrix whether it is wide or tall.
     """
@@ -160,29 +159,29 @@ def _largest_first(graph: GraphDefinition) -> list[str]:
     return sorted(graph.shapes, key=lambda name: (-graph.shapes[name].size, name))
 
 
-def computes_the_same(workdir: Workdir, config: ConfigDict, now: Fingerprint) -> bool:
-    """Whether today's code computes what the run's did. `now` is the probe of its `config`."""
+def computes_the_same(workdir: Workdir, now: CodeSample) -> bool:
+    """Whether today's code, whose sample is `now`, computes what a stored run's code did."""
     then = workdir.manifest().get("probe")
-    if not then:
-        return _scores_the_same(workdir, config)
     if isinstance(then, Mapping):
         return _are_close(then["outputs"] + then["updates"], now["outputs"] + now["updates"])
+    config = resolve_stored(read_config(workdir), CHOICES)
+    if not then:
+        return _scores_the_same(workdir, config)
     # Format 3 has one list: the outputs, and then the sizes of two parameters' updates.
     outputs, sizes = then[: len(now["outputs"])], then[len(now["outputs"]) :]
-    key = "format 3 updates", program_key(config, CHOICES)
     return _are_close(outputs, now["outputs"]) and _are_close(
-        sizes, reused(key, lambda: _format_3_update_sizes(config)), _FORMAT_3_TOLERANCE
+        sizes, _format_3_update_sizes(config), _FORMAT_3_TOLERANCE
     )
 
 
 def trained_by_the_same_code(first: Workdir, second: Workdir) -> bool:
-    """Compares the stored probes of two runs of one config, as far as their formats allow."""
-    probes = [workdir.manifest().get("probe", []) for workdir in (first, second)]
-    if not all(probes):
+    """Compares the stored samples of two runs of one config, as far as their formats allow."""
+    samples = [workdir.manifest().get("probe", []) for workdir in (first, second)]
+    if not all(samples):
         return True
-    if all(isinstance(stored, Mapping) for stored in probes):
-        return all(_are_close(probes[0][part], probes[1][part]) for part in probes[0])
-    return _are_close(*(x["outputs"] if isinstance(x, Mapping) else x[:-2] for x in probes))
+    if all(isinstance(stored, Mapping) for stored in samples):
+        return all(_are_close(samples[0][part], samples[1][part]) for part in samples[0])
+    return _are_close(*(x["outputs"] if isinstance(x, Mapping) else x[:-2] for x in samples))
 
 
 def _are_close(then: Sequence[float], now: Sequence[float], tolerance: float = _TOLERANCE) -> bool:
@@ -190,7 +189,7 @@ def _are_close(then: Sequence[float], now: Sequence[float], tolerance: float = _
 
 
 def _format_3_update_sizes(config: ConfigDict) -> list[float]:
-    """Of the smallest matrix and the smallest vector."""
+    """Measures the updates of the smallest matrix and the smallest vector, as format 3 did."""
     config, graph = _shallow_copy(config)
     names = {graph.matrices[name]: name for name in _largest_first(graph)}.values()
     with jax.default_matmul_precision("highest"):
@@ -205,13 +204,14 @@ def _format_3_update_sizes(config: ConfigDict) -> list[float]:
 
 
 def _scores_the_same(workdir: Workdir, config: ConfigDict) -> bool:
-    """Formats 1 and 2 have no probe, but each checkpoint's perplexity on dev."""
+    """Formats 1 and 2 stored no sample, so this compares a checkpoint's perplexity on dev."""
     rows = [row for row in load_history(workdir).evaluations if row["step"] in workdir.steps()]
     if not rows:
         return True
     vocabulary = workdir.read_vocabulary()
     graph = build_graph(config, *vocabulary.sizes)
     params = load_params(workdir, graph.shapes, rows[-1]["step"])[1]
-    dev = examples_of(workdir.read_split("dev"), config.data, config.train.dev_items)
-    now = evaluate(Model(config, vocabulary, Compiled([graph], [params])), dev, None).metrics
+    model = TrainedModel.of(config, vocabulary, Compiled([graph], [params]))
+    dev = model.kind.examples(workdir.read_split("dev"), config.data, config.train.dev_items)
+    now = evaluate(model, dev, None).metrics
     return math.isclose(now["perplexity"], rows[-1]["perplexity"], rel_tol=_TOLERANCE / 10)
