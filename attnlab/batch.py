@@ -36,7 +36,7 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, source: Rows | None, target: Rows) -> "Batch":
-        """Makes a batch in which no row continues an earlier one, and each real token has weight 1."""
+        """Makes a batch whose rows all start afresh, and whose real tokens have weight 1."""
         rows, weights = len(target.tokens), (target.segments != 0).astype(np.float32)
         return cls(source, target, weights, np.full(rows, START, np.int32), np.zeros(rows, bool))
 

@@ -7,13 +7,15 @@ from attnlab.attention import gated_linear as gated_linear  # importing a mixer 
 from attnlab.attention import latent as latent
 from attnlab.attention.cache import AttentionMemory, KeyValueCache
 from attnlab.attention.call import Call
+from attnlab.attention.core import Distances, Weights
 from attnlab.attention.dropout import dropout as apply_dropout
 from attnlab.attention.eviction import CachedKeys, Eviction, register_eviction
-from attnlab.attention.heads import HeadOutputs
+from attnlab.attention.heads import Extras, HeadOutputs, Heads
 from attnlab.attention.kernels.linear_attention import linear_attention, linear_attention_recurrence
-from attnlab.attention.layer import AttentionLayer
+from attnlab.attention.layer import AttentionLayer, States
 from attnlab.attention.masks import causal_mask, segment_mask
 from attnlab.attention.mixers import (
+    Attend,
     Mixed,
     Mixer,
     MixerContext,
@@ -24,7 +26,7 @@ from attnlab.attention.mixers import (
     visible_keys,
 )
 from attnlab.attention.multi_head import MultiHeadAttention
-from attnlab.attention.normalisers import Normaliser, Softmax, register_normaliser
+from attnlab.attention.normalisers import Mask, Normaliser, Softmax, register_normaliser
 from attnlab.attention.precision import Float32Param, in_float32
 from attnlab.attention.registry import setting
 from attnlab.attention.rotary import rotate
@@ -34,6 +36,7 @@ from attnlab.attention.scores import (
     MLPScore,
     ScaledDotScore,
     Score,
+    Scores,
     StatefulScore,
     register_score,
 )
@@ -44,18 +47,23 @@ from attnlab.attention.standalone import make_mixer
 import attnlab.mechanisms  # noqa: F401 (last, since the gallery is written with the names above)
 
 __all__ = [
+    "Attend",
     "Attention",
     "AttentionLayer",
     "AttentionMemory",
     "BilinearScore",
     "CachedKeys",
     "Call",
+    "Distances",
     "DotScore",
     "Eviction",
+    "Extras",
     "Float32Param",
     "HeadOutputs",
+    "Heads",
     "KeyValueCache",
     "MLPScore",
+    "Mask",
     "Mixed",
     "Mixer",
     "MixerContext",
@@ -64,9 +72,12 @@ __all__ = [
     "Normaliser",
     "ScaledDotScore",
     "Score",
+    "Scores",
     "SelfAttention",
     "Softmax",
     "StatefulScore",
+    "States",
+    "Weights",
     "WindowAttention",
     "apply_dropout",
     "causal_mask",

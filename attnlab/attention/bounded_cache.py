@@ -29,7 +29,7 @@ class BoundedCache(NamedTuple):
     def like(
         cls, new: AttentionMemory, budget: int, policy: Eviction, query_heads: int
     ) -> "BoundedCache":
-        """An empty cache for tokens of the kind in `new`."""
+        """Returns an empty cache for keys, values and extras shaped like those in `new`."""
         (keys, values, extras), length = empty = AttentionCache.like(new, budget)
         groups = keys.shape[1] if _chooses_by_head(policy, keys, values) else 1
         # An extra that all heads share needs copies once the heads hold different tokens.
@@ -43,7 +43,7 @@ class BoundedCache(NamedTuple):
     def extend(
         self, new: AttentionMemory, position: Int[Array, "batch 1"], policy: Eviction
     ) -> tuple[AttentionMemory, "BoundedCache"]:
-        """What one new token attends to, itself included, and the cache that holds it."""
+        """Adds one token. Returns the memory that the token attends to, and the new cache."""
         batch, groups, budget = self.positions.shape
         length = self.length[:, None]
         evicted = self._slot_to_evict(position, policy, new.visibility.window)
@@ -77,7 +77,7 @@ class BoundedCache(NamedTuple):
         return AttentionMemory._make([*slots, visibility]), cache
 
     def weighted(self, weights: Float[Array, "batch heads 1 budget"]) -> "BoundedCache":
-        """Records the weights with which the new token attended. A signed one counts by size."""
+        """Records the new token's attention weights. A negative weight counts by its magnitude."""
         batch, groups, budget = self.positions.shape
         sizes = jnp.abs(jax.lax.stop_gradient(weights)).reshape(batch, groups, -1, budget)
         last = sizes.mean(axis=2, dtype=jnp.float32)
@@ -86,7 +86,7 @@ class BoundedCache(NamedTuple):
     def _slot_to_evict(
         self, position: Int[Array, "batch 1"], policy: Eviction, window: int
     ) -> Int[Array, "batch groups"]:
-        """A key that has left the layer's window goes first, whatever the policy says."""
+        """Returns the slot with the policy's lowest score, or one that has left the window."""
         batch, groups, budget = self.positions.shape
         ages = position[..., None] - self.positions
         keys, values = (
@@ -110,8 +110,10 @@ class BoundedCache(NamedTuple):
 def _chooses_by_head(policy: Eviction, keys: Heads, values: Heads) -> bool:
     """Whether the policy's scores have a head axis."""
     _, heads, budget, _ = keys.shape
-    whole, real = (jax.ShapeDtypeStruct((1, budget), dtype) for dtype in (jnp.int32, jnp.float32))
-    example = CachedKeys._make([keys[:1], values[:1], whole, whole, real, real])
+    integers, floats = (
+        jax.ShapeDtypeStruct((1, budget), dtype) for dtype in (jnp.int32, jnp.float32)
+    )
+    example = CachedKeys._make([keys[:1], values[:1], integers, integers, floats, floats])
     shape = jax.eval_shape(lambda cached: policy.score(cached), example).shape
     if shape not in [(1, budget), (1, 1, budget), (1, heads, budget)]:
         raise ValueError(

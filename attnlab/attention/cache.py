@@ -1,11 +1,11 @@
 """KV caches: earlier keys and values, in arrays of fixed size."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from attnlab.attention.heads import Extras, Heads
 from attnlab.attention.masks import Visibility
@@ -41,7 +41,7 @@ class KeyValueCache(NamedTuple):
         values: Float[Array, "batch heads new value_features"],
         count: Int[Array, "batch"] | None = None,
     ) -> "KeyValueCache":
-        """Writes new positions after the earlier ones. In each row, those past `count` are padding.
+        """Appends keys and values. In each row, the positions past `count` are padding.
 
         Raises ValueError if they do not fit. Inside `jit` the length is unknown and nothing can be
         raised: there `overflowed` turns true, and attention over the cache gives NaN.
@@ -52,7 +52,7 @@ class KeyValueCache(NamedTuple):
 
 
 class AttentionMemory(NamedTuple):
-    """All that the queries of one call of `SelfAttention` attend to."""
+    """The keys, values and extras that the queries of one `SelfAttention` call attend to."""
 
     keys: Heads  # after QK-norm and rotation
     values: Heads
@@ -72,7 +72,7 @@ class AttentionCache(NamedTuple):
 
     @classmethod
     def like(cls, new: AttentionMemory, capacity: int) -> "AttentionCache":
-        """An empty one, for up to `capacity` positions of the kind in `new`."""
+        """Returns an empty cache for `capacity` keys and values shaped like those in `new`."""
         size = min(capacity, new.visibility.window or capacity)
         slots = jax.tree.map(lambda x: jnp.zeros_like(x, shape=_resized(x, size)), new[:3])
         return cls(slots, jnp.zeros(len(new.keys), jnp.int32))
@@ -84,28 +84,36 @@ class AttentionCache(NamedTuple):
     def extend(
         self, new: AttentionMemory, positions: Int[Array, "batch new"]
     ) -> tuple[AttentionMemory, "AttentionCache"]:
-        """What the new tokens attend to, themselves included, and the cache that holds them."""
+        """Adds tokens. Returns the memory that the new tokens attend to, and the new cache."""
         window, indices = new.visibility.window, jnp.arange(self.capacity)[None]
         length = self.length + jnp.count_nonzero(new.visibility.key_segments, axis=1)
         if window and window == self.capacity:
             # The new tokens attend to the ring and to each other, and only then take their slots.
-            seen = jax.tree.map(lambda *both: jnp.concatenate(both, axis=2), self.slots, new[:3])
+            attended_slots = jax.tree.map(
+                lambda *both: jnp.concatenate(both, axis=2), self.slots, new[:3]
+            )
             start = self.length[:, None]
-            held = jnp.hstack([self._in_ring(self.length), start + jnp.arange(positions.shape[1])])
-            fresh = self._in_ring(length) - start
-            kept = jnp.where(fresh >= 0, self.capacity + fresh, indices)[:, None, :, None]
-            slots = jax.tree.map(lambda x: jnp.take_along_axis(x, kept, axis=2), seen)
+            key_positions = jnp.hstack(
+                [self._in_ring(self.length), start + jnp.arange(positions.shape[1])]
+            )
+            index_among_new = self._in_ring(length) - start
+            kept_indices = jnp.where(
+                index_among_new >= 0, self.capacity + index_among_new, indices
+            )[:, None, :, None]
+            slots = jax.tree.map(
+                lambda x: jnp.take_along_axis(x, kept_indices, axis=2), attended_slots
+            )
         else:
-            seen = slots = _appended(self.slots, new[:3], self.length)
-            held, window = indices, 0
-        segments = jnp.ones_like(positions), (held >= 0).astype(jnp.int32)
+            attended_slots = slots = _appended(self.slots, new[:3], self.length)
+            key_positions, window = indices, 0
+        segments = jnp.ones_like(positions), (key_positions >= 0).astype(jnp.int32)
         visibility = Visibility(
-            positions, held, *segments, causal=True, window=window, shuffled=bool(window)
+            positions, key_positions, *segments, causal=True, window=window, shuffled=bool(window)
         )
-        return AttentionMemory._make([*seen, visibility]), AttentionCache(slots, length)
+        return AttentionMemory._make([*attended_slots, visibility]), AttentionCache(slots, length)
 
     def _in_ring(self, length: Int[Array, "batch"]) -> Int[Array, "batch capacity"]:
-        """The position in each slot of a ring that has read so many. Negative if none."""
+        """Returns each slot's position after `length` tokens. An empty slot's is negative."""
         last = length[:, None] - 1
         return last - (last - jnp.arange(self.capacity)) % self.capacity
 
@@ -114,7 +122,7 @@ def _resized(x: Array, length: int) -> tuple[int, ...]:
     return *x.shape[:2], length, *x.shape[3:]
 
 
-def _appended(old: Any, new: Any, length: Int[Array, "batch"]) -> Any:
+def _appended(old: PyTree, new: PyTree, length: Int[Array, "batch"]) -> PyTree:
     """Writes each array of `new` after the first `length` slots of its partner in `old`."""
     capacity, count = old[0].shape[2], new[0].shape[2]
     used = 0 if isinstance(length, jax.core.Tracer) else max(length.tolist())

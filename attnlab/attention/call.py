@@ -1,10 +1,8 @@
 """What the steps of `SelfAttention` know of one call, and how they look back along the text."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from attnlab.attention.heads import Extras, Heads
 
@@ -18,47 +16,49 @@ class Call:
     positions: Int[Array, "batch length"]  # from 0 in each sequence
     # Arrays that travel with their tokens, through the KV cache and the blocks, to `score_mod`.
     extras: Extras
-    shared: dict[str, Any]  # what the layers below have put here, and those above will find
+    shared: dict[str, PyTree]  # arrays that a layer passes to the layers above it
     queries: Heads  # after QK-norm and rotation, for `keys_values` and `memory` to read
 
     def __init__(
         self,
         segments: Int[Array, "batch length"],
         positions: Int[Array, "#batch length"],
-        state: dict[str, Any] | None,
-        shared: dict[str, Any],
+        state: dict[str, PyTree] | None,
+        shared: dict[str, PyTree],
         packed: bool,
         capacity: int,
     ) -> None:
         self.segments, self.positions = segments, jnp.broadcast_to(positions, segments.shape)
         self.extras, self.shared, self.packed = {}, shared, packed
-        # The decode state. What it does not hold yet starts as zeros, a cache with this capacity.
+        # An entry that the decode state lacks starts as zeros. A new cache gets `capacity` slots.
         self.state, self.capacity = None if state is None else dict(state), capacity
         self._names: set[str] = set()
 
     def shift(self, name: str, x: PerToken) -> PerToken:
-        """x at the previous position, and zeros at the first of a sequence.
+        """Returns x at the previous position, and zeros at a sequence's first position.
 
         The decode state keeps the last x under `name`.
         """
-        line = jnp.concatenate([self._recall(name, x), x], axis=2)
-        self._remember(name, line)
-        return jnp.where(self._is_first(), 0, line[:, :, :-1])
+        with_previous = jnp.concatenate([self._recall(name, x), x], axis=2)
+        self._remember(name, with_previous)
+        return jnp.where(self._is_first(), 0, with_previous[:, :, :-1])
 
     def cumsum(self, name: str, x: PerToken) -> PerToken:
-        """The sum of x from the start of its sequence up to each position, in float32.
+        """Returns the sum of x from the start of its sequence up to each position, in float32.
 
         The decode state keeps the last sum under `name`.
         """
         x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        line = jnp.concatenate([self._recall(name, x), x], axis=2)
+        with_previous = jnp.concatenate([self._recall(name, x), x], axis=2)
         restarts = jnp.pad(self._is_first(), [(0, 0), (0, 0), (1, 0), (0, 0)])
 
         # Subtracting the earlier sequences' total instead would cost a later one its last digits.
-        def join(left: Any, right: Any) -> Any:
-            return left[0] | right[0], right[1] + jnp.where(right[0], 0, left[1])
+        def join(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+            (left_restarts, left_sum), (right_restarts, right_sum) = left, right
+            total = right_sum + jnp.where(right_restarts, 0, left_sum)
+            return left_restarts | right_restarts, total
 
-        _, sums = jax.lax.associative_scan(join, (restarts, line), axis=2)
+        _, sums = jax.lax.associative_scan(join, (restarts, with_previous), axis=2)
         self._remember(name, sums)
         return sums[:, :, 1:]
 
@@ -77,10 +77,12 @@ class Call:
         self._names.add(name)
         return (self.state or {}).get(f"last {name}", jnp.zeros_like(x[:, :, :1]))
 
-    def _remember(self, name: str, line: Float[Array, "batch heads 1+length features"]) -> None:
+    def _remember(
+        self, name: str, with_previous: Float[Array, "batch heads 1+length features"]
+    ) -> None:
         if self.state is not None:
             last_real = jnp.count_nonzero(self.segments, axis=1)[:, None, None, None]
-            self.state[f"last {name}"] = jnp.take_along_axis(line, last_real, axis=2)
+            self.state[f"last {name}"] = jnp.take_along_axis(with_previous, last_real, axis=2)
 
     def _check(self, what: str, x: Array) -> None:
         if jnp.ndim(x) != 4 or x.shape[::2] != self.segments.shape:

@@ -4,11 +4,10 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from attnlab.attention.dependence import is_pairwise, mixes_key_heads
 from attnlab.attention.dropout import DropoutKey, dropout
@@ -16,7 +15,7 @@ from attnlab.attention.heads import Extras, Heads, WithExtras, weighted_sum
 from attnlab.attention.kernels import blocked, fused
 from attnlab.attention.masks import HIDDEN_SCORE, Visibility
 from attnlab.attention.normalisers import NORMALISERS, Normaliser, Softmax, normalise, soft_capped
-from attnlab.attention.scores import SCORES, DotScore, ScaledDotScore, Score, of_all_heads
+from attnlab.attention.scores import SCORES, DotScore, ScaledDotScore, Score, score_all_heads
 
 Weights = Float[Array, "batch heads query key"]
 Distances = Int[Array, "#batch query key"]
@@ -30,7 +29,7 @@ _paths: contextvars.ContextVar[set[str]] = contextvars.ContextVar("paths")
 
 @dataclasses.dataclass(frozen=True)
 class AttentionCore:
-    """All that lies between the projections of queries, keys and values, and that of the output."""
+    """Attention between its input projections and its output projection."""
 
     score: Score  # its parameters are stacked, with a copy for each head of keys
     normaliser: Normaliser
@@ -48,8 +47,8 @@ class AttentionCore:
     def scores(
         self, q: WithExtras, k: WithExtras, distance: Distances, shuffled: bool = False
     ) -> Weights:
-        """`shuffled` says that the keys are not in the order of the text."""
-        scores = soft_capped(of_all_heads(self.score, q.vectors, k.vectors), self.soft_cap)
+        """Scores all pairs. `shuffled` says that the keys are not in the order of the text."""
+        scores = soft_capped(score_all_heads(self.score, q.vectors, k.vectors), self.soft_cap)
         if self.position_bias:
             scores += self.position_bias(distance)
         if self.score_mod:
@@ -70,7 +69,7 @@ class AttentionCore:
         return normalise(self.normaliser, scores, mask, distance[:, None], self.sink)
 
     def _weights_by_head(self, q: WithExtras, k: WithExtras, visibility: Visibility) -> Weights:
-        """The weights when each key-value head has kept other tokens.
+        """Computes the weights when each key-value head has kept different tokens.
 
         A position bias, a score_mod and a normaliser expect distances that all heads share. So
         they run once with each key-value head's distances, and that head's weights are kept.
@@ -115,7 +114,10 @@ class AttentionCore:
         visibility: Visibility,
         return_weights: bool = True,
     ) -> tuple[Heads, Weights | None]:
-        """Under `jit`, a fast path never makes weights that nobody reads."""
+        """Returns the heads' outputs and the attention weights.
+
+        Under `jit`, weights that the caller does not read are never computed.
+        """
         q, k = WithExtras(queries, self.query_extras), WithExtras(keys, self.key_extras)
         heads = self._fast_path(q, k, values, visibility)
         if heads is not None and not return_weights:
@@ -128,30 +130,40 @@ class AttentionCore:
     def _fast_path(
         self, q: WithExtras, k: WithExtras, values: Heads, visibility: Visibility
     ) -> Heads | None:
-        paths, kind, queries, keys = _paths.get(set()), type(self.score), q.vectors, k.vectors
-        to_both = {
+        """Returns the heads from a fused kernel or from blocks, or None if neither applies."""
+        paths, score_class, queries, keys = (
+            _paths.get(set()),
+            type(self.score),
+            q.vectors,
+            k.vectors,
+        )
+        obstacles_to_both = {
             "fused attention is turned off": not self.fused,
             "the normaliser is not softmax": type(self.normaliser) is not Softmax,
             "the scores have a bias for each query and key": self.bias is not None,
         }
-        to_kernel = {
-            "the score is not dot or scaled_dot": kind not in (DotScore, ScaledDotScore),
+        obstacles_to_kernel = {
+            "the score is not dot or scaled_dot": score_class not in (DotScore, ScaledDotScore),
             "the weights have dropout": self.dropout > 0 and self.dropout_key is not None,
             "the scores have a bias by distance": self.position_bias is not None,
             "the mixer has a score_mod": self.score_mod is not None,
             "there is a sink or a soft cap": self.sink is not None or self.soft_cap > 0,
         }
-        reason = _first(to_both | fused.obstacles(queries, keys, values, visibility) | to_kernel)
+        reason = _first_obstacle(
+            obstacles_to_both
+            | fused.obstacles(queries, keys, values, visibility)
+            | obstacles_to_kernel
+        )
         if reason is None:
             paths.add(f"fused ({fused.describe(visibility)})")
-            scale = queries.shape[-1] ** -0.5 if kind is ScaledDotScore else 1.0
+            scale = queries.shape[-1] ** -0.5 if score_class is ScaledDotScore else 1.0
             return fused.attend(queries, keys, values, visibility, scale)
 
-        is_long = blocked.pays(queries.shape[2], keys.shape[2], visibility.window)
-        if is_long and not (reason := _first(to_both)):
+        is_long = blocked.is_worthwhile(queries.shape[2], keys.shape[2], visibility.window)
+        if is_long and not (reason := _first_obstacle(obstacles_to_both)):
             if self._is_pairwise(q, k):
                 paths.add("in blocks")
-                is_product = issubclass(kind, DotScore) or kind.rotates_prepared_keys
+                is_product = issubclass(score_class, DotScore) or score_class.rotates_prepared_keys
                 drop = self.dropout, self.dropout_key
                 heads, log_sum = blocked.attend(
                     self.scores, q, k, values, visibility, *drop, is_product
@@ -184,15 +196,17 @@ def _modified(
     score_mod: ScoreMod, scores: Weights, q: Extras, k: Extras, distance: Distances
 ) -> Weights:
     def for_each_head(x: Array) -> Array:
-        """An array for each key-value head serves the query heads of its group."""
+        """Repeats a key-value head's array for each query head of its group."""
         group, rest = divmod(scores.shape[1], x.shape[1])
         return x if x.shape[1] == 1 or group == 1 or rest else x.repeat(group, axis=1)
 
-    def one_row(*arrays: Any) -> Array:
+    def one_row(*arrays: PyTree) -> Array:
+        """Applies `score_mod` to a single row of the batch."""
         return score_mod(*jax.tree.map(lambda x: x[None], arrays))[0]
 
     q, k = jax.tree.map(for_each_head, (q, k))
-    # Row by row if they differ in their distances, whose batch axis would else meet the heads.
+    # Rows with different distances run one by one: the distances' batch axis would otherwise
+    # broadcast against the scores' head axis.
     result = (score_mod if len(distance) == 1 else jax.vmap(one_row))(scores, q, k, distance)
     if result.shape != scores.shape:
         raise ValueError(
@@ -201,7 +215,7 @@ def _modified(
     return result
 
 
-def _first(obstacles: dict[str, bool]) -> str | None:
+def _first_obstacle(obstacles: dict[str, bool]) -> str | None:
     return next((name for name, holds in obstacles.items() if holds), None)
 
 

@@ -24,7 +24,7 @@ _QUERIES, _BLOCK_KEYS, _FEWEST_KEYS, _MOST_KEYS = 24, 26, 96, 4096
 
 
 def is_pairwise(scores: Part[Tree], parameters: Tree, q: WithExtras, k: WithExtras) -> bool:
-    """Whether each score depends on its own query and key alone, as blockwise attention needs.
+    """Tests whether each score depends only on its query and key, as blockwise attention needs.
 
     Blocks of scores from the far past, the diagonal and the far future are each computed alone,
     and compared with their places in whole rows. The rows are about as long as the real ones, so
@@ -71,7 +71,7 @@ def _computed_now() -> Iterator[None]:
 def _random_inputs(
     parameters: Tree, q: WithExtras, k: WithExtras, key_count: int
 ) -> tuple[Tree, WithExtras, WithExtras, Array]:
-    """One row of a batch, whose queries stand in the middle of its keys."""
+    """Draws a batch of one row, whose queries stand in the middle of its keys."""
     random = np.random.default_rng(0)
 
     def draw(like: Array, shape: tuple[int, ...], low: float, high: float) -> Array:

@@ -18,7 +18,11 @@ def split_key(key: DropoutKey, count: int) -> Sequence[DropoutKey]:
 
 
 def dropout(inputs: Array, rate: float, key: DropoutKey, indices: Array | None = None) -> Array:
-    """For a part of a larger array, `indices` are its elements' flat indices there, as uint32."""
+    """Zeroes each element with probability `rate`, and scales the rest to keep the mean.
+
+    If `inputs` is a part of a larger array, `indices` are its elements' flat indices in that array,
+    as uint32. The part then loses the same elements as the whole would.
+    """
     if key is None or rate == 0:
         return inputs
     indices = flat_indices(inputs.shape) if indices is None else indices
@@ -31,7 +35,7 @@ def flat_indices(shape: tuple[int, ...]) -> Array:
 
 
 def _random_bits(key: PRNGKeyArray, indices: Array) -> Array:
-    """A hash of the key and each element's index: two rounds of MurmurHash3's finaliser.
+    """Hashes the key with each element's index, by two rounds of MurmurHash3's finaliser.
 
     Unlike JAX's own generator it is a few operations, which compile quickly and fuse into their
     reader, so that no mask is ever stored.

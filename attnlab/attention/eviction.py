@@ -24,8 +24,8 @@ class CachedKeys(NamedTuple):
     values: Float[Array, "batch heads budget features"]
     positions: Int[Array, "batch budget"]  # in the text
     ages: Int[Array, "batch budget"]  # 1 for the last token's key
-    last_weights: PerKey  # that the last query gave each key
-    summed_weights: PerKey  # that all queries so far gave it
+    last_weights: PerKey  # the weight that the last query gave each key
+    summed_weights: PerKey  # the sum of the weights that all queries so far gave it
 
     @property
     def budget(self) -> int:
@@ -35,7 +35,7 @@ class CachedKeys(NamedTuple):
 class Eviction(nnx.Module):
     """Ranks the cached keys. A subclass's keyword-only arguments are its settings."""
 
-    least_budget: int = 1  # the keys that it always keeps, the new token's included
+    least_budget: int = 1  # how many keys the policy always keeps, the new token's included
     # Whether a key's position for attention is its place among the kept keys, and not in the text.
     renumbers: bool = False
 

@@ -1,7 +1,7 @@
 """The mixers around linear attention, whose state is one matrix a head however long the text."""
 
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -76,13 +76,18 @@ class GatedLinearAttention(Mixer):
         self.head_outputs = HeadOutputs(self.heads)
         self.output = Linear(inner, features, use_bias=spec.use_bias, rngs=rngs)
 
-    def initial_state(self, batch: int, capacity: int, dtype: DTypeLike) -> Any:
+    def initial_state(self, batch: int, capacity: int, dtype: DTypeLike) -> LinearState:
         kernel, channels = self.taps.shape
         matrices = jnp.zeros((batch, self.heads, self.size, self.size), jnp.float32)
         return LinearState(matrices, jnp.zeros((batch, kernel - 1, channels), dtype))
 
     def mix(
-        self, x: States, segments: Tokens, positions: Tokens, state: Any, context: MixerContext
+        self,
+        x: States,
+        segments: Tokens,
+        positions: Tokens,
+        state: LinearState | None,
+        context: MixerContext,
     ) -> Mixed:
         batch, length, _ = x.shape
         matrices, recent = state or self.initial_state(batch, 0, x.dtype)
@@ -99,7 +104,9 @@ class GatedLinearAttention(Mixer):
             q, k, beta = _unit(q), _unit(k), self.largest_beta * jax.nn.sigmoid(self.beta(x))
         k *= real[..., None]
 
-        def one_way(segments: Array, q: Array, k: Array, v: Array, g: Array, beta: Any) -> Any:
+        def one_way(
+            segments: Array, q: Array, k: Array, v: Array, g: Array, beta: Array | None
+        ) -> tuple[Array, Array]:
             is_new = (jnp.diff(segments, prepend=segments[:, :1]) != 0) & (segments != 0)
             g = jnp.where(is_new[..., None], -jnp.inf, g).reshape(batch, length, *self.decay_shape)
             return linear_attention(q, k, v, g, beta, matrices if state else None)
@@ -158,14 +165,17 @@ def _unit(x: Array) -> Array:
 def short_convolution(
     x: States, taps: Float[Array, "kernel channels"], segments: Tokens, recent: Array
 ) -> tuple[States, Array]:
-    """Causal and depthwise, within each sequence. Also returns the last real inputs."""
-    length, back = x.shape[1], len(taps) - 1
-    line = jnp.concatenate([recent, x], axis=1)
-    owners = jnp.pad(segments, [(0, 0), (back, 0)], constant_values=1)
+    """Applies a causal depthwise convolution within each sequence.
+
+    Also returns the last real inputs, which are `recent` in the next call.
+    """
+    length, history = x.shape[1], len(taps) - 1
+    extended = jnp.concatenate([recent, x], axis=1)
+    extended_segments = jnp.pad(segments, [(0, 0), (history, 0)], constant_values=1)
     total = 0
-    for at, tap in enumerate(taps):
-        is_own = owners[:, at : at + length] == segments
-        shifted = jnp.where(is_own[..., None], line[:, at : at + length], 0)
+    for offset, tap in enumerate(taps):
+        same_sequence = extended_segments[:, offset : offset + length] == segments
+        shifted = jnp.where(same_sequence[..., None], extended[:, offset : offset + length], 0)
         total += shifted.reshape(-1, len(tap)) * tap  # XLA sums a tap's gradient faster in 2-D
-    last = jnp.count_nonzero(segments, axis=1)[:, None] + jnp.arange(back)
-    return jnp.reshape(total, x.shape), jnp.take_along_axis(line, last[..., None], axis=1)
+    last = jnp.count_nonzero(segments, axis=1)[:, None] + jnp.arange(history)
+    return jnp.reshape(total, x.shape), jnp.take_along_axis(extended, last[..., None], axis=1)

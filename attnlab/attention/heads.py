@@ -1,6 +1,7 @@
 """The heads axis, and the place where each head's output can be read, removed or replaced."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
@@ -11,7 +12,7 @@ Extras = dict[str, Shaped[Array, "batch #heads length features"]]
 
 
 class WithExtras(NamedTuple):
-    """Queries or keys, and the arrays that travel with them. In all, the length is axis 2."""
+    """Queries or keys, and the arrays that travel with them. Axis 2 is always the length."""
 
     vectors: Heads
     extras: Extras
@@ -26,10 +27,14 @@ class HeadOutputs(nnx.Module):
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self.keep: Any = nnx.data(None)  # (heads,): 0 removes a head
-        self.patch: Any = nnx.data(None)  # (heads, positions, features): NaN where there is none
-        self.perturbation: Any = nnx.data(None)  # as `patch`, and added: a gradient is taken by it
-        self.observe: Any = nnx.data(None)  # is called with the outputs and their positions
+        # A head's output is multiplied by its entry, so 0 removes the head.
+        self.keep: Float[Array, "heads"] | None = nnx.data(None)
+        # The patch replaces the outputs wherever it is not NaN.
+        self.patch: Float[Array, "heads positions features"] | None = nnx.data(None)
+        # The perturbation is added to the outputs, so that an analysis can differentiate by it.
+        self.perturbation: Float[Array, "heads positions features"] | None = nnx.data(None)
+        # The observer is called with the outputs and their positions.
+        self.observe: Callable[[Heads, Array], None] | None = nnx.data(None)
 
     def __call__(self, heads: Heads, positions: Int[Array, "#batch length"]) -> Heads:
         def at_positions(x: Array, elsewhere: float) -> Heads:
@@ -53,12 +58,12 @@ def split_heads(x: Float[Array, "batch length heads*head_features"], head_featur
 
 
 def grouped(x: Heads, key_heads: int) -> Float[Array, "batch key_heads group*length features"]:
-    """Query heads that share a key head, laid end to end, so that its keys are never copied."""
+    """Lays the query heads of each key head end to end, so that the keys are never copied."""
     return x.reshape(len(x), key_heads, -1, x.shape[-1])
 
 
 def weighted_sum(weights: Float[Array, "batch heads query key"], values: Heads) -> Heads:
-    """There may be fewer heads of values than of weights."""
+    """Sums the values by the weights. Several heads of weights may share a head of values."""
     sums = grouped(weights.astype(values.dtype), values.shape[1]) @ values
     return sums.reshape(*weights.shape[:3], -1)
 

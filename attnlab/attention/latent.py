@@ -38,7 +38,7 @@ class LatentAttention(SelfAttention):
         ] = None,
         rngs: nnx.Rngs,
     ) -> None:
-        # It has other projections, no QK-norm and one score, so it builds its own parts.
+        # This layer has other projections than `SelfAttention`, so it does not call that __init__.
         heads, size, attention = spec.heads, spec.head_features(features), spec.attention
         self.features, self.heads, self.head_features = features, heads, size
         self.rank = rank or -(-features // 2)
@@ -68,7 +68,7 @@ class LatentAttention(SelfAttention):
         return q * q.shape[-1] ** -0.5
 
     def keys_values(self, x: States, call: Call) -> tuple[Heads, Heads]:
-        """One head with the key [c; r]. Its values are empty, since c serves as those too."""
+        """Returns one head with the key [c; r], and empty values: c serves as the value too."""
         c, r = jnp.split(self.down(x)[:, None], [self.rank], axis=-1)
         keys = jnp.concatenate([self.norm(c), r], axis=-1)
         return keys, keys[..., :0]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from attnlab.attention.heads import HeadOutputs, Heads, join_heads, split_heads
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.attention.normalisers import NORMALISERS, Normaliser
 from attnlab.attention.rotary import Base, rotate
-from attnlab.attention.scores import SCORES, Score, StatefulScore, of_all_heads, per_head
+from attnlab.attention.scores import SCORES, Score, StatefulScore, per_head, score_all_heads
 
 Positions = Int[Array, "#batch length"]
 States = Float[Array, "batch length features"]
@@ -113,8 +112,8 @@ class AttentionLayer(nnx.Module):
         return split_heads(x, self.head_features)
 
     def scores(self, queries: Heads, keys: Heads) -> Float[Array, "batch heads query key"]:
-        """The layer's score function on every pair, without a cap, a bias or a mask."""
-        return of_all_heads(self.score, queries, keys)
+        """Applies the layer's score function to every pair, without a cap, a bias or a mask."""
+        return score_all_heads(self.score, queries, keys)
 
     def rotated(self, x: Heads, positions: Positions) -> Heads:
         """Applies rotary positions to queries or keys. Override it to rotate only a part."""
@@ -135,7 +134,8 @@ class AttentionLayer(nnx.Module):
             return prepare(self.rotated(keys, positions))
         return self.rotated(prepare(keys), positions)
 
-    def _core(self, **of_this_call: Any) -> AttentionCore:
+    def _core(self) -> AttentionCore:
+        """Returns the core with the layer's settings. A call adds its own biases and keys."""
         return AttentionCore(
             self.score,
             self.normaliser,
@@ -143,7 +143,6 @@ class AttentionLayer(nnx.Module):
             sink=None if self.sink is None else self.sink[...],
             dropout=self.dropout,
             fused=self.fused,
-            **of_this_call,
         )
 
     def _joined(self, heads: Heads, x: States, positions: Positions) -> States:

@@ -1,7 +1,7 @@
 """Masks and distances between positions. True means "may attend"."""
 
 import dataclasses
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,10 @@ from jaxtyping import Array, Bool, Int
 HIDDEN_SCORE = -1e30
 
 
-def _static(default: Any) -> Any:
+Value = TypeVar("Value")
+
+
+def _static(default: Value) -> Value:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
@@ -35,10 +38,21 @@ class Visibility:
     packed: bool = _static(True)  # False promises one sequence a row, and then its padding
 
     @classmethod
-    def within(cls, segments: Int[Array, "#batch length"], **rules: Any) -> "Visibility":
-        """Of self-attention. Distances in a sequence are the same wherever in the row it stands."""
+    def within(
+        cls,
+        segments: Int[Array, "#batch length"],
+        causal: bool = False,
+        window: int = 0,
+        packed: bool = True,
+    ) -> "Visibility":
+        """Returns the rule for self-attention over whole rows.
+
+        Slots stand in for positions: a sequence has the same distances anywhere in its row.
+        """
         slots = jnp.arange(segments.shape[1])[None]
-        return cls(slots, slots, segments, segments, in_order=True, **rules)
+        return cls(
+            slots, slots, segments, segments, None, causal, window, in_order=True, packed=packed
+        )
 
     @property
     def differs_by_head(self) -> bool:
@@ -64,14 +78,14 @@ class Visibility:
 
 
 def causal_mask(length: int) -> Bool[Array, "1 length length"]:
-    """Each position sees itself and those before it."""
+    """Returns a mask in which each position sees itself and the positions before it."""
     return jnp.tri(length, dtype=bool)[None]
 
 
 def segment_mask(
     query_segments: Int[Array, "batch query"], key_segments: Int[Array, "batch key"]
 ) -> Bool[Array, "batch query key"]:
-    """Each position sees its own sentence. Segment 0 is padding, and neither sees nor is seen."""
+    """Returns a mask in which each position sees its own sequence. Segment 0 is padding."""
     keys = key_segments[:, None, :]
     return (query_segments[:, :, None] == keys) & (keys != 0)
 
@@ -79,12 +93,12 @@ def segment_mask(
 def distances(
     query_positions: Int[Array, "#batch query"], key_positions: Int[Array, "#batch key"]
 ) -> Int[Array, "#batch query key"]:
-    """The key's position minus the query's: negative for the past."""
+    """Returns each key's position minus each query's, which is negative for the past."""
     return key_positions[:, None, :] - query_positions[:, :, None]
 
 
 def checked_mask(mask: Array | None, batch: int, queries: int, keys: int) -> Array:
-    """A caller's mask with three axes; all True if there is none."""
+    """Checks that a caller's mask has three axes. Without a mask, every key is visible."""
     if mask is None:
         return jnp.ones((1, 1, keys), bool)
     mask, full = jnp.asarray(mask), (batch, queries, keys)

@@ -5,13 +5,13 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
+from typing import Annotated, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from attnlab.attention.bounded_cache import BoundedCache
 from attnlab.attention.cache import AttentionCache, AttentionMemory, KeyValueCache
@@ -31,7 +31,7 @@ Tokens = Int[Array, "batch length"]
 
 @dataclasses.dataclass(frozen=True)
 class MixerSpec:
-    """What a mixer is told of its place when it is built."""
+    """The settings of a mixer's layer, which the mixer gets when it is built."""
 
     causal: bool  # True in a decoder, where a position must not see later ones
     layer: int  # from 0
@@ -59,7 +59,7 @@ class MixerContext(NamedTuple):
     dropout_key: DropoutKey = None  # None outside training
     position_bias: PositionBias | None = None  # distances to scores, if the positions call for it
     packed: bool = True  # False if it is certain that no row holds several sequences
-    shared: dict[str, Any] | None = None  # arrays that a mixer adds here reach the layers above
+    shared: dict[str, PyTree] | None = None  # arrays that a mixer adds here reach the layers above
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +67,8 @@ class Mixed:
     """What a mixer returns. Under `jit`, weights that nobody reads are never computed."""
 
     output: States
-    state: Any = None
-    # For `inspect`. It is read only in calls without a state.
+    state: PyTree = None
+    # `inspect` shows these weights. It reads them only in calls without a state.
     weights: Float[Array, "batch heads length length"] | None = None
     # Terms to add to the loss: a scalar, or (batch, length), whose mean over real tokens counts.
     losses: Mapping[str, Array] = dataclasses.field(default_factory=dict)
@@ -83,17 +83,18 @@ class Mixer(nnx.Module):
     def __init__(self, features: int, spec: MixerSpec, *, rngs: nnx.Rngs) -> None:
         """A subclass's further keyword-only arguments are its settings."""
 
-    def initial_state(self, batch: int, capacity: int, dtype: DTypeLike) -> Any:
-        """The state before the first of at most `capacity` positions. Only a decoder asks.
+    def initial_state(self, batch: int, capacity: int, dtype: DTypeLike) -> PyTree:
+        """Returns the decode state before the first of at most `capacity` positions.
 
-        It is any pytree whose arrays keep their shapes and lead with the batch axis.
+        Only a decoder needs a state. It may be any pytree whose arrays keep their shapes and have
+        the batch as their first axis.
         """
         raise NotImplementedError
 
     def mix(
-        self, x: States, segments: Tokens, positions: Tokens, state: Any, context: MixerContext
+        self, x: States, segments: Tokens, positions: Tokens, state: PyTree, context: MixerContext
     ) -> Mixed:
-        """One call serves training, a prompt (prefill) and a single step.
+        """Mixes the positions. The same method serves training, prefill and a decoding step.
 
         Args:
             x: the layer's input.
@@ -111,9 +112,9 @@ class Mixer(nnx.Module):
         segments: Tokens | None = None,
         *,
         dropout_key: DropoutKey = None,
-        shared: dict[str, Any] | None = None,
+        shared: dict[str, PyTree] | None = None,
     ) -> States:
-        """`mix` on whole sequences, for a model of your own. By default each row is one.
+        """Runs `mix` on whole sequences, in a model of your own. By default a row is a sequence.
 
         Mixers that read the layers below need one dict `shared` for all layers of a pass.
         """
@@ -125,10 +126,10 @@ class Mixer(nnx.Module):
         return output
 
 
-@jax.jit  # which drops the weights, whose size is the square of the length
+@jax.jit  # XLA then drops the unused weights, whose size is the square of the length
 def _mix_sequences(
-    mixer: Mixer, x: States, segments: Tokens | None, key: DropoutKey, shared: dict[str, Any]
-) -> tuple[States, dict[str, Any]]:
+    mixer: Mixer, x: States, segments: Tokens | None, key: DropoutKey, shared: dict[str, PyTree]
+) -> tuple[States, dict[str, PyTree]]:
     context = MixerContext(key, packed=segments is not None, shared=shared)
     segments = jnp.ones(x.shape[:2], jnp.int32) if segments is None else segments
     slots = jnp.arange(x.shape[1])
@@ -166,7 +167,7 @@ def visible_keys(
     cache: KeyValueCache | None,
     causal: bool,
 ) -> Visible:
-    """The bookkeeping of a `Mixer` whose state is a `KeyValueCache`."""
+    """Adds new keys and values to a `KeyValueCache`, and returns what each query may see."""
     if cache is None:
         return Visible(keys, values, Visibility.within(segments, causal=causal), None)
     cache = cache.append(keys, values, jnp.count_nonzero(segments, axis=1))
@@ -193,29 +194,34 @@ class SelfAttention(AttentionLayer, Mixer):
     """
 
     window = 0  # keys at this distance or more are hidden, and leave the cache; 0: none are
-    # The stack sets these, and then calls it with one token at a time.
+    # `bound_cache` sets these two. The stack then calls the mixer with one token at a time.
     _budget: int = 0
     _eviction: Eviction
 
     def __init__(self, features: int, spec: MixerSpec, *, rngs: nnx.Rngs) -> None:
-        options: dict[str, Any] = spec.attention.self_options() | {"use_bias": spec.use_bias}
+        options = spec.attention.self_options()
+        options["use_bias"] = spec.use_bias
         if spec.rotary_base:
             options |= {"rotary": True, "rotary_base": spec.rotary_base}
         super().__init__(features, **options, rngs=rngs)
         self.features, self.causal = features, spec.causal
 
     def queries(self, x: States, call: Call) -> Heads:
-        """Before QK-norm and rotation."""
+        """Returns the queries, before QK-norm and rotation."""
         return self.split_heads(self.query(x))
 
     def keys_values(self, x: States, call: Call) -> tuple[Heads, Heads]:
-        """Of the new tokens, before QK-norm and rotation. They have `key_value_heads` heads."""
+        """Returns the new tokens' keys and values, before QK-norm and rotation.
+
+        Both have `key_value_heads` heads.
+        """
         return self.split_heads(self.key(x)), self.split_heads(self.value(x))
 
     def memory(self, x: States, call: Call) -> AttentionMemory:
-        """Keys and values after QK-norm, rotation and the cache.
+        """Returns the keys and values to attend to, after QK-norm, rotation and the cache.
 
-        The extras that are set by now are cached with them. Later ones are only the queries'.
+        Extras that are set before this step are cached with the keys. Extras that are set after it
+        belong to the queries alone.
         """
         if self._renumbers(call):
             return self._renumbered_memory(x, call)
@@ -225,8 +231,7 @@ class SelfAttention(AttentionLayer, Mixer):
 
     def _new_tokens(self, x: States, call: Call) -> AttentionMemory:
         keys, values = (y.astype(x.dtype) for y in self.keys_values(x, call))
-        rules = {"causal": self.causal, "window": self.window, "packed": call.packed}
-        visibility = Visibility.within(call.segments, **rules)
+        visibility = Visibility.within(call.segments, self.causal, self.window, call.packed)
         return AttentionMemory(keys, values, call._checked_extras(), visibility)
 
     def _through_cache(
@@ -286,11 +291,14 @@ class SelfAttention(AttentionLayer, Mixer):
         return scores
 
     def combine(self, attend: Attend, q: Heads, k: Heads, v: Heads) -> tuple[Heads, Weights]:
-        """The heads' outputs, and the weights that `inspect` shows. It may call `attend` again."""
+        """Returns the heads' outputs, and the weights that `inspect` shows.
+
+        An override may call `attend` several times.
+        """
         return attend(q, k, v)
 
-    def initial_state(self, batch: int, capacity: int, dtype: DTypeLike) -> Any:
-        """Zeros for the cache, and for all that the steps ask `call` to keep."""
+    def initial_state(self, batch: int, capacity: int, dtype: DTypeLike) -> PyTree:
+        """Returns zeros for the cache, and for every array that the steps ask `call` to keep."""
         below = _shared_below.get({})
         x = jax.ShapeDtypeStruct((batch, 1, self.features), dtype)
         state, shared = _first_step.eval_shape(self, x, below, capacity)
@@ -298,23 +306,26 @@ class SelfAttention(AttentionLayer, Mixer):
         return jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), state)
 
     def mix(
-        self, x: States, segments: Tokens, positions: Tokens, state: Any, context: MixerContext
+        self, x: States, segments: Tokens, positions: Tokens, state: PyTree, context: MixerContext
     ) -> Mixed:
         shared = {} if context.shared is None else context.shared
         call = Call(segments, positions, state, shared, context.packed, capacity=0)
         memory, numbers = self._read(x, call), itertools.count()
         modifies = type(self).score_mod is not SelfAttention.score_mod
 
-        def attend(q: Heads, k: Heads, v: Heads) -> Any:
+        def attend(q: Heads, k: Heads, v: Heads) -> tuple[Heads, Weights]:
             key, number = context.dropout_key, next(numbers)
-            core = self._core(
+            core = dataclasses.replace(
+                self._core(),
                 position_bias=context.position_bias,
                 dropout_key=jax.random.fold_in(key, number) if number and key is not None else key,
                 score_mod=jax.tree_util.Partial(type(self).score_mod, self) if modifies else None,
                 query_extras=call._checked_extras() if modifies else {},
                 key_extras=memory.extras if modifies else {},
             )
-            return core.attend(q, k, v, memory.visibility)
+            heads, weights = core.attend(q, k, v, memory.visibility)
+            assert weights is not None
+            return heads, weights
 
         heads, weights = self.combine(attend, call.queries, memory.keys, memory.values)
         if call.state and isinstance(cache := call.state.get("cache"), BoundedCache):
@@ -322,7 +333,7 @@ class SelfAttention(AttentionLayer, Mixer):
         return Mixed(self._joined(heads.astype(x.dtype), x, positions), call.state, weights)
 
     def _read(self, x: States, call: Call) -> AttentionMemory:
-        """The steps that get `call`, and so decide what the state holds."""
+        """Runs the steps that get `call`. They decide what the decode state holds."""
         positions = call.positions
         if self._renumbers(call):  # the query has the last place in the cache
             positions = jnp.minimum(positions, self._budget - 1)
@@ -331,11 +342,13 @@ class SelfAttention(AttentionLayer, Mixer):
 
 
 # While a stack's first states are made: the shapes of what the layers so far have shared.
-_shared_below: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("shared_below")
+_shared_below: contextvars.ContextVar[dict[str, PyTree]] = contextvars.ContextVar("shared_below")
 
 
 @partial(jax.jit, static_argnums=3)  # layers that are alike are then traced only once
-def _first_step(mixer: SelfAttention, x: States, shared: dict[str, Any], capacity: int) -> Any:
+def _first_step(
+    mixer: SelfAttention, x: States, shared: dict[str, PyTree], capacity: int
+) -> PyTree:
     ones = jnp.ones(x.shape[:2], jnp.int32)
     call = Call(ones, 0 * ones, {}, shared, False, capacity)
     mixer._read(x, call)
@@ -344,8 +357,8 @@ def _first_step(mixer: SelfAttention, x: States, shared: dict[str, Any], capacit
 
 def initial_states(
     mixers: Iterable[Mixer], batch: int, capacity: int, dtype: DTypeLike
-) -> tuple[Any, ...]:
-    """Of a stack, from the bottom up: a layer's state may depend on what those below it share."""
+) -> tuple[PyTree, ...]:
+    """Returns each mixer's first state. A state may depend on what the layers below share."""
     token = _shared_below.set({})
     try:
         return tuple(mixer.initial_state(batch, capacity, dtype) for mixer in mixers)
@@ -354,7 +367,7 @@ def initial_states(
 
 
 def bound_cache(mixer: Mixer, budget: int, policy: Eviction) -> None:
-    """A mixer whose state has a fixed size needs no budget, and stays as it is."""
+    """Limits a mixer's cache to `budget` keys. A state of fixed size is left as it is."""
     if budget < policy.least_budget:
         raise ValueError(
             f"cache_budget={budget} is below the {policy.least_budget} keys that "

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,9 @@ class MultiHeadAttention(AttentionLayer):
         dropout_key: DropoutKey = None,
         return_weights: bool = False,
     ) -> MultiHeadOutput:
-        """Attends. The keys default to the queries, and the values to the keys.
+        """Attends from the queries to the keys, which default to the queries.
+
+        The values default to the keys.
 
         With a `cache`, the new keys and values are written after the earlier ones, positions go on
         from there, and the key axis of `mask`, `bias` and the weights is the cache's capacity.
@@ -56,7 +58,7 @@ class MultiHeadAttention(AttentionLayer):
         if key_positions is None and keys is not None:
             key_positions = start + jnp.arange(keys.shape[1])
         if positions is None and causal and key_positions is not None:
-            positions = _last(key_positions, queries.shape[1])
+            positions = _last_positions(key_positions, queries.shape[1])
         elif positions is None:
             positions = start + jnp.arange(queries.shape[1])
         if key_positions is None:
@@ -98,7 +100,7 @@ class MultiHeadAttention(AttentionLayer):
         values: Float[Array, "batch key key_features"] | None = None,
         positions: Positions | None = None,
     ) -> KeyValueCache:
-        """All the key-side work, as a full cache. For a fixed source it is done once."""
+        """Projects keys and values into a full cache. A fixed source needs this only once."""
         batch, length, _ = keys.shape
         values = self.split_heads(self.value(keys if values is None else values))
         positions = jnp.arange(length)[None] if positions is None else positions
@@ -117,15 +119,17 @@ class MultiHeadAttention(AttentionLayer):
         position_bias: PositionBias | None = None,
         dropout_key: DropoutKey = None,
         return_weights: bool = True,
-    ) -> tuple[Float[Array, "batch query features"], Weights | Any]:
+    ) -> tuple[Float[Array, "batch query features"], Weights | None]:
         """Attends to keys and values from `project`. Returns the output and the weights."""
         q = self._placed_queries(self.split_heads(self.query(queries)), positions)
-        core = self._core(position_bias=position_bias, bias=bias, dropout_key=dropout_key)
+        core = dataclasses.replace(
+            self._core(), position_bias=position_bias, bias=bias, dropout_key=dropout_key
+        )
         heads, weights = core.attend(q, keys, values, visibility, return_weights)
         return self._joined(heads, queries, positions), weights
 
 
-def _last(key_positions: Positions, queries: int) -> Positions:
+def _last_positions(key_positions: Positions, queries: int) -> Positions:
     keys = key_positions.shape[1]
     if queries > keys:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Normalisers: scores to weights."""
+"""Normalisers, which turn scores into attention weights."""
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ def normalise(
     distance: Distance,
     sink: Float[Array, "heads"] | None = None,
 ) -> Float[Array, "*batch query key"]:
-    """Weights in float32. A hidden key has weight exactly 0, whatever the normaliser does.
+    """Returns weights in float32. A hidden key gets exactly 0, whatever the normaliser does.
 
     A `sink` is each head's score for one more key, at distance 0, whose weight is dropped.
     """
@@ -66,5 +66,5 @@ def normalise(
 
 
 def soft_capped(scores: Scores, cap: float) -> Scores:
-    """c tanh(a / c), or with a `cap` of 0 the scores as they are."""
+    """Returns cap * tanh(scores / cap). A cap of 0 leaves the scores as they are."""
     return cap * jnp.tanh(scores / cap) if cap else scores

@@ -1,6 +1,7 @@
 """What stays in float32 when the rest of a model computes in bfloat16."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import jax
 from flax import nnx
@@ -13,6 +14,8 @@ class Float32Param(nnx.Param):
     """
 
 
-def in_float32() -> Any:
+@contextmanager
+def in_float32() -> Iterator[None]:
     """A context or decorator that marks float32 matrix products as intended. Profiles show it."""
-    return jax.named_scope("in_float32")
+    with jax.named_scope("in_float32"):
+        yield

@@ -1,7 +1,7 @@
 """The names of replaceable parts, and the descriptions of their settings."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import ClassVar, Generic, TypeVar, cast
 
 Part = TypeVar("Part")
 Class = TypeVar("Class", bound=type)
@@ -11,7 +11,7 @@ _GALLERY = "attnlab.mechanisms."
 class Registry(Generic[Part]):
     """Maps the names that configs use to the subclasses of one base class."""
 
-    instances: ClassVar[list["Registry[Any]"]] = []
+    instances: ClassVar[list["Registry"]] = []
 
     def __init__(self, base: type[Part]) -> None:
         self.instances.append(self)
@@ -21,9 +21,10 @@ class Registry(Generic[Part]):
         self.noun = base.__name__.lower()
 
     def register(self, name: str) -> Callable[[Class], Class]:
-        """A class decorator. A user's name may be registered anew, as a notebook cell does.
+        """Returns a class decorator that registers a part under `name`.
 
-        So may a name from the gallery, whose files are there to be copied and changed.
+        A user's name may be registered again, as happens when a notebook cell runs twice. So may a
+        name from the gallery, whose files are there to be copied and changed.
         """
         if not isinstance(name, str):
             raise TypeError(f'Give the {self.noun} a name: @register_{self.noun}("name").')
@@ -42,7 +43,7 @@ class Registry(Generic[Part]):
         return decorate
 
     def built_in(self) -> dict[str, type[Part]]:
-        """attnlab's own classes, even those whose names a plugin has taken."""
+        """Returns attnlab's own classes, even those whose names a plugin has taken."""
         return dict(self._built_in)
 
     def names(self) -> list[str]:
@@ -56,11 +57,11 @@ class Registry(Generic[Part]):
         return self.classes[name]
 
     def factory(self, part: str | Callable[..., Part]) -> Callable[..., Part]:
-        """The constructor for a name; a constructor is returned as it is."""
+        """Returns the constructor for a name. A constructor is returned as it is."""
         return self[part] if isinstance(part, str) else part
 
 
-def setting(meaning: str, **facts: Any) -> dict[str, Any]:
+def setting(meaning: str, **facts: object) -> dict[str, object]:
     """Describes a constructor's keyword, as in `size: Annotated[int, setting("...")] = 3`.
 
     `facts` are fields of `attnlab.config.settings.Setting`, such as `at_least`.

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from attnlab.attention.heads import Heads, grouped
 from attnlab.attention.kernels.matmul import Linear
@@ -19,7 +19,7 @@ Scores = Float[Array, "*batch query key"]
 
 
 class Score(nnx.Module):
-    """A score function for one head. Any number of batch axes may lead its arguments."""
+    """A score function for one head. PyTree number of batch axes may lead its arguments."""
 
     # Set it if `__call__` is a dot product with keys that `prepare` has mapped. Rotary positions
     # then rotate the prepared keys, so that the score depends on the distance alone.
@@ -29,7 +29,7 @@ class Score(nnx.Module):
         """A subclass's further keyword-only arguments are its settings."""
 
     def prepare(self, keys: Keys) -> Keys:
-        """The work that needs no query. It is done once per key, and the result is cached."""
+        """Does the work that needs no query. It runs once per key, and the result is cached."""
         return keys
 
     def __call__(self, queries: Queries, keys: Keys) -> Scores:
@@ -38,21 +38,21 @@ class Score(nnx.Module):
 
 
 class StatefulScore(Score):
-    """A score that remembers earlier output steps, as coverage does. For single heads.
+    """A single head's score that remembers earlier output steps, as coverage does.
 
     The state is any pytree whose arrays keep their shapes and lead with the batch axis.
     """
 
-    def start(self, keys: Keys) -> Any:
-        """The state before the first step."""
+    def start(self, keys: Keys) -> PyTree:
+        """Returns the state before the first step."""
         raise NotImplementedError
 
-    def step(self, queries: Queries, keys: Keys, state: Any) -> Scores:
-        """Takes the place of `__call__`. The query axis has length 1."""
+    def step(self, queries: Queries, keys: Keys, state: PyTree) -> Scores:
+        """Scores one query against the keys, in place of `__call__`."""
         raise NotImplementedError
 
-    def update(self, state: Any, weights: Scores) -> Any:
-        """The state after a step that attended with `weights`."""
+    def update(self, state: PyTree, weights: Scores) -> PyTree:
+        """Returns the state after a step that attended with `weights`."""
         raise NotImplementedError
 
 
@@ -61,16 +61,16 @@ register_score = SCORES.register
 
 
 def per_head(score: Score, method: Callable[..., Array], *arrays: Array) -> Array:
-    """Applies a method of a score whose parameters are stacked to the heads, which are axis 1."""
+    """Applies a score's method to each head (axis 1), with that head's copy of the parameters."""
     if not jax.tree.leaves(score):
         return method(score, *arrays)
     return jax.vmap(method, (0, *[1] * len(arrays)), 1)(score, *arrays)
 
 
-def of_all_heads(
+def score_all_heads(
     stacked: Score, queries: Heads, keys: Heads
 ) -> Float[Array, "batch heads query key"]:
-    """There may be fewer heads of keys than of queries."""
+    """Scores all heads. Several heads of queries may share a head of keys."""
     scores = per_head(stacked, type(stacked).__call__, grouped(queries, keys.shape[1]), keys)
     return scores.reshape(*queries.shape[:3], -1)
 

@@ -1,12 +1,12 @@
 """Attention with one head and no projections, as a recurrent decoder uses it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from attnlab.attention.dropout import DropoutKey, checked_rate, dropout
 from attnlab.attention.heads import HeadOutputs
@@ -18,7 +18,7 @@ from attnlab.attention.scores import SCORES, Score, StatefulScore
 class Attended(NamedTuple):
     output: Float[Array, "batch query value_features"]
     weights: Float[Array, "batch query key"]  # before dropout
-    state: Any  # a stateful score's, else None
+    state: PyTree  # a stateful score's, else None
 
 
 class Attention(nnx.Module):
@@ -59,8 +59,8 @@ class Attention(nnx.Module):
             queries, prepared, values, mask=mask, state=state, dropout_key=dropout_key
         )
 
-    def start(self, keys: Float[Array, "batch key key_features"]) -> tuple[Array, Any]:
-        """The once-per-source work: returns the prepared keys and the score's first state."""
+    def start(self, keys: Float[Array, "batch key key_features"]) -> tuple[Array, PyTree]:
+        """Returns the prepared keys and the score's first state. A source needs this only once."""
         prepared = self.score.prepare(keys)
         if isinstance(self.score, StatefulScore):
             return prepared, self.score.start(prepared)
@@ -75,7 +75,7 @@ class Attention(nnx.Module):
         mask: Bool[Array, "#batch #query key"] | None = None,
         positions: Int[Array, "#batch query"] | None = None,
         key_positions: Int[Array, "#batch key"] | None = None,
-        state: Any = None,
+        state: PyTree = None,
         dropout_key: DropoutKey = None,
     ) -> Attended:
         """Attends to keys from `start`. Positions count from 0 unless they are given.
@@ -90,14 +90,14 @@ class Attention(nnx.Module):
 
         if isinstance(score, StatefulScore):
 
-            def step(state: Any, own: list[Array]) -> tuple[Any, Array]:
-                query, mask, distance = (array[:, None] for array in own)
+            def step(state: PyTree, one_query: list[Array]) -> tuple[PyTree, Array]:
+                query, mask, distance = (array[:, None] for array in one_query)
                 scores = score.step(query, prepared_keys, state)
                 weights = normalise(self.normaliser, scores, mask, distance)
                 return score.update(state, weights.astype(values.dtype)), weights[:, 0]
 
-            each = [queries, jnp.broadcast_to(mask, (batch, count, length)), distance]
-            state, weights = jax.lax.scan(step, state, [array.swapaxes(0, 1) for array in each])
+            by_query = [queries, jnp.broadcast_to(mask, (batch, count, length)), distance]
+            state, weights = jax.lax.scan(step, state, [array.swapaxes(0, 1) for array in by_query])
             weights = weights.swapaxes(0, 1)
         else:
             weights = normalise(self.normaliser, score(queries, prepared_keys), mask, distance)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Protocol, TypedDict, Unpack
 
 from flax import nnx
 
@@ -10,8 +10,30 @@ from attnlab.attention.eviction import Eviction, Streaming
 from attnlab.attention.multi_head import MultiHeadAttention
 from attnlab.attention.normalisers import Normaliser
 from attnlab.attention.registry import setting
+from attnlab.attention.rotary import Base
 from attnlab.attention.scores import Score
 from attnlab.attention.single_head import Attention
+
+
+class LayerOptions(TypedDict, total=False):
+    """The keywords of `AttentionLayer`, whose docstring explains them."""
+
+    heads: int
+    key_features: int | None
+    key_value_heads: int | None
+    head_features: int | None
+    score: Callable[..., Score]
+    normaliser: Callable[..., Normaliser]
+    dropout: float
+    use_bias: bool
+    rotary: bool
+    rotary_base: Base
+    rotate_first: bool
+    qk_norm: bool
+    soft_cap: float
+    sink: bool
+    output_gate: bool
+    fused: bool
 
 
 class HasFeatures(Protocol):
@@ -74,29 +96,39 @@ class AttentionSpec:
         )
 
     def cross_attention(
-        self, features: int, memory: HasFeatures, rngs: nnx.Rngs, **options: Any
+        self, features: int, memory: HasFeatures, rngs: nnx.Rngs, **options: Unpack[LayerOptions]
     ) -> MultiHeadAttention | None:
-        """`options` are further keywords of `MultiHeadAttention`."""
+        """Builds a decoder's attention to `memory`. `options` override the layer's keywords."""
         if self.score is None:
             return None
-        own: dict[str, Any] = {"score": self.score, "normaliser": self.normaliser}
-        own["key_features"] = memory.features
-        return MultiHeadAttention(features, **self._shared_options() | own | options, rngs=rngs)
+        keywords = self._shared_options()
+        keywords |= {"score": self.score, "normaliser": self.normaliser}
+        keywords["key_features"] = memory.features
+        return MultiHeadAttention(features, **keywords | options, rngs=rngs)
 
     def self_attention(
         self, features: int, rngs: nnx.Rngs, rotary: bool = False
     ) -> MultiHeadAttention:
-        return MultiHeadAttention(features, **self.self_options(), rotary=rotary, rngs=rngs)
+        return MultiHeadAttention(features, **self.self_options() | {"rotary": rotary}, rngs=rngs)
 
-    def self_options(self) -> dict[str, Any]:
-        """The keywords of `MultiHeadAttention` for self-attention."""
+    def self_options(self) -> LayerOptions:
+        """Returns the keywords of `MultiHeadAttention` for self-attention."""
         return self._shared_options() | {
             "score": self.self_score,
             "normaliser": self.self_normaliser,
             "rotate_first": bool(self.rotate_first),
         }
 
-    def _shared_options(self) -> dict[str, Any]:
-        names = "heads", "key_value_heads", "head_features", "dropout", "use_bias", "fused"
-        extras = "qk_norm", "soft_cap", "sink", "output_gate"
-        return {name: getattr(self, name) for name in names + extras}
+    def _shared_options(self) -> LayerOptions:
+        return LayerOptions(
+            heads=self.heads,
+            key_value_heads=self.key_value_heads,
+            head_features=self.head_features,
+            dropout=self.dropout,
+            use_bias=self.use_bias,
+            fused=self.fused,
+            qk_norm=self.qk_norm,
+            soft_cap=self.soft_cap,
+            sink=self.sink,
+            output_gate=self.output_gate,
+        )

@@ -1,9 +1,10 @@
-"""A registered mixer by its name, without a config, for use in any Flax model."""
+"""Builds a registered mixer by its name, without a config, for use in any Flax model."""
 
 import inspect
 import typing
+from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, TypeVar
 
 from flax import nnx
 
@@ -11,6 +12,8 @@ from attnlab.attention.mixers import MIXERS, Mixer, MixerSpec
 from attnlab.attention.normalisers import NORMALISERS, Softmax
 from attnlab.attention.scores import SCORES
 from attnlab.attention.spec import AttentionSpec
+
+Part = TypeVar("Part")
 
 
 def make_mixer(
@@ -25,52 +28,69 @@ def make_mixer(
     score: str = "scaled_dot",
     normaliser: str = "softmax",
     rngs: nnx.Rngs,
-    **settings: Any,
+    **settings: object,
 ) -> Mixer:
-    """A layer to call on (batch, length, features). A normaliser's name gives attention with it.
+    """Builds a layer to call on (batch, length, features).
 
     Args:
-        layer: its place in your stack, from 0.
+        name: a mixer's name. A normaliser's name gives attention with that normaliser.
+        layer: the layer's place in your stack, from 0.
         rotary_base: gives rotary positions, as with 10000.
         settings: those of the mixer, the score and the normaliser, such as `size`, and those under
             `model.attention`, such as `key_value_heads`.
     """
     if name in NORMALISERS.classes and name not in MIXERS.classes:
         name, normaliser = "attention", name
-    parts = MIXERS[name], SCORES[score], NORMALISERS[normaliser]
-    options = {n: p for n, p in _parameters(AttentionSpec).items() if p.default is not p.empty}
-    del options["cache_budget"], options["eviction"]  # they need a stack that steps its layers
-    own = [{n: p for n, p in _parameters(x).items() if p.kind is p.KEYWORD_ONLY} for x in parts]
-    known = options | {n: p for one in own for n, p in one.items() if p.default is not p.empty}
-    for key, value in (settings | {"heads": heads}).items():
+    mixer_class, score_class = MIXERS[name], SCORES[score]
+    normaliser_class = NORMALISERS[normaliser]
+    settings["heads"] = heads
+
+    attention_settings = _settings_of(AttentionSpec)
+    # These two need a stack that steps its layers one token at a time.
+    del attention_settings["cache_budget"], attention_settings["eviction"]
+    known = dict(attention_settings)
+    for part in (mixer_class, score_class, normaliser_class):
+        known |= _settings_of(part)
+    for key, value in settings.items():
         if key not in known:
             raise ValueError(f"{name} has no setting {key!r}. Choose from {', '.join(known)}.")
-        _check(key, value, known[key].annotation)
-    given = {n: p.default for n, p in options.items()} | settings | {"heads": heads}
+        _check_value(key, value, known[key].annotation)
+    attention_values = {
+        key: settings.get(key, parameter.default) for key, parameter in attention_settings.items()
+    }
 
-    def filled(part: Any, keywords: dict[str, inspect.Parameter]) -> Any:
-        """As in a config, a keyword without a default gets the option of its name."""
-        names = (
-            n for n, p in keywords.items() if n in (given if p.default is p.empty else settings)
-        )
-        return partial(part, **{n: given[n] for n in names})
+    def with_settings(part: type[Part]) -> Callable[..., Part]:
+        """Binds a part's settings. A keyword without a default gets `model.attention`'s value."""
+        keywords = {}
+        for key, parameter in inspect.signature(part.__init__).parameters.items():
+            values = attention_values if parameter.default is parameter.empty else settings
+            if parameter.kind is parameter.KEYWORD_ONLY and key in values:
+                keywords[key] = values[key]
+        return partial(part, **keywords)
 
-    make, make_score, make_normaliser = map(filled, parts, own)
-    shared: dict[str, Any] = {n: given[n] for n in options}
-    attention = AttentionSpec(None, Softmax, make_score, make_normaliser, **shared)
-    return make(features, MixerSpec(causal, layer, attention, use_bias, rotary_base), rngs=rngs)
+    attention = AttentionSpec(
+        None,
+        Softmax,
+        with_settings(score_class),
+        with_settings(normaliser_class),
+        **attention_values,  # type: ignore[arg-type]
+    )
+    spec = MixerSpec(causal, layer, attention, use_bias, rotary_base)
+    return with_settings(mixer_class)(features, spec, rngs=rngs)
 
 
-def _parameters(part: Any) -> dict[str, inspect.Parameter]:
-    return dict(inspect.signature(part.__init__).parameters)
+def _settings_of(part: type) -> dict[str, inspect.Parameter]:
+    """Returns the constructor's parameters that have defaults."""
+    parameters = inspect.signature(part.__init__).parameters  # type: ignore[misc]
+    return {key: value for key, value in parameters.items() if value.default is not value.empty}
 
 
-def _check(key: str, value: Any, annotation: Any) -> None:
-    """Against the choices and the least value that a setting declares."""
+def _check_value(key: str, value: object, annotation: object) -> None:
+    """Checks a value against the choices and the least value that its setting declares."""
     if typing.get_origin(annotation) is not Annotated or value is None:
         return
-    kind, about, *_ = typing.get_args(annotation)
+    kind, facts, *_ = typing.get_args(annotation)
     if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
         raise ValueError(f"{key} must be one of {typing.get_args(kind)}, not {value!r}.")
-    if isinstance(about, dict) and value < about.get("at_least", value):
-        raise ValueError(f"{key} must be at least {about['at_least']}, not {value}.")
+    if isinstance(facts, dict) and value < facts.get("at_least", value):
+        raise ValueError(f"{key} must be at least {facts['at_least']}, not {value}.")

@@ -1,4 +1,4 @@
-"""Turns the flags that several commands share into what they choose: a config, a model, a search."""
+"""Turns the flags that several commands share into a config, a model or a search."""
 
 from pathlib import Path
 

@@ -217,11 +217,11 @@ COMMANDS = {
             Flag(
                 "corpus",
                 _CORPUS,
-                if_missing="Name the pairs to score, as in --corpus=a.de,a.en or --corpus=pairs.tsv.",
+                if_missing="Name the pairs to score, as in --corpus=a.de,a.en or --corpus=a.tsv.",
             ),
             _OUTPUT,
             _format(
-                "text has three columns: the total, the mean, and each token's. jsonl adds the tokens."
+                "text gives the total, the mean and each token's score. jsonl adds the tokens."
             ),
         ],
         _FOR_A_MODEL,
@@ -260,7 +260,7 @@ COMMANDS = {
         _FOR_A_MODEL,
     ),
     "heads": Command(
-        "Tells what each head does: its pattern, and with a corpus how much the loss rises without it.",
+        "Tells each head's pattern, and with a corpus how much the loss rises without the head.",
         [
             *_model("highest"),
             *READING,
@@ -286,7 +286,7 @@ COMMANDS = {
             Flag(
                 "corpus",
                 "Pairs as a.de,a.en, a table, or a corpus's name.",
-                if_missing="Name the pairs to align, as in --corpus=a.de,a.en or --corpus=pairs.tsv.",
+                if_missing="Name the pairs to align, as in --corpus=a.de,a.en or --corpus=a.tsv.",
             ),
             Flag(
                 "prefix",
@@ -295,7 +295,7 @@ COMMANDS = {
             ),
             Flag(
                 "gold",
-                "Gold links, a line for each pair. One half chooses the head, and the other scores it.",
+                "Gold links, a line for each pair. Half choose the head, and half score it.",
             ),
             _count(
                 "gold_from",
@@ -381,7 +381,7 @@ COMMANDS = {
                 "A mixer or normaliser, or a pattern such as gated_delta,attention. Settings may "
                 "follow, as in window:size=16. Repeat it for several.",
                 repeats=True,
-                if_missing="Name a mixer, as in --mixer=forgetting or --mixer=mine --plugins=mine.py.",
+                if_missing="Name a mixer, as in --mixer=window or --mixer=mine --plugins=mine.py.",
             ),
             Flag("plugins", "Python files that register mixers, separated by commas.", list),
             Flag(
@@ -447,7 +447,7 @@ COMMANDS = {
             Flag("config", "A Python file or a preset, as for train.", default="default"),
             Flag(
                 "workdir",
-                "gs://BUCKET/FOLDER, or a folder on the VM. By default it is runs/CONFIG_NAME there.",
+                "gs://BUCKET/FOLDER, or a folder on the VM. The default is runs/CONFIG_NAME.",
             ),
             Flag("name", "The VM's name.", default="attnlab"),
             Flag("zone", "The VM's zone. By default it is gcloud's.", default=""),

@@ -77,7 +77,7 @@ def train_studies(
     root: Path,
     baseline: str | None = None,
 ) -> tuple[dict[Path, Findings], UserError | None]:
-    """Checks all studies, and then trains them. Returns the findings, and an error for failed runs."""
+    """Checks and then trains all studies. Returns the findings, and an error for failed runs."""
     shard, runners, variant_names = _shard(values.shard), {}, {}
     for folder, study in studies.items():
         given = [parse_value(text, None) for text in values.seeds] if values.seeds else study.seeds

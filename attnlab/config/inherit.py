@@ -40,7 +40,7 @@ def _was_derived(key: str, setting: Setting, run: ConfigDict, given: Mapping[str
 
 
 def fine_tuning(config: ConfigDict, parent: ConfigDict, known: Mapping[str, Setting]) -> Config:
-    """Gives a config its parent's model, tokenizer, context length and optimizer, and a lower rate."""
+    """Gives a config its parent's model, tokenizer, context and optimizer, and a lower rate."""
     given, values = layer(parent), {}
     for key, value in flatten(parent).items():
         if _is_inherited(key, setting := known.get(key, UNKNOWN_SETTING)):

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from attnlab.attention.core import paths_taken
 from attnlab.attention.kernels.blocked import blocks_of
@@ -48,7 +47,7 @@ class Subject:
 
     @cached_property
     def params(self) -> Params:
-        """With noise added: a parameter that starts at zero could hide a fault."""
+        """Returns the first parameters with noise added, since a zero could hide a fault."""
         random = np.random.default_rng(0)
         return {
             name: jax.device_put(np.asarray(x) + 0.03 * random.standard_normal(x.shape, np.float32))
@@ -70,7 +69,7 @@ class Subject:
 Check = Callable[[Subject], None]
 
 
-def _differentiated(graph: GraphDefinition, dtype: str = "float32") -> Callable[..., Any]:
+def _differentiated(graph: GraphDefinition, dtype: str = "float32") -> Callable[..., PyTree]:
     @partial(jax.value_and_grad, has_aux=True)
     def loss(params: Params, batch: Batch, dropout_key: Array) -> tuple[Array, Array]:
         model = graph.bind(params, dtype)
@@ -82,21 +81,21 @@ def _differentiated(graph: GraphDefinition, dtype: str = "float32") -> Callable[
 
 
 def stepwise_logits(model: Seq2Seq, batch: Batch) -> Array:
-    """What `model(batch)` gives, but one token at a time. Rows are not packed.
+    """Computes what `model(batch)` gives, one token at a time. The rows must not be packed.
 
-    As in search, rows are at different steps: the first starts anew after one.
+    The first row restarts after one step, so that the rows are at different steps, as in search.
     """
     rows, width = batch.target.tokens.shape
     assert batch.source
     fixed, first = model.start(batch.source, width)
     previous = jnp.roll(batch.target.tokens, 1, axis=1).at[:, 0].set(START)
 
-    def restart_first_row(moving: Any) -> Any:
+    def restart_first_row(moving: PyTree) -> PyTree:
         return jax.tree.map(lambda now, new: now.at[0].set(new[0]), moving, first)
 
-    def step(moving: Any, time: Array) -> Any:
-        own_time = time - (jnp.arange(rows) == 0) * (time > 0)
-        tokens = previous[jnp.arange(rows), own_time]
+    def step(moving: PyTree, time: Array) -> PyTree:
+        row_times = time - (jnp.arange(rows) == 0) * (time > 0)
+        tokens = previous[jnp.arange(rows), row_times]
         logits, (_, moving) = model.step(DecoderState(fixed, moving), tokens)
         return jax.lax.cond(time == 0, restart_first_row, lambda same: same, moving), logits
 
@@ -104,7 +103,7 @@ def stepwise_logits(model: Seq2Seq, batch: Batch) -> Array:
     return logits[:, :-1].at[0].set(logits[0, 1:])
 
 
-def _require(condition: Any, fault: str) -> None:
+def _require(condition: object, fault: str) -> None:
     if not condition:
         raise AssertionError(fault)
 
@@ -115,15 +114,18 @@ def _require_close(got: np.ndarray, wanted: np.ndarray, fault: str) -> None:
     _require(np.allclose(got, wanted, rtol=2e-5, atol=2e-5), f"{fault} {gap}")
 
 
-def _require_near(got: Any, wanted: Any, limit: float, fault: str) -> None:
-    """By the norm of the error, relative to that of all arrays together."""
+def _require_near(got: PyTree, wanted: PyTree, limit: float, fault: str) -> None:
+    """Requires that the error's norm, over all arrays together, is small relative to theirs."""
     got, wanted = (np.hstack([np.ravel(x) for x in jax.tree.leaves(y)]) for y in (got, wanted))
     error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
     _require(error < limit, f"{fault} The relative error is {error:.2g}.")
 
 
 def step_equals_full_pass(subject: Subject) -> None:
-    """In a model without an encoder, the steps follow a prefill of prompts of unequal lengths."""
+    """Decoding step by step must give the logits of one full pass.
+
+    In a model without an encoder, the steps follow a prefill of prompts of unequal lengths.
+    """
     batch, bind = subject.unpacked(subject.pairs), subject.graph.bind
     with jax.default_matmul_precision("highest"):
         stepped = jax.jit(lambda p, batch: stepwise_logits(bind(p), batch))(subject.params, batch)
@@ -163,7 +165,7 @@ def ignores_padding_and_neighbours(subject: Subject) -> None:
 
 
 def has_finite_gradients(subject: Subject) -> None:
-    """Also with an empty row, whose keys are all hidden."""
+    """Gradients must be finite, even with an empty row, whose keys are all hidden."""
     batch = subject.unpacked([*subject.pairs[:2], ([END], [END])])
     (loss, _), gradients = subject.loss_and_gradients(subject.params, batch, jax.random.key(0))
     faulty = [name for name, gradient in gradients.items() if not np.isfinite(gradient).all()]
@@ -173,7 +175,7 @@ def has_finite_gradients(subject: Subject) -> None:
 
 
 def blocks_equal_the_plain_path(subject: Subject) -> None:
-    """Blockwise attention, which long sequences get, here with blocks of 8."""
+    """Blockwise attention, here with blocks of 8, must give the plain path's logits."""
     batch, bind = subject.unpacked(subject.pairs), subject.graph.bind
     with jax.default_matmul_precision("highest"), blocks_of(8), paths_taken() as paths:
         traced = jax.jit(lambda params: bind(params)(batch)).trace(subject.params)
@@ -193,7 +195,7 @@ def remat_keeps_the_gradients(subject: Subject) -> None:
 
 
 def works_in_bfloat16(subject: Subject) -> None:
-    """Training and decoding run, and stay near float32."""
+    """Training and decoding must run in bfloat16, and stay near float32."""
     batch, bind = subject.unpacked(subject.pairs), subject.graph.bind
     train = _differentiated(subject.graph, "bfloat16")
     gradients = jax.tree.leaves(train(subject.params, batch, jax.random.key(0)))
@@ -204,7 +206,7 @@ def works_in_bfloat16(subject: Subject) -> None:
 
 
 def learns_to_reverse(subject: Subject) -> None:
-    """Knowing the source's symbols but not their order costs 1.45 a sentence."""
+    """The model must learn to reverse its source. Ignoring the order costs 1.45 a sentence."""
 
     def batch(rows: list[list[int]]) -> Batch:
         pairs = [([*row, END], [*row[::-1], END]) for row in rows]
@@ -214,7 +216,7 @@ def learns_to_reverse(subject: Subject) -> None:
 
 
 def learns_to_look_back(subject: Subject) -> None:
-    """A token repeats the one two back. Seeing only the last costs 1.79."""
+    """The model must learn to repeat the token two back. Seeing only the last one costs 1.79."""
 
     def batch(rows: list[list[int]]) -> Batch:
         text = text_batch([[*row, row[-2]] for row in rows], _TASK_ROWS, _TASK_LENGTH)
@@ -228,7 +230,7 @@ def _learns(subject: Subject, make_batch: Callable[[list[list[int]]], Batch]) ->
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(3e-3))
 
     @jax.jit
-    def update(params: Any, state: Any, gradients: Any) -> Any:
+    def update(params: PyTree, state: PyTree, gradients: PyTree) -> PyTree:
         # As one vector, which compiles far sooner than many small arrays do.
         (flat, unravel), (gradient, _) = ravel_pytree(params), ravel_pytree(gradients)
         updates, state = optimizer.update(gradient, state)

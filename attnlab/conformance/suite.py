@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from attnlab.attention import StatefulScore
 from attnlab.attention.mixers import MIXERS
@@ -41,7 +42,7 @@ _DECODER_ONLY = {"model.encoder.kind": "none", "data.running_text": False}
 _TWO_LAYERS = {"model.encoder.layers": 2, "model.decoder.layers": 2}
 _ROTARY, _ALIBI = ({"model.transformer.positions": kind} for kind in ("rotary", "alibi"))
 _GROUPED = {"model.attention.heads": 4, "model.attention.key_value_heads": 2}
-_RING = {"model.decoder.mixers": "window,attention"}
+_RING: dict[str, object] = {"model.decoder.mixers": "window,attention"}
 # A model that differs from another in one option gets only the checks which that could break.
 _FOR_VARIANTS = (
     step_equals_full_pass,
@@ -55,11 +56,11 @@ _SHORTEST_FOR_MIXERS = 70  # past two chunks of linear attention
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """One check of one small model."""
+    """A check to run on a small model."""
 
     model: str  # its parts and options, joined by +
     check: str
-    _run: Any = dataclasses.field(repr=False)
+    _run: Callable[[], None] = dataclasses.field(repr=False)
 
     def run(self) -> str:
         """Returns "passed", or "skipped: " and why. A failure raises, usually AssertionError."""
@@ -74,32 +75,35 @@ class Case:
 
 
 class _Model(NamedTuple):
-    settings: Mapping[str, Any]
+    settings: Mapping[str, object]
     checks: tuple[Check, ...] | None = None  # None: all
 
 
-def cases(*names: str, settings: Mapping[str, Any] | None = None) -> list[Case]:
-    """The cases for the parts registered under these names; without names, for all.
+def cases(*names: str, settings: Mapping[str, object] | None = None) -> list[Case]:
+    """Returns the cases for the parts registered under these names, or for all parts.
 
     `settings` maps dotted config keys to the values with which to build the models.
     """
     known = {"none", *(name for registry in CHOICES.values() for name in registry.names())}
     if unknown := set(names) - known:
         raise UserError(f"No part is registered as {min(unknown)!r}. Import its file first.")
-    found: dict[str, Case] = {}
+    cases_by_name: dict[str, Case] = {}
     for name in names or sorted(known):
         refusals, models = [], list(_models_around(name))
         for choice, checks in models:
             chosen = {**choice, **(settings or {})}
             try:
-                own = cases_of_model(chosen, checks)
+                model_cases = cases_of_model(chosen, checks)
             except Exception as error:  # a user's part may raise anything
-                own = [_unbuilt(chosen, error)]
-                refusals += [error] * _is_refusal(error)
-            found = {str(case): case for case in own} | found
+                model_cases = [_unbuilt(chosen, error)]
+                if _is_refusal(error):
+                    refusals.append(error)
+            cases_by_name = {str(case): case for case in model_cases} | cases_by_name
         if len(refusals) == len(models):
             raise refusals[0]
-    return sorted(found.values(), key=lambda case: (case.model.startswith("none"), case.model))
+    return sorted(
+        cases_by_name.values(), key=lambda case: (case.model.startswith("none"), case.model)
+    )
 
 
 def _models_around(name: str) -> Iterator[_Model]:
@@ -108,11 +112,14 @@ def _models_around(name: str) -> Iterator[_Model]:
         yield _Model(_DECODER_ONLY)
     for key in ("score", "normaliser"):
         if name in (registry := CHOICES[f"model.attention.{key}"]).names():
-            cross, own = {f"model.attention.{key}": name}, {f"model.attention.self_{key}": name}
-            yield _Model(_RECURRENT | cross)
+            in_cross_attention = {f"model.attention.{key}": name}
+            in_self_attention: dict[str, object] = {f"model.attention.self_{key}": name}
+            yield _Model(_RECURRENT | in_cross_attention)
             if not issubclass(registry[name], StatefulScore):
-                yield _Model(cross | own)
-                yield from _decoders_with(own | (_RING if key == "normaliser" else {}))
+                yield _Model(in_cross_attention | in_self_attention)
+                yield from _decoders_with(
+                    in_self_attention | (_RING if key == "normaliser" else {})
+                )
     if name in MIXERS.names():
         yield _Model(_TWO_LAYERS | {"model.encoder.mixers": name, "model.decoder.mixers": name})
         yield from _decoders_with({"model.decoder.mixers": name})
@@ -124,15 +131,15 @@ def _models_around(name: str) -> Iterator[_Model]:
         yield _Model({"model.encoder.kind": name, "model.decoder.kind": name})
 
 
-def _decoders_with(part: dict[str, Any]) -> Iterator[_Model]:
-    """Each option has a model of its own, so that a part which refuses one still meets the rest."""
+def _decoders_with(part: dict[str, object]) -> Iterator[_Model]:
+    """Yields one model for each option, so that a part that refuses one still meets the rest."""
     base = _DECODER_ONLY | _TWO_LAYERS | part
     yield _Model(base | _ROTARY)
     yield from (_Model(base | option, _FOR_VARIANTS) for option in (_ALIBI, _GROUPED))
 
 
 def cases_of_model(
-    settings: Mapping[str, Any], checks: tuple[Check, ...] | None = None
+    settings: Mapping[str, object], checks: tuple[Check, ...] | None = None
 ) -> list[Case]:
     config = _config(settings)
     if config.model.encoder.kind == "none" and config.model.unfolding.margin is None:
@@ -141,9 +148,10 @@ def cases_of_model(
     parts, model = parts_of(config), config.model
     graph = build_graph(config, None, VOCAB, parts)
 
-    # Any whole number among a part's own settings may be a window, which the lines must outgrow.
+    # object whole number among a part's own settings may be a window, which the lines must outgrow.
     sizes = [flatten(config)[key] for key in parts.owners if key in parts.read]
-    sizes += [model.window.size] * ("model.window.size" in parts.read)
+    if "model.window.size" in parts.read:
+        sizes.append(model.window.size)
     is_usual = model.encoder.mixers == model.decoder.mixers == "attention"
     length = max(
         [
@@ -180,27 +188,31 @@ def cases_of_model(
 
 
 def _is_refusal(error: Exception) -> bool:
-    """As opposed to a crash. A part may refuse a partner or an option when it is built."""
+    """Whether a part refused its partner or an option on purpose, and did not crash."""
     return isinstance(error, UserError) and not isinstance(error, MixerFailure)
 
 
-def _unbuilt(settings: Mapping[str, Any], error: Exception) -> Case:
+def _unbuilt(settings: Mapping[str, object], error: Exception) -> Case:
     def run() -> None:
         raise DoesNotApply(str(error)) if _is_refusal(error) else error
 
     return Case(_name(settings), "can_be_built", run)
 
 
-def _config(settings: Mapping[str, Any]) -> Any:
+def _config(settings: Mapping[str, object]) -> ConfigDict:
     return override(base_config(), _SMALL | dict(settings))
 
 
-def _name(settings: Mapping[str, Any]) -> str:
+def _name(settings: Mapping[str, object]) -> str:
     model = _config(settings).model
     attention, positions = model.attention, model.transformer.positions
     names = [model.encoder.kind, model.decoder.kind, attention.score, attention.normaliser]
     if model.encoder.kind == "none":
         names[2:] = attention.self_score, attention.self_normaliser
-    names += [model.decoder.mixers] * (model.decoder.mixers != "attention")
-    names += [positions] * (positions != "sinusoidal")
-    return "+".join(map(str, names + ["grouped"] * bool(attention.key_value_heads)))
+    if model.decoder.mixers != "attention":
+        names.append(model.decoder.mixers)
+    if positions != "sinusoidal":
+        names.append(positions)
+    if attention.key_value_heads:
+        names.append("grouped")
+    return "+".join(map(str, names))

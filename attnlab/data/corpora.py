@@ -1,4 +1,4 @@
-"""From the string that names a corpus to its pairs, or to its documents.
+"""Turns the string that names a corpus into its pairs or its documents.
 
 A comma joins the files of one part side by side, and a plus joins parts end to end:
 `a.de,a.en+b.tsv`. A pattern such as `shard-*.tsv`, or a folder, stands for one part for each file.
@@ -107,7 +107,7 @@ class Corpus:
 
 
 def split_corpora(data: ConfigDict, in_buckets: bool = True) -> dict[str, tuple[str, FolderPart]]:
-    """For each split that is not held out, its corpus and the part of its folders to read.
+    """Maps each split that is not held out to its corpus and the part of its folders to read.
 
     If `data.dev` or `data.test` is empty, files named for that split in train's folders serve.
     """
@@ -126,7 +126,7 @@ def _part_to_read(part: FolderPart, data: ConfigDict) -> FolderPart:
 
 
 def _parts_to_read(corpus: str, data: ConfigDict, part: FolderPart) -> list[list[Path]]:
-    """The files of each part of the corpus, which have passed the checks that any format needs."""
+    """Returns the files of each part of the corpus, after the checks that every format needs."""
     parts = _parts(corpus, _part_to_read(part, data))
     if not data.legacy_reading:
         for path in itertools.chain(*parts):
@@ -138,7 +138,9 @@ def _parts_to_read(corpus: str, data: ConfigDict, part: FolderPart) -> list[list
 def _note_chosen_files(corpus: str, data: ConfigDict, part: FolderPart) -> None:
     chosen, every_file = corpus_files(corpus, _part_to_read(part, data)), corpus_files(corpus)
     if len(chosen) < len(every_file):
-        names = ", ".join(path.name for path in chosen[:3]) + ", ..." * (len(chosen) > 3)
+        names = ", ".join(path.name for path in chosen[:3])
+        if len(chosen) > 3:
+            names += ", ..."
         log.info(
             "%s: by their names, %s reads %d of its %d files: %s.",
             *(corpus, part.split, len(chosen), len(every_file), names),
@@ -148,7 +150,7 @@ def _note_chosen_files(corpus: str, data: ConfigDict, part: FolderPart) -> None:
 def open_corpus(
     corpus: str, data: ConfigDict, part: FolderPart = TEST_FILES, *, keep_every_row: bool = False
 ) -> Corpus:
-    """`data` is the config's section of that name.
+    """Opens a corpus for reading. `data` is the config's section of that name.
 
     With `keep_every_row`, each row or document of the input gives exactly one row, even if it is
     empty. A command that writes an output for each input needs that.
@@ -174,14 +176,14 @@ def open_corpus(
 
 
 def for_other_files(data: ConfigDict) -> ConfigDict:
-    """A run's `data` section, less what was true of its training files alone."""
+    """Returns a run's `data` section without the settings that describe its training files."""
     return override(
         data, {"encoding": "utf-8", "sheet": "", "separator": "", "legacy_reading": False}
     )
 
 
 def read_references(corpus: str, data: ConfigDict) -> list[tuple[str, list[str]]]:
-    """Each source with all its references. In SGML and XML their number may vary by document."""
+    """Returns each source with its references, whose number may vary in SGML and XML."""
     _note_chosen_files(corpus, data, TEST_FILES)
     rows = list(itertools.islice(_open(corpus, data, TEST_FILES).rows(), MAX_SCORED_PAIRS + 1))
     _require_scorable(corpus, len(rows))
@@ -200,7 +202,7 @@ def _require_scorable(corpus: str, count: int) -> None:
 
 
 def _open(corpus: str, data: ConfigDict, part: FolderPart, keep_every_row: bool = False) -> Table:
-    """Its rows are a source and one or more references."""
+    """Opens a corpus of pairs as a table, whose rows are a source and its references."""
     scheme, split = _scheme(corpus)
     if "+" in corpus and any(
         _is_named(name.strip()) for name in corpus.split("+")[scheme in _TFDS :]
@@ -268,14 +270,14 @@ def _without_ids(paths: list[Path], rows: Iterator[list[str]]) -> Iterator[list[
         ids, _, texts = zip(*(line.partition("\t") for line in row), strict=True)
         if len(set(ids)) > 1:
             shown = ", ".join(
-                f"{one[:40]!r} in {path}" for one, path in zip(ids, paths, strict=True)
+                f"{line_id[:40]!r} in {path}" for line_id, path in zip(ids, paths, strict=True)
             )
             raise UserError(f"Line {number} starts with {shown}. Give a pair's lines the same id.")
         yield [text.strip() for text in texts]
 
 
 def _read_aligned(paths: list[Path], data: ConfigDict) -> Iterator[list[str]]:
-    """Blank lines at the end of any file are no rows."""
+    """Yields the lines of line-aligned files side by side. Blank lines at the end are dropped."""
     files = [
         read_sources(path, data)
         if format_suffix(path) in TEST_SET_SUFFIXES
@@ -309,7 +311,7 @@ def _whole_documents(documents: Iterable[Document], data: ConfigDict) -> Iterato
 
 
 def _document_rows(documents: Iterable[Document], data: ConfigDict) -> Iterator[Pair]:
-    """Under `data.paragraphs` each paragraph is a row, and one document is held at a time."""
+    """Yields the documents in pieces, or under `data.paragraphs` as paragraphs."""
     for pieces in documents:
         if data.paragraphs:
             yield from (Pair("", text) for text in book_paragraphs("".join(pieces)))
@@ -332,20 +334,20 @@ def _document_sources(corpus: str, data: ConfigDict, part: FolderPart) -> Sequen
 
 
 def open_documents(corpus: str, data: ConfigDict) -> Iterator[Document]:
-    """Reads as it goes, and holds no more than a row or a piece of a file."""
+    """Yields a corpus's documents, and holds only one row or one piece of a file at a time."""
     return read_documents(corpus, _document_sources(corpus, data, TEST_FILES), data)
 
 
 def holds_documents(corpus: str, data: ConfigDict) -> bool | None:
-    """True for documents, False for pairs, and None if it could be either.
+    """Returns True for a corpus of documents, False for pairs, and None if it is unclear.
 
-    It looks at the start of the corpus, in a bucket too. What is absent goes by its name.
+    It looks at the start of the corpus, in a bucket too. A missing file is judged by its name.
     """
     if _scheme(corpus)[0] == "tfds":
         from attnlab.data.readers.tfds import prepared_files, tfds_records  # slow to import
 
-        found = prepared_files(corpus, data)
-        is_there = found and all(path.exists() for path in found)
+        prepared = prepared_files(corpus, data)
+        is_there = prepared and all(path.exists() for path in prepared)
         return rows_are_documents(tfds_records(corpus, data)[0] if is_there else None, data)
     if _names_pairs(corpus, data):
         return False
@@ -371,7 +373,7 @@ def _names_pairs(corpus: str, data: ConfigDict) -> bool:
 
 
 def is_plain_text(corpus: str) -> bool:
-    """Whether it is text files, going by their names. No bucket is contacted."""
+    """Whether the corpus is text files, judging by their names. No bucket is contacted."""
     parts = _parts(corpus, in_buckets=False)
     return bool(parts) and all(
         len(paths) == 1 and format_suffix(paths[0]) not in TABLE_SUFFIXES for paths in parts
@@ -379,7 +381,7 @@ def is_plain_text(corpus: str) -> bool:
 
 
 def text_lines(corpus: str, data: ConfigDict) -> Iterator[str] | None:
-    """Each line of a corpus of text files, as it is. None if any file holds rows."""
+    """Yields each line of a corpus of text files unchanged. Returns None if a file is a table."""
     parts = _parts(corpus, TEST_FILES)
     if not parts or any(
         len(paths) > 1 or format_of(paths[0], data, trust_name=True) in TABLE_SUFFIXES
@@ -394,7 +396,7 @@ def text_lines(corpus: str, data: ConfigDict) -> Iterator[str] | None:
 
 
 def prepare_data_sets(data: ConfigDict) -> None:
-    """Prepares the `tfds:` corpora that are not prepared. Not for a process that will train."""
+    """Prepares the `tfds:` corpora. It may import TensorFlow, so training must not call it."""
     for corpus in (data.train, data.dev, data.test):
         if _scheme(corpus or "")[0] == "tfds":
             from attnlab.data.readers.tfds import prepare_tfds
@@ -406,14 +408,14 @@ def prepare_data_sets(data: ConfigDict) -> None:
 
 
 def corpus_files(corpus: str, part: FolderPart = EVERY_FILE) -> list[Path]:
-    """The files, also those of patterns and folders; none for a named corpus."""
+    """Lists a corpus's files, with patterns and folders expanded. A named corpus has none."""
     return [path for paths in _parts(corpus, part) for path in paths]
 
 
 def map_corpus_files(
     corpus: str, rename: Callable[[str], str], part: FolderPart = EVERY_FILE
 ) -> str:
-    """The corpus string with `rename(name)` for each local file, in the order of `corpus_files`.
+    """Returns the corpus string with each local file renamed, in the order of `corpus_files`.
 
     Local patterns and folders are expanded. Names in a bucket stay, and no bucket is contacted.
     """
@@ -423,9 +425,13 @@ def map_corpus_files(
 
 
 def corpus_stamp(corpus: str, data: ConfigDict) -> str | None:
-    """A hash that changes with a corpus's bytes, and is quick to take. None if they are absent."""
+    """Returns a hash of the corpus's bytes, without parsing them, or None if a file is missing."""
     scheme, parts = _scheme(corpus)[0], _parts(corpus)
-    paths = [cmudict_file()] if scheme == "cmudict" else [path for one in parts for path in one]
+    paths = (
+        [cmudict_file()]
+        if scheme == "cmudict"
+        else [path for part_files in parts for path in part_files]
+    )
     if scheme in _TFDS:
         from attnlab.data.readers.tfds import prepared_files
 
@@ -456,7 +462,7 @@ def _folder_layout(corpus: str) -> str:
 
 
 def _scheme(corpus: str) -> tuple[str, str]:
-    """("cmudict", "dev") for cmudict:dev, and ("copy/1-40", "dev") likewise. Blank for files."""
+    """Splits a name such as cmudict:dev at its colon. For files, both parts are blank."""
     name, colon, rest = corpus.partition(":")
     sized = name.partition("/")[0] in built_in_names() and "," not in name
     named = name in (*built_in_names(), *_TFDS) or (
@@ -474,7 +480,7 @@ def _parts(
     part: FolderPart | None = EVERY_FILE,
     in_buckets: bool = True,
 ) -> list[list[Path]]:
-    """The files of each part. A name may hold a comma or a plus: the longest that exists wins.
+    """Lists the files of each part. If a name holds a comma or a plus, the longest name wins.
 
     A folder stands for its files of `part`, or for itself if that is None.
     """
@@ -484,20 +490,20 @@ def _parts(
     parts: list[list[list[Path]]] = []  # for each part, for each side, the files that match
     start, absent = 0, ""
     while start < len(pieces):
-        mark, found = pieces[start - 1] if start else "+", []
+        mark, matches = pieces[start - 1] if start else "+", []
         most = _MOST_IN_A_BUCKET if is_remote(pieces[start].strip()) else _MOST_MARKS_IN_A_NAME
         for end in range(min(len(pieces), start + 1 + 2 * most), start, -2):
             name = "".join(pieces[start:end]).strip()
-            if name and (in_buckets or not is_remote(name)) and (found := _matches(name)):
+            if name and (in_buckets or not is_remote(name)) and (matches := _matches(name)):
                 break
-        if absent and mark == "+" and not found and not is_remote(name):
+        if absent and mark == "+" and not matches and not is_remote(name):
             absent = f"{absent}+{name}"  # an absent c++.tsv is reported by its whole name
             parts[-1][-1] = [locate(absent)]
         elif name:
-            absent = "" if found else name
+            absent = "" if matches else name
             if mark == "+" or not parts:
                 parts.append([])
-            parts[-1].append(found or [locate(name)])
+            parts[-1].append(matches or [locate(name)])
         start = end + 1
 
     def side_files(paths: list[Path]) -> list[Path]:
@@ -512,8 +518,8 @@ def _parts(
 
 
 def _matches(name: str) -> list[Path]:
-    """The file or folder of that name, or else those that match it as a pattern."""
-    found = []
+    """Returns the file or folder of that name, or else the files that match it as a pattern."""
+    matches = []
     with contextlib.suppress(OSError, ValueError):  # too long for a name, or no valid pattern
         if locate(name).exists():
             return [locate(name)]
@@ -523,8 +529,8 @@ def _matches(name: str) -> list[Path]:
             folder, pattern = name[: inside[-1]] or ".", name[inside[-1] :]
             for path in locate(folder).glob(pattern):
                 hidden = {part for part in path.parts if part[0] == "."} - {*locate(name).parts}
-                found += [path] if not hidden and path.is_file() else []
-    return in_order(found)
+                matches += [path] if not hidden and path.is_file() else []
+    return in_order(matches)
 
 
 def _side_by_side(sides: list[list[Path]]) -> list[list[Path]]:
@@ -543,7 +549,7 @@ def _side_by_side(sides: list[list[Path]]) -> list[list[Path]]:
 
 
 def _variations(paths: list[Path]) -> tuple[str, ...]:
-    """The names without the start and the end that all of them share."""
+    """Returns the files' names without the prefix and the suffix that all of them share."""
     names = list(map(str, paths))
     for _ in range(2):
         shared = len(os.path.commonprefix(names))  # noqa: RUF071 (by character, on purpose)

@@ -35,7 +35,7 @@ class FolderPart(NamedTuple):
     only_named: bool = False  # whether to read nothing but the files that are named for the split
 
     def files(self, path: Path) -> list[Path]:
-        """The chosen files of a folder, or else the file itself."""
+        """Returns the chosen files of a folder. A file stands for itself."""
         if not path.is_dir():
             return [] if self.only_named else [path]
         if not (files := in_order(visible_files(path))):
@@ -71,19 +71,19 @@ def without_metadata(files: Iterable[Path]) -> list[Path]:
 
 
 def in_order(paths: Iterable[Path]) -> list[Path]:
-    """By name, with 2 before 10."""
+    """Sorts paths by name, with 2 before 10."""
     return sorted(paths, key=lambda p: (re.sub(r"\d+", lambda n: n[0].zfill(20), str(p)), str(p)))
 
 
 def _training_files(split_of: dict[Path, str]) -> list[Path]:
-    """Beside train.txt and test.txt, a vocab.txt is no training text."""
+    """Picks the training files. Beside train.txt and test.txt, a vocab.txt is not one of them."""
     if _is_split_by_name(split_of):
         return _files_named("train", split_of)
     return [path for path, split in split_of.items() if split in ("train", "")]
 
 
 def _scored_files(split: str, split_of: dict[Path, str]) -> list[Path]:
-    """A data set's files for dev or test, or all the files of a folder that is no data set."""
+    """Picks a data set's dev or test files, or all the files of a folder that is no data set."""
     if not _is_split_by_name(split_of) or set(split_of.values()) <= {"train", ""}:
         return list(split_of)
     dev_files = _files_named("dev", split_of)  # many data sets publish no test set
@@ -91,7 +91,7 @@ def _scored_files(split: str, split_of: dict[Path, str]) -> list[Path]:
 
 
 def _is_split_by_name(split_of: dict[Path, str]) -> bool:
-    """Among many books, one named the-train-robbery.txt does not make the folder a data set."""
+    """Whether the folder is a data set. One book named the-train-robbery.txt does not make one."""
     training_files = _files_named("train", split_of)
     most_are_named = 2 * len(_files_named("", split_of)) < len(split_of)
     return any(most_are_named or _HUB_SHARD.fullmatch(path.name) for path in training_files)
@@ -102,7 +102,7 @@ def _files_named(split: str, split_of: dict[Path, str]) -> list[Path]:
 
 
 def _split_in_name(path_parts: Sequence[str]) -> str:
-    """The split that a file's subfolders name, else the one in its own name, else ""."""
+    """Returns the split that a file's subfolders name, else the one in its own name, else ""."""
     for part in path_parts:
         named = {_SPLIT_OF_WORD.get(word) for word in _BETWEEN_WORDS.split(part.lower())}
         # A name such as train_and_dev.txt counts as dev, so that no dev text is trained on.

@@ -14,27 +14,28 @@ _USUAL_SHARE, _MOST_CHARACTERS = 0.05, 1_000_000  # of a split, unless data.hold
 
 
 class LowestSources:
-    """Of pairs, each split gets the sources with the next lowest hashes, in any order of rows.
+    """Holds out pairs: each split gets the sources with the next lowest hashes.
 
-    That is `data.hold_out` of them, or a tenth of all if that is less.
+    The choice does not depend on the rows' order. A split has `data.hold_out` sources, or a tenth
+    of all sources if that is less.
     """
 
     def __init__(self, data: ConfigDict) -> None:
         self._count, self._limit = 10 * data.hold_out, 1.0
-        self._found: set[tuple[float, str]] = set()
+        self._lowest: set[tuple[float, str]] = set()
 
     def offer(self, source: str) -> None:
         if (fraction := stable_fraction(source)) <= self._limit:
-            self._found.add((fraction, source))
-        if len(self._found) > 2 * self._count:
-            kept = sorted(self._found)[: self._count]
-            self._found, self._limit = set(kept), kept[-1][0]
+            self._lowest.add((fraction, source))
+        if len(self._lowest) > 2 * self._count:
+            kept = sorted(self._lowest)[: self._count]
+            self._lowest, self._limit = set(kept), kept[-1][0]
 
     def splits(self, names: list[str]) -> dict[str, str]:
-        """The name of each held-out source's split."""
-        sources = [source for _, source in sorted(self._found)[: self._count]]
-        each = max(len(sources) // 10, 1)
-        return {s: name for i, name in enumerate(names) for s in sources[i * each : (i + 1) * each]}
+        """Maps each held-out source to the name of its split."""
+        sources = [source for _, source in sorted(self._lowest)[: self._count]]
+        size = max(len(sources) // 10, 1)
+        return {s: name for i, name in enumerate(names) for s in sources[i * size : (i + 1) * size]}
 
 
 @dataclasses.dataclass
@@ -42,7 +43,7 @@ class HeldOutText:
     """The splits that were cut from the end of a text."""
 
     splits: dict[str, list[Pair]]
-    uncut_rows: list[Pair] = dataclasses.field(default_factory=list)  # that the splits came from
+    uncut_rows: list[Pair] = dataclasses.field(default_factory=list)  # the rows before the cuts
 
 
 def without_the_end(rows: Iterable[Pair], data: ConfigDict, held: HeldOutText) -> Iterator[Pair]:
@@ -77,7 +78,7 @@ def without_the_end(rows: Iterable[Pair], data: ConfigDict, held: HeldOutText) -
 def cut_off_end(
     rows: list[Pair], characters: int, paragraphs: bool = False
 ) -> tuple[list[Pair], list[Pair]]:
-    """The rows before about the last `characters`, and those.
+    """Splits the rows in two, so that the second part has about this many characters.
 
     The cut is between two rows if it can be, else at a line's end, else at a space.
     """
@@ -88,10 +89,11 @@ def cut_off_end(
     if at == len(rows):
         return rows, []
     text = rows[at].target
-    found = (text.rfind(gap, max(wanted - leeway, 0), wanted + 1) for gap in "\n ")
-    cut = next((place + (text[place] == "\n") for place in found if place >= 0), wanted)
+    gaps = (text.rfind(gap, max(wanted - leeway, 0), wanted + 1) for gap in "\n ")
+    cut = next((place + (text[place] == "\n") for place in gaps if place >= 0), wanted)
     if wanted == len(text) or (at and wanted + paragraphs <= leeway):
         cut = wanted * (wanted == len(text))
     before, end = (part.strip() if paragraphs else part for part in (text[:cut], text[cut:]))
     ends = [(Continued if cut and not paragraphs else type(rows[at]))("", end)] if end else []
-    return rows[:at] + [type(rows[at])("", before)] * bool(before), ends + rows[at + 1 :]
+    starts = [type(rows[at])("", before)] if before else []
+    return rows[:at] + starts, ends + rows[at + 1 :]

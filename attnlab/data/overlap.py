@@ -125,7 +125,7 @@ class ScoredText:
             follows_copy = is_copy
 
     def _scored_bytes(self, text: bytes) -> bytearray:
-        """For each byte of a compact training text, 1 if it must be left out and 0 if not."""
+        """Marks each byte of a compact training text with 1 if it must be left out, and else 0."""
         line_hashes = _window_hashes(_words(text), _WORD, _LINE_WINDOW)
         passage_hashes = _window_hashes(line_hashes, _LINE_WINDOW, _PASSAGE_WINDOW)
         passages = self._shared_passages(text, passage_hashes)
@@ -171,7 +171,7 @@ class _HashTable:
         self._may_have[hashes >> self._shift] = True
 
     def first_matches(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The indices of the `hashes` that the table has, and the first number of each."""
+        """Returns the indices of the `hashes` that the table has, and the first number of each."""
         indices, places = self._find(hashes)
         return indices, self._numbers[places]
 
@@ -207,7 +207,7 @@ def _window_hashes(hashes: np.ndarray, width: int, wanted_width: int) -> np.ndar
 
 
 def _scored_windows(text: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """The hashes of the scored text's windows, and where each window starts."""
+    """Returns the hashes of the scored text's windows, and where each window starts."""
     hashes, starts = [], []
     for offset in range(0, _WORD * _SCORED_STEP, _SCORED_STEP):
         every_word = _window_hashes(_words(text[offset:]), _WORD, _PASSAGE_WINDOW)
@@ -217,7 +217,7 @@ def _scored_windows(text: bytes) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _line_windows(lines: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
-    """The hashes of the windows that start in each line's first word, and a code for each.
+    """Returns the hashes of the windows that start in each line's first word, with a code each.
 
     The code holds the line's length and the window's offset in the line. Lines that start alike
     share their entries, so a match costs little even where thousands of lines follow one template.
@@ -232,7 +232,7 @@ def _line_windows(lines: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _shared_length(text: bytes, start: int, other: bytes, other_start: int) -> int:
-    """For how many bytes the two texts agree from these places on."""
+    """Counts the bytes for which the two texts agree, from these places on."""
     most, length = min(len(text) - start, len(other) - other_start), 0
     while length < most:
         count = min(most - length, 4096)
@@ -258,7 +258,7 @@ def _in_batches(rows: Iterable[tuple[Pair, bytes]]) -> Iterator[list[tuple[Pair,
 
 
 def _cut(row: Pair, is_scored: bytearray, left_out: LeftOut) -> list[Pair]:
-    """The parts of a row that remain. `is_scored` marks the bytes of the row's compact text."""
+    """Returns the parts of a row that remain. `is_scored` marks the bytes of its compact text."""
     if 0 not in is_scored:
         left_out.rows += not isinstance(row, Continued)
         left_out.add_text(row.target)

@@ -19,7 +19,7 @@ from attnlab.batch import END, UNKNOWN
 from attnlab.data.corpora import SIDES
 from attnlab.data.hold_out import LowestSources
 from attnlab.data.pairs import Continued, Pair, fingerprint
-from attnlab.data.readers.text import tidy
+from attnlab.data.readers.text import normalise_spaces
 from attnlab.data.splits import DocumentRows, PairRows, Splits, TrainingRows
 from attnlab.data.summary import Summary
 from attnlab.data.token_store import Sequences, TokenWriter
@@ -131,7 +131,7 @@ class Preparation(abc.ABC):
     def _check_split(
         self, name: str, rows: list[Pair], vocabulary: Vocabulary, summary: Summary
     ) -> None:
-        """Looks at a dev or test set now, so that a fault in it does not wait for training's end."""
+        """Checks a dev or test set now, so that its faults show before training."""
 
 
 class PairPreparation(Preparation):
@@ -149,7 +149,7 @@ class PairPreparation(Preparation):
 
     def _source_key(self, row: Pair) -> str:
         """Sources that differ only in their spaces are one source, and are held out together."""
-        return row.source if self._data.legacy_reading else tidy(row.source)
+        return row.source if self._data.legacy_reading else normalise_spaces(row.source)
 
     def _for_training(
         self,

@@ -15,7 +15,7 @@ from attnlab.data.hold_out import HeldOutText, without_the_end
 from attnlab.data.overlap import LeftOut, ScoredText, repeats_the_start
 from attnlab.data.pairs import Continued, Pair, joined
 from attnlab.data.readers.tables import require_rereadable
-from attnlab.data.readers.text import tidy
+from attnlab.data.readers.text import normalise_spaces
 from attnlab.errors import UserError
 from attnlab.runtime.progress import Progress
 
@@ -116,8 +116,10 @@ class PairRows(TrainingRows):
         if self._data.legacy_reading:
             return row
         if self._data.lexicon:  # a word counts as seen under any pronunciation
-            return tidy(row.source)
-        return tidy(row.source), tidy(row.target)  # as a tokenizer sees the pair
+            return normalise_spaces(row.source)
+        return normalise_spaces(row.source), normalise_spaces(
+            row.target
+        )  # as a tokenizer sees the pair
 
     def _characters(self, row: Pair) -> None:
         return None

@@ -26,7 +26,7 @@ class Sequences:
         return np.diff(self.offsets)
 
     def release(self) -> None:
-        """Leaves what was read from a file to the system's cache, out of this process's memory."""
+        """Drops the pages that were read from a file from this process's memory."""
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -75,9 +75,9 @@ class TokenWriter:
         self.lengths = np.zeros(MAX_SEQUENCE + 1, np.int64)  # how often each was written
 
     def write(self, sequences: Sequence[Sequence[int]]) -> None:
-        """One that is too long, as only a document may be, is written as several."""
+        """Appends sequences. A document longer than MAX_SEQUENCE is written as several."""
         self._tokens.write(np.fromiter(itertools.chain.from_iterable(sequences), self._type).data)
-        rests = (rest for one in sequences for rest in range(len(one), 0, -MAX_SEQUENCE))
+        rests = (rest for sequence in sequences for rest in range(len(sequence), 0, -MAX_SEQUENCE))
         lengths = np.fromiter((min(rest, MAX_SEQUENCE) for rest in rests), _LENGTH)
         self._lengths.write(lengths.data)
         np.add.at(self.lengths, lengths, 1)
@@ -96,7 +96,7 @@ class _MappedSequences(Sequences):
 
 
 def map_tokens(stem: Path, vocab_size: int, count: int) -> Sequences | None:
-    """None unless the files hold exactly `count` whole sequences."""
+    """Maps stored tokens into memory. Returns None unless they are exactly `count` sequences."""
     if not count:
         return Sequences.of([])
     tokens_path, lengths_path = _paths(stem)

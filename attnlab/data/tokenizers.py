@@ -15,8 +15,9 @@ from sentencepiece import sentencepiece_model_pb2
 
 from attnlab.batch import END, PAD, UNKNOWN
 from attnlab.config.settings import MAX_TOKENS
-from attnlab.data.readers.text import tidy
+from attnlab.data.readers.text import normalise_spaces
 from attnlab.errors import UserError
+from attnlab.runtime.storage import Json
 
 SPECIAL = ("<pad>", "</s>", "<unk>")
 _LONGEST_SPELLING = 12  # tokens, which may each end one character and begin the next
@@ -27,16 +28,16 @@ class Tokenizer(abc.ABC):
     suffix: str  # of its file
     start: int = END  # what a language model reads before a document
     other_ends: tuple[int, ...] = ()  # at which generation stops, as it does at END
-    spare: int = 0  # the last ids, which only spell what training did not show
-    # Whether it strips a text and joins its runs of spaces, and so writes a line break as END.
+    spare: int = 0  # how many of the last ids serve only to spell unseen characters as bytes
+    # Whether the tokenizer strips a text and joins its runs of spaces. A line break is then END.
     normalises_spaces: bool = True
 
     def encode(self, text: str) -> list[int]:
-        """The ids of a text, and END. No text gives PAD or END, not even "</s>"."""
+        """Returns a text's ids, followed by END. No text gives PAD or END, not even "</s>"."""
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
-        return [[*ids, END] for ids in self._encode(list(map(self._tidied, texts)))]
+        return [[*ids, END] for ids in self._encode(list(map(self._normalised, texts)))]
 
     def encode_paragraphs(self, paragraphs: Sequence[str]) -> list[list[int]]:
         return [[*ids[:-1], self.line_break] for ids in self.encode_all(paragraphs)]
@@ -47,18 +48,18 @@ class Tokenizer(abc.ABC):
         return END if self.normalises_spaces else [END, *self._encode(["\n"])[0]][-1]
 
     def encode_text(self, text: str) -> list[int]:
-        """A language model's text, without a start or an end."""
+        """Returns the ids of a language model's text, without a start or an end token."""
         if not self.normalises_spaces:
             return self._encode([text])[0]
         lines = text.split("\n")
-        ids = [*itertools.chain(*self.encode_paragraphs([one for one in lines if one.strip()]))]
+        ids = [*itertools.chain(*self.encode_paragraphs([line for line in lines if line.strip()]))]
         return ids[:-1] if lines[-1].strip() else ids
 
     def encode_prompt(self, text: str) -> list[int]:
         return [self.start, *self.encode_text(text)]
 
     def continuation(self, before: Sequence[int], ids: Sequence[int]) -> str:
-        """The text that `ids` add to `before`."""
+        """Returns the text that `ids` add after the tokens `before`."""
 
         def text(ids: Sequence[int]) -> str:
             runs = itertools.groupby(ids, lambda token: self.normalises_spaces and token == END)
@@ -67,33 +68,33 @@ class Tokenizer(abc.ABC):
         return text([*before, *ids])[len(text(before)) :]
 
     def public_ids(self) -> Sequence[int]:
-        """For each id, the one that users see: that in an imported model's own tokenizer."""
+        """Maps each id to the one that users see, which is an imported tokenizer's own id."""
         return range(self.size)
 
     def internal_ids(self) -> Sequence[int]:
-        """The inverse of `public_ids`."""
+        """Maps each id that users see to the one that the model uses."""
         return range(self.size)
 
-    def _tidied(self, text: str) -> str:
-        return tidy(text) if self.normalises_spaces else text
+    def _normalised(self, text: str) -> str:
+        return normalise_spaces(text) if self.normalises_spaces else text
 
     @abc.abstractmethod
     def _encode(self, texts: list[str]) -> list[list[int]]: ...
 
     @abc.abstractmethod
     def unknown_texts(self, text: str) -> list[str]:
-        """What each UNKNOWN among a text's ids stands for."""
+        """Returns the text that each UNKNOWN among a text's ids stands for."""
 
     @abc.abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
     @abc.abstractmethod
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """A label for each token. One that holds a part of a character is marked, as in é[1/2]."""
+        """Returns a label for each token. A part of a character is marked, as in é[1/2]."""
 
     @abc.abstractmethod
     def word_numbers(self, ids: Sequence[int]) -> list[int | None]:
-        """For each token, which of the text's space-separated words it is part of, if any."""
+        """Returns the number of each token's space-separated word, or None if it is in no word."""
 
     @abc.abstractmethod
     def to_bytes(self) -> bytes: ...
@@ -103,7 +104,7 @@ class SymbolTokenizer(Tokenizer):
     """Characters, or words between spaces. What training did not show is UNKNOWN.
 
     Args:
-        verbatim: the text is not tidied, and among words a line break is a token.
+        verbatim: spaces are kept as they are, and among words a line break is a token.
         spells: a character that training did not show is spelt in its UTF-8 bytes instead.
     """
 
@@ -126,7 +127,7 @@ class SymbolTokenizer(Tokenizer):
     ) -> "SymbolTokenizer":
         empty, counts = cls(kind, [], verbatim), collections.Counter[str]()
         for text in texts:
-            counts.update(empty._split(empty._tidied(text)))
+            counts.update(empty._split(empty._normalised(text)))
         ranked = sorted(counts, key=lambda symbol: (-counts[symbol], symbol))
         room = vocab_size - len(SPECIAL)
         spells = verbatim and kind == "character" and room >= 256
@@ -135,7 +136,9 @@ class SymbolTokenizer(Tokenizer):
     def _split(self, text: str) -> Sequence[str]:
         if self._kind == "character":
             unseen = {*text} - self._ids.keys() if self.spare else ()
-            return text.translate({ord(one): _as_bytes(one.encode()) for one in unseen})
+            return text.translate(
+                {ord(character): _as_bytes(character.encode()) for character in unseen}
+            )
         return (
             [*filter(None, text.split(" "))]
             if self.normalises_spaces
@@ -146,7 +149,7 @@ class SymbolTokenizer(Tokenizer):
         return [[self._ids.get(symbol, UNKNOWN) for symbol in self._split(text)] for text in texts]
 
     def unknown_texts(self, text: str) -> list[str]:
-        return [symbol for symbol in self._split(self._tidied(text)) if symbol not in self._ids]
+        return [symbol for symbol in self._split(self._normalised(text)) if symbol not in self._ids]
 
     def decode(self, ids: Sequence[int]) -> str:
         symbols = [self._symbols[index] for index in ids if index >= UNKNOWN]
@@ -171,7 +174,7 @@ class SymbolTokenizer(Tokenizer):
 
 
 def _as_bytes(content: bytes) -> str:
-    """One character for each byte."""
+    """Decodes bytes so that each byte becomes one character."""
     return content.decode("ascii", "surrogateescape")
 
 
@@ -197,7 +200,7 @@ def _labels_by_text(
 
 
 def number_words(texts: Sequence[str]) -> list[int | None]:
-    """Word numbers for tokens whose texts join into the sentence. Blank ones are in no word."""
+    """Numbers the word that each token belongs to. A blank token is in no word."""
     numbers: list[int | None] = []
     word, after_space = -1, True
     for text in texts:
@@ -211,7 +214,7 @@ def number_words(texts: Sequence[str]) -> list[int | None]:
 def encode_lines(
     tokenizer: Tokenizer, lines: Sequence[str], name: str = "Line", first: int = 1
 ) -> list[list[int]]:
-    """Tokens for a trained model. Nothing is cut or dropped: what cannot be run is refused."""
+    """Tokenises a trained model's input. A line that is too long is refused, and never cut."""
     encoded = tokenizer.encode_all(lines)
     for number, ids in enumerate(encoded, start=first):
         if len(ids) > MAX_TOKENS:
@@ -227,8 +230,8 @@ _VERBATIM = "verbatim"  # names the normaliser of a model that keeps the text as
 
 
 def _verbatim(model: bytes, add_bytes: bool) -> bytes:
-    """The same SentencePiece model, but keeping every space and every character."""
-    proto: Any = sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
+    """Changes a SentencePiece model so that it keeps every space and every character."""
+    proto = sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
     proto.ClearField("denormalizer_spec")
     spec = {"name": _VERBATIM, "add_dummy_prefix": False, "remove_extra_whitespaces": False}
     proto.normalizer_spec.CopyFrom(type(proto.normalizer_spec)(**spec))
@@ -253,7 +256,7 @@ class SentencePieceTokenizer(Tokenizer):
         self._ours = {theirs: ours for ours, theirs in enumerate(self._theirs)}
         self._renumbered = special != [PAD, END, UNKNOWN]
         self.size = len(self._theirs)
-        proto: Any = sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
+        proto = sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
         self.normalises_spaces = proto.normalizer_spec.name != _VERBATIM
         # T5's sentinels are control pieces, which SentencePiece itself neither reads nor writes.
         sentinel_ids = {
@@ -274,8 +277,8 @@ class SentencePieceTokenizer(Tokenizer):
     def train(
         cls, texts: Sequence[str], vocab_size: int, verbatim: bool = False
     ) -> "SentencePieceTokenizer":
-        """BPE without normalisation, and with bytes for unseen characters: all text survives."""
-        texts = texts if verbatim else [tidy(text) for text in texts]
+        """Trains BPE without normalisation, and with bytes for unseen characters."""
+        texts = texts if verbatim else [normalise_spaces(text) for text in texts]
         counts = collections.Counter(itertools.chain.from_iterable(texts))
         total = counts.total()
         # Rare pieces are never learnt, so a small corpus gets one merge for each 250 bytes.
@@ -312,7 +315,7 @@ class SentencePieceTokenizer(Tokenizer):
         return cls(_verbatim(model.getvalue(), False) if verbatim else model.getvalue())
 
     def verbatim(self) -> "SentencePieceTokenizer":
-        """With the same pieces, and bytes for all that they cannot spell."""
+        """Returns a tokenizer with the same pieces, which keeps all spaces and spells in bytes."""
         return SentencePieceTokenizer(_verbatim(self._model, True))
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
@@ -321,19 +324,21 @@ class SentencePieceTokenizer(Tokenizer):
         )
         for ids, text in zip(encoded, texts, strict=True) if self._literals else ():
             if len(parts := re.split(self._literal, text)) > 1:
-                own = (self._literals.get(p) or self._processor.encode(p) for p in parts)
-                ids[:] = itertools.chain(*own)
+                part_ids = (self._literals.get(p) or self._processor.encode(p) for p in parts)
+                ids[:] = itertools.chain(*part_ids)
         return [[self._ours[i] for i in ids] for ids in encoded] if self._renumbered else encoded
 
     def unknown_texts(self, text: str) -> list[str]:
-        pieces = self._processor.encode(self._tidied(text), out_type=str)
+        pieces = self._processor.encode(self._normalised(text), out_type=str)
         return [p for p in pieces if self._processor.piece_to_id(p) == self._theirs[UNKNOWN]]
 
     def decode(self, ids: Sequence[int]) -> str:
         parts = []
         for sentinel, run in itertools.groupby(ids, self._sentinels.get):
-            own = [self._theirs[index] for index in run if index > UNKNOWN]
-            parts += [sentinel] * len(own) if sentinel else [self._processor.decode(own)]
+            their_ids = [self._theirs[index] for index in run if index > UNKNOWN]
+            parts += (
+                [sentinel] * len(their_ids) if sentinel else [self._processor.decode(their_ids)]
+            )
         return (" " if self.normalises_spaces else "").join(filter(None, parts))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
@@ -370,19 +375,19 @@ class ImportedTokenizer(Tokenizer):
     Args:
         described: the content of tokenizer.json.
         start, end: the ids there of the model's first and last token.
-        rows: of the model's embedding, which may have spare ones.
+        rows: the number of rows in the model's embedding, which may have spare ones.
         other_ends: the ids there of further tokens that end a text.
     """
 
     suffix = ".imported"
-    tidies = False
+    normalises_spaces = False
 
     def __init__(
         self, described: str, start: int, end: int, rows: int, other_ends: Sequence[int] = ()
     ) -> None:
         import tokenizers  # other models do without it
 
-        self.stored: dict[str, Any] = {
+        self.stored: Json = {
             "described": described,
             "start": start,
             "end": end,
@@ -400,10 +405,10 @@ class ImportedTokenizer(Tokenizer):
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         encoded = self._tokenizer.encode_batch(texts, add_special_tokens=False)
-        return [[self._ours[index] for index in one.ids] for one in encoded]
+        return [[self._ours[index] for index in encoding.ids] for encoding in encoded]
 
     def encode_prompt(self, text: str) -> list[int]:
-        """As transformers does: after a start token only if tokenizer.json adds one."""
+        """Encodes a prompt as transformers does: with a start token if tokenizer.json adds one."""
         return [self._ours[index] for index in self._tokenizer.encode(text).ids] or [self.start]
 
     def public_ids(self) -> Sequence[int]:
@@ -416,11 +421,11 @@ class ImportedTokenizer(Tokenizer):
         return []
 
     def decode(self, ids: Sequence[int]) -> str:
-        own = [self._theirs[index] for index in ids if index > UNKNOWN]
-        return self._tokenizer.decode(own, skip_special_tokens=False)
+        their_ids = [self._theirs[index] for index in ids if index > UNKNOWN]
+        return self._tokenizer.decode(their_ids, skip_special_tokens=False)
 
     def _surface(self, ids: Sequence[int]) -> str:
-        """Only after another token does one that starts a word show its space."""
+        """Returns the tokens' text as it reads after a line break, so that a first space shows."""
         return self.continuation([self.line_break], ids)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:

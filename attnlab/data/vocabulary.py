@@ -5,7 +5,6 @@ import json
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from google.protobuf.message import DecodeError
 from ml_collections import ConfigDict
@@ -21,7 +20,7 @@ from attnlab.data.tokenizers import (
     Tokenizer,
 )
 from attnlab.errors import UserError, first_line
-from attnlab.runtime.storage import locate
+from attnlab.runtime.storage import Json, locate
 
 _LARGEST_MODEL = 1 << 27  # bytes
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
@@ -43,7 +42,8 @@ class Vocabulary:
         sources, targets = [pair.source for pair in pairs], [pair.target for pair in pairs]
         if data.pretrained_tokenizer:
             shared = read_pretrained(data.pretrained_tokenizer)
-            _require_lossless(shared, targets[:1000] * data.running_text, data)
+            if data.running_text:
+                _require_lossless(shared, targets[:1000], data)
             return cls(shared, shared)
         if data.shared_vocab:
             shared = _make_tokenizer("source", list(filter(None, sources + targets)), data)
@@ -93,7 +93,7 @@ def read_sentencepiece(path: Path) -> SentencePieceTokenizer:
 
 
 def pretrained_file(name: str) -> Path:
-    """The tokenizer.json that a file's, a folder's or a hub model's name stands for."""
+    """Locates the tokenizer.json of a file, a folder or a model on the hub."""
     if (path := locate(name)).exists() or name.endswith(".json"):
         return path / "tokenizer.json" if path.is_dir() else path
     import huggingface_hub  # slow to import
@@ -108,7 +108,7 @@ def pretrained_file(name: str) -> Path:
 
 
 def read_pretrained(name: str) -> Tokenizer:
-    """Documents end with its usual end token, or else with a new one."""
+    """Reads a tokenizer.json. Documents end with its usual end token, or else with a new one."""
     with open_binary(path := pretrained_file(name)) as file:
         content = file.read(_LARGEST_MODEL)
     try:
@@ -122,15 +122,15 @@ def read_pretrained(name: str) -> Tokenizer:
     raise UserError(f"{path} has {rows:,} tokens, and the limit is {MAX_VOCAB:,}.")
 
 
-def token_ids(described: dict[str, Any]) -> dict[str, int]:
-    """Of each token in the content of a tokenizer.json."""
+def token_ids(described: Json) -> dict[str, int]:
+    """Maps each token of a parsed tokenizer.json to its id."""
     vocab = described["model"]["vocab"]
-    ids = vocab if isinstance(vocab, dict) else {one[0]: at for at, one in enumerate(vocab)}
-    return ids | {one["content"]: one["id"] for one in described["added_tokens"]}
+    ids = vocab if isinstance(vocab, dict) else {entry[0]: at for at, entry in enumerate(vocab)}
+    return ids | {entry["content"]: entry["id"] for entry in described["added_tokens"]}
 
 
 def _require_lossless(tokenizer: Tokenizer, texts: list[str], data: ConfigDict) -> None:
-    """Bits per character would not count what a tokenizer throws away."""
+    """Refuses a tokenizer that loses text, which bits per character would not count."""
 
     def plain(text: str) -> str:
         return unicodedata.normalize("NFC", text).strip(" ")

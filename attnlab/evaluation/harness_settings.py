@@ -1,4 +1,4 @@
-"""Turns a harness task's `generation_kwargs` into search options. Each key is honoured or refused."""
+"""Turns a harness task's `generation_kwargs` into search options, or refuses a key."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -134,7 +134,7 @@ class Documents(CorpusKind):
     def for_metrics(
         self, items: list[Item], loss_by_position: list[float]
     ) -> tuple[list[Item], Facts]:
-        """Adds each section's bits. They pay for spelling unknown tokens, as perplexity does not."""
+        """Adds each section's bits. Unlike perplexity, they pay for spelling unknown tokens."""
         texts = [item.references[0] for item in items]
         unknown_texts = list(map(self.tokenizer.unknown_texts, texts))
         spelling = spelling_bits(unknown_texts, self.tokenizer).tolist()
@@ -315,7 +315,7 @@ class Documents(CorpusKind):
         if self._exceeds_context(request.length):
             raise UserError(
                 f"A text has {request.length:,} tokens, and the model's context holds "
-                f"{self.window:,}. Shorten the text, or widen the context with --config.data.window."
+                f"{self.window:,}. Shorten the text, or raise --config.data.window."
             )
         return request
 
@@ -324,10 +324,11 @@ class Documents(CorpusKind):
         has_start = self.has_start_token(request)
         patches = (patch for by_site in self.patches for patch in by_site.values())
         if any(getattr(patch, "after_start", None) == (not has_start) for patch in patches):
+            method = "head_outputs" if has_start else "activations"
             raise UserError(
-                f"This call reads {'a' if has_start else 'no'} start token before the text, and the "
-                f"patch was taken {'without' if has_start else 'with'} one, so it would land on "
-                f"other tokens. Take it with model.{'head_outputs' if has_start else 'activations'}."
+                f"This call reads {'a' if has_start else 'no'} start token before the text, and "
+                f"the patch was taken {'without' if has_start else 'with'} one, so it would land "
+                f"on other tokens. Take it with model.{method}."
             )
 
     def _require_no_patch(self) -> None:

@@ -84,7 +84,7 @@ _FAILURES: list[tuple[str, type[UserError], str]] = [
 
 
 def run(command: Sequence[str], folder: Path | None = None) -> str:
-    """Returns the standard output. No shell of this machine ever sees the command."""
+    """Runs a command without a shell, and returns its standard output."""
     try:
         done = subprocess.run(
             command,
@@ -121,14 +121,16 @@ def retry(step: Callable[[], T], attempts: int | None = ATTEMPTS) -> T:
 
 
 def _failure(done: subprocess.CompletedProcess[str]) -> UserError:
-    own = re.search(r"ERROR: (?:\(gcloud\S*\) |(?=gcloud))(.*)", done.stderr, re.DOTALL)
-    if own is None and done.returncode == _SSH_FAILED:  # all that gcloud tells of several workers
+    gcloud_error = re.search(r"ERROR: (?:\(gcloud\S*\) |(?=gcloud))(.*)", done.stderr, re.DOTALL)
+    if (
+        gcloud_error is None and done.returncode == _SSH_FAILED
+    ):  # all that gcloud tells of several workers
         return Temporary(f"ssh cannot reach every worker. {_UNREACHABLE}")
-    if own is None:
+    if gcloud_error is None:
         lines = [line for line in (done.stdout + done.stderr).splitlines() if line.strip()]
         last = "\n  ".join(lines[-25:])
         return UserError(f"A command failed on the VM. Mend the cause, and repeat it:\n  {last}")
-    text = " ".join(own[1].split())
+    text = " ".join(gcloud_error[1].split())
     quoted = f"gcloud failed: {text[:300].rstrip('.')}."
     for pattern, kind, remedy in _FAILURES:
         if re.search(pattern, text):

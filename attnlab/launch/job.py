@@ -10,7 +10,6 @@ import re
 import shutil
 import tarfile
 from pathlib import Path
-from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -32,7 +31,7 @@ from attnlab.models.build import all_settings
 from attnlab.runs.config import resolve
 from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
-from attnlab.runtime.storage import is_remote, locate
+from attnlab.runtime.storage import Json, is_remote, locate
 from attnlab.training.configuring import configure
 from attnlab.training.preparing import token_settings
 
@@ -65,7 +64,7 @@ def require_bucket(workdir: str, spot: bool, workers: int) -> None:
 
 
 def make_job(config: ConfigDict, workdir: str, overridden: list[str], offline: bool) -> Job:
-    """`offline` leaves out the checks that would read a bucket or download."""
+    """Checks a config and its files. `offline` skips the checks that need the network."""
     bucket = _open_bucket(workdir) if is_remote(workdir) and not offline else None
     resumed = bucket if bucket and bucket.steps() else None
     names = config.plugins if isinstance(config.plugins, list | tuple) else [config.plugins]
@@ -92,7 +91,7 @@ def make_job(config: ConfigDict, workdir: str, overridden: list[str], offline: b
 
 
 def _requirements(data: ConfigDict) -> str:
-    """The tested pins, and the extras that a TPU and the target language need."""
+    """Returns the tested pins, and the extras that a TPU and the target language need."""
     pins = _shipped("requirements.txt").read_text("utf-8").splitlines()
     language = language_code(data.target_lang) or re.split("[-_]", data.target_lang.lower())[0]
     extras = [f"sacrebleu[{language}]"] if language in ("ja", "ko") and not data.tokenized else []
@@ -100,7 +99,7 @@ def _requirements(data: ConfigDict) -> str:
 
 
 def _shipped(name: str) -> Path:
-    """A file or folder that is in the package in a wheel, and beside it in a checkout."""
+    """Locates a file that is inside the package in a wheel, and beside it in a checkout."""
     return _PACKAGE / name if (_PACKAGE / name).exists() else _PACKAGE.parent / name
 
 
@@ -140,14 +139,14 @@ class _Inputs:
     def __init__(self, config: ConfigDict, offline: bool) -> None:
         self._config, self._offline = config, offline
         self.files: dict[str, Path] = {}
-        self.moved: dict[str, Any] = {}  # the settings whose values differ on the VM
+        self.moved: dict[str, object] = {}  # the settings whose values differ on the VM
 
     def add_plugins(self) -> None:
         if names := self._config.plugins:
             self.moved["plugins"] = tuple(self._add(f"plugin{i}", n) for i, n in enumerate(names))
 
     def add_models(self, stored: ConfigDict | None) -> None:
-        """`stored` is the config of the run that is resumed, which needs neither kind of file."""
+        """Adds the tokenizers or the parent model. A resumed run, with `stored`, needs neither."""
         config = self._config
         if stored is not None:
             for key in (*_MODELS, "train.init_from"):
@@ -170,8 +169,8 @@ class _Inputs:
             self.files |= {f"{place}/{path.name}": path for path in kept}
             self.moved["train.init_from"] = f"{JOB}/{place}"
 
-    def add_corpora(self, stamp: dict[str, Any]) -> None:
-        """`stamp` tells what is already prepared in the workdir."""
+    def add_corpora(self, stamp: Json) -> None:
+        """Checks and adds the corpora. `stamp` tells which are already prepared in the workdir."""
         if not self._config.data.train:
             raise UserError("This config needs your corpus. Add --config.data.train=CORPUS.")
         for split, (corpus, part) in split_corpora(self._config.data, in_buckets=False).items():
@@ -180,9 +179,9 @@ class _Inputs:
             else:
                 self._add_files(f"data.{split}", corpus, part, self._is_prepared(split, stamp))
 
-    def _is_prepared(self, split: str, stamp: dict[str, Any]) -> bool:
-        data = override(self._config, self.moved).data
-        now = token_settings(data)
+    def _is_prepared(self, split: str, stamp: Json) -> bool:
+        config = override(self._config, self.moved)
+        data, now = config.data, token_settings(config)
         if not stamp or any(now.get(key, x) != x for key, x in stamp["settings"].items()):
             return False
         return stamp["corpora"].get(split, [None])[0] == data[split]

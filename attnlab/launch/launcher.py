@@ -13,7 +13,7 @@ from time import sleep
 from attnlab.errors import UserError
 from attnlab.launch import gcloud, manage, workers
 from attnlab.launch.job import Job, require_bucket, write_bundle
-from attnlab.launch.vm import KNOWN, LOST, SHUT_DOWN, Found, Hardware, Vm, known_hardware
+from attnlab.launch.vm import KNOWN, LOST, SHUT_DOWN, ExistingVm, Hardware, Vm, known_hardware
 from attnlab.runtime.storage import is_remote
 
 log = logging.getLogger(__name__)
@@ -23,26 +23,26 @@ _RESTARTS = 5  # on one VM
 
 
 def launch(vm: Vm, job: Job, accelerator_type: str, spot: bool, *, watch: bool, yes: bool) -> None:
-    found = gcloud.retry(vm.find)
-    hardware = _choose(vm, found, accelerator_type, spot)
+    existing = gcloud.retry(vm.find)
+    hardware = _choose(vm, existing, accelerator_type, spot)
     require_bucket(job.workdir, hardware.spot, hardware.workers)
-    lost = found is not None and found.state in LOST
+    lost = existing is not None and existing.state in LOST
     plan = []
     if lost:
         plan.append(f"{vm.name} was pre-empted or terminated, and will be deleted.")
-    if lost or found is None:
+    if lost or existing is None:
         plan.append(f"This creates {vm.name} ({hardware}), which costs money until it is deleted.")
     if watch:
         plan.append(f"--watch replaces {vm.name} if pre-empted, and deletes it when training ends.")
-    if plan and found and found.not_copied:
-        plan.append(f"A replacement will lack its {', '.join(found.not_copied)}.")
+    if plan and existing and existing.not_copied:
+        plan.append(f"A replacement will lack its {', '.join(existing.not_copied)}.")
     if plan:
         manage.confirm(" ".join(plan), yes)
 
     with tempfile.TemporaryDirectory(prefix="attnlab-") as name, manage.warn_if_left_behind(vm):
         write_bundle(job, Path(name))
         run = _Run(vm, hardware, job.workdir, Path(name), watch)
-        if lost or found is None:
+        if lost or existing is None:
             run.create(replace=lost)
         with contextlib.suppress(gcloud.Preempted) if watch else contextlib.nullcontext():
             run.start()
@@ -58,27 +58,30 @@ def launch(vm: Vm, job: Job, accelerator_type: str, spot: bool, *, watch: bool, 
     log.info("%s", report)
 
 
-def _choose(vm: Vm, found: Found | None, accelerator_type: str, spot: bool) -> Hardware:
+def _choose(vm: Vm, existing: ExistingVm | None, accelerator_type: str, spot: bool) -> Hardware:
     wanted = known_hardware(accelerator_type, spot)
-    if found is None and wanted is None:
+    if existing is None and wanted is None:
         cause = f"{accelerator_type} is an unknown type" if accelerator_type else "no type is given"
         raise UserError(
             f"There is no VM {vm.name}, and {cause}. For --accelerator_type, attnlab can create "
             f"{KNOWN}. Create any other yourself, and give its --name and --zone."
         )
-    if found is None:
+    if existing is None:
         assert wanted
         return wanted
-    if wanted and found.state in LOST:
-        old = found.hardware
+    if wanted and existing.state in LOST:
+        old = existing.hardware
         flags = tuple(flag for flag in old.flags if not (spot and flag == "--reserved"))
         same_type = accelerator_type == old.accelerator_type
         return (old if same_type else wanted)._replace(spot=spot, flags=flags)
-    if found.state == "STOPPED":
+    if existing.state == "STOPPED":
         raise UserError(f"{vm.name} is stopped. Run `{shlex.join(vm.gcloud('start', vm.name))}`.")
-    if accelerator_type not in ("", found.hardware.accelerator_type) or spot > found.hardware.spot:
-        log.warning("%s exists as %s, and is used as it is.", vm.name, found.hardware)
-    return found.hardware
+    if (
+        accelerator_type not in ("", existing.hardware.accelerator_type)
+        or spot > existing.hardware.spot
+    ):
+        log.warning("%s exists as %s, and is used as it is.", vm.name, existing.hardware)
+    return existing.hardware
 
 
 @dataclasses.dataclass
@@ -92,12 +95,12 @@ class _Run:
     is_watched: bool
 
     def create(self, replace: bool) -> bool:
-        """False if another launch was quicker."""
+        """Creates the VM. Returns False if another launch was quicker."""
         vm, command, tries = self.vm, self.vm.create(self.hardware), itertools.count()
 
         def delete_if_lost() -> None:
-            found = vm.find()
-            if found is None or found.state in LOST:
+            existing = vm.find()
+            if existing is None or existing.state in LOST:
                 vm.destroy()
 
         def create() -> bool:
@@ -108,8 +111,8 @@ class _Run:
                 if not is_retry:
                     return False
                 # The call that failed has left a VM, which may come up or be deleted again.
-                found = vm.find()
-                if found is None or found.state in ("CREATING", "DELETING"):
+                existing = vm.find()
+                if existing is None or existing.state in ("CREATING", "DELETING"):
                     raise gcloud.Temporary(f"{vm.name} is not created yet.") from None
             return True
 
@@ -175,19 +178,19 @@ class _Run:
         while True:
             sleep(_POLL)
             try:
-                found = vm.find()
-                report = workers.report(vm) if found and found.state == "READY" else None
+                existing = vm.find()
+                report = workers.report(vm) if existing and existing.state == "READY" else None
             except UserError as error:  # giving up would leave the VM running for good
                 complain(str(error))
                 before = None
                 continue
-            if found is None or found.state in SHUT_DOWN:
-                state = found.state if found else "deleted"
+            if existing is None or existing.state in SHUT_DOWN:
+                state = existing.state if existing else "deleted"
                 raise UserError(f"{vm.name} is {state}, so watching ends. Launch again to resume.")
-            if found.state in LOST:
+            if existing.state in LOST:
                 return None
             if report is None:
-                complain(f"{vm.name} is {found.state}.")
+                complain(f"{vm.name} is {existing.state}.")
             # A pre-emption ends training a little before it shows in the VM's state: look twice.
             elif report.outcome != "running" and report == before:
                 return report
@@ -210,7 +213,7 @@ class _Run:
 
 
 def dry_run(vm: Vm, job: Job, accelerator_type: str, spot: bool, *, watch: bool) -> Iterator[str]:
-    """The commands of a launch, with comments."""
+    """Yields the commands of a launch, with comments."""
     hardware = known_hardware(accelerator_type, spot)
     yield shlex.join(vm.describe())
     if hardware:

@@ -71,15 +71,15 @@ def how_to_fetch(vm: Vm) -> str:
 
 
 def status(vm: Vm) -> Iterator[str]:
-    found = vm.find()
-    if found is None:
+    existing = vm.find()
+    if existing is None:
         yield _absent(vm)
         yield from (_holds_quota(vm, name) for name in vm.queued_resources())
         return
-    yield f"{vm.name} ({found.hardware}) is {found.state}."
-    if found.state in LOST:
+    yield f"{vm.name} ({existing.hardware}) is {existing.state}."
+    if existing.state in LOST:
         yield f"Launch again to replace it and resume, or remove it: {vm.attnlab('delete')}."
-    elif found.state == "READY":
+    elif existing.state == "READY":
         yield cost(vm)
         report = workers.report(vm)
         yield f"{report} The log: {vm.attnlab('logs')}."
@@ -94,11 +94,11 @@ def logs(vm: Vm) -> str:
 
 
 def delete(vm: Vm, yes: bool) -> None:
-    found, queued, report = gcloud.retry(vm.find), gcloud.retry(vm.queued_resources), None
-    if found is None and not queued:
+    existing, queued, report = gcloud.retry(vm.find), gcloud.retry(vm.queued_resources), None
+    if existing is None and not queued:
         raise UserError(_absent(vm))
-    if found and found.state not in LOST:
-        keeps_results = not (found.hardware.spot or found.hardware.workers > 1)
+    if existing and existing.state not in LOST:
+        keeps_results = not (existing.hardware.spot or existing.hardware.workers > 1)
         try:
             report = (
                 gcloud.retry(lambda: workers.report(vm)) if keeps_results else workers.report(vm)
@@ -106,7 +106,7 @@ def delete(vm: Vm, yes: bool) -> None:
         except UserError as error:
             if keeps_results:
                 raise _kept(vm, "Cannot look for results on it", error) from None
-    doomed = [f"{vm.name} ({found.hardware}) and its disk"] if found else []
+    doomed = [f"{vm.name} ({existing.hardware}) and its disk"] if existing else []
     doomed += [f"the queued resource {name}" for name in queued]
     plan = f"This deletes {', and '.join(doomed)}."
     if report and report.outcome == "running":
@@ -168,5 +168,6 @@ def _kept(vm: Vm, reason: str, error: UserError) -> UserError:
 
 
 def _free_folder(vm: Vm) -> str:
-    names = (f"./{vm.name}-results{f'-{n}' * (n > 1)}" for n in itertools.count(1))
+    first = f"./{vm.name}-results"
+    names = itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2)))
     return next(name for name in names if not Path(name).exists())

@@ -1,4 +1,4 @@
-"""One TPU VM: its hardware, its state, and the gcloud commands that act on it."""
+"""Describes a TPU VM: its hardware, its state, and the gcloud commands that act on it."""
 
 import contextlib
 import dataclasses
@@ -9,10 +9,11 @@ import re
 import shlex
 from collections.abc import Iterable
 from time import sleep
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from attnlab.errors import UserError
 from attnlab.launch import gcloud
+from attnlab.runtime.storage import Json
 
 log = logging.getLogger(__name__)
 
@@ -43,12 +44,13 @@ class Hardware(NamedTuple):
     flags: tuple[str, ...] = ()  # of `create`, for the network, the service account and the like
 
     def __str__(self) -> str:
-        workers = f", {self.workers} workers" * (self.workers > 1)
-        return f"{self.accelerator_type}{', spot' * self.spot}{workers}"
+        spot = ", spot" if self.spot else ""
+        workers = f", {self.workers} workers" if self.workers > 1 else ""
+        return self.accelerator_type + spot + workers
 
 
 def known_hardware(accelerator_type: str, spot: bool) -> Hardware | None:
-    """None for a type that the launcher can use but not create."""
+    """Returns a type's hardware, or None for a type that the launcher can use but not create."""
     match = re.fullmatch(r"(\w+)-([1-9]\d*)", accelerator_type)
     if not match or match[1] not in _FAMILIES:
         return None
@@ -56,7 +58,7 @@ def known_hardware(accelerator_type: str, spot: bool) -> Hardware | None:
     return Hardware(accelerator_type, runtime, 1 if size <= 8 else size // per_worker, spot)
 
 
-class Found(NamedTuple):
+class ExistingVm(NamedTuple):
     """A VM that exists."""
 
     state: str
@@ -66,7 +68,7 @@ class Found(NamedTuple):
 
 @dataclasses.dataclass
 class Vm:
-    """A blank zone or project is that of gcloud's own configuration."""
+    """A TPU VM's name and place. A blank zone or project means gcloud's configured one."""
 
     name: str
     zone: str = ""
@@ -87,7 +89,7 @@ class Vm:
         return ["gcloud", "compute", *group, verb, *arguments, *self._place(), "--quiet"]
 
     def attnlab(self, action: str) -> str:
-        """Our own command, to be shown in a message."""
+        """Returns the `attnlab tpu` command for this VM, to show in a message."""
         return f"`{shlex.join(['attnlab', 'tpu', action, f'--name={self.name}', *self._place()])}`"
 
     def describe(self) -> list[str]:
@@ -98,8 +100,10 @@ class Vm:
         flags = [f"--accelerator-type={hardware.accelerator_type}"]
         if hardware.topology and family in ("v4", "v5p"):  # only these have several for one size
             flags = [f"--type={family}", f"--topology={hardware.topology}"]
-        flags += [f"--version={hardware.runtime}", *["--spot"] * hardware.spot, *hardware.flags]
-        return self.gcloud("create", self.name, *flags)
+        flags.append(f"--version={hardware.runtime}")
+        if hardware.spot:
+            flags.append("--spot")
+        return self.gcloud("create", self.name, *flags, *hardware.flags)
 
     def delete(self) -> list[str]:
         return self.gcloud("delete", self.name)
@@ -115,14 +119,14 @@ class Vm:
         return self.gcloud("ssh", self.name, *flags)
 
     def upload(self, *files: str) -> list[str]:
-        """Into the home folder of each worker."""
+        """Returns the command that copies files into the home folder of each worker."""
         flags = [*self._all_workers(), f"--scp-flag={_KEEP_ALIVE}"]
         return self.gcloud("scp", *files, f"{self.name}:", *flags)
 
     def download(self, folder: str, to: str) -> list[str]:
         return self.gcloud("scp", "--recurse", f"{self.name}:{folder}", to)
 
-    def find(self) -> Found | None:
+    def find(self) -> ExistingVm | None:
         try:
             facts = json.loads(gcloud.run(self.describe()))
         except gcloud.NotFound:
@@ -131,21 +135,26 @@ class Vm:
 
     def wait_until_ready(self) -> Hardware:
         for poll in range(_READY_POLLS):
-            found = self.find()
-            if found is None or found.state in SHUT_DOWN:
-                state = found.state if found else "gone"
+            existing = self.find()
+            if existing is None or existing.state in SHUT_DOWN:
+                state = existing.state if existing else "gone"
                 raise UserError(f"{self.name} is {state}. Launch again in a while.")
-            if found.state in LOST:
-                raise gcloud.Preempted(f"{self.name} is {found.state}. Launch again to replace it.")
-            if found.state == "READY":
-                return found.hardware
+            if existing.state in LOST:
+                raise gcloud.Preempted(
+                    f"{self.name} is {existing.state}. Launch again to replace it."
+                )
+            if existing.state == "READY":
+                return existing.hardware
             if poll == 0:
-                log.info("Waiting for %s, which is %s.", self.name, found.state)
+                log.info("Waiting for %s, which is %s.", self.name, existing.state)
             sleep(_READY_POLL)
         raise gcloud.Temporary(f"{self.name} is still not ready. Launch again in a while.")
 
     def queued_resources(self) -> list[str]:
-        """Those that ask for this VM alone. Deleting another would delete its other VMs too."""
+        """Lists the queued resources that ask for this VM alone.
+
+        Deleting any other would delete its other VMs too.
+        """
         if self.in_compute_engine:
             return []
         try:
@@ -156,9 +165,9 @@ class Vm:
             log.warning("Cannot look for a queued resource of %s: %s", self.name, error)
             return []
         return [
-            one["name"].rpartition("/")[2]
-            for one in listed
-            if [node.get("nodeId") for node in one.get("tpu", {}).get("nodeSpec", [])]
+            resource["name"].rpartition("/")[2]
+            for resource in listed
+            if [node.get("nodeId") for node in resource.get("tpu", {}).get("nodeSpec", [])]
             == [self.name]
         ]
 
@@ -170,17 +179,17 @@ class Vm:
             with contextlib.suppress(gcloud.NotFound):
                 gcloud.run(self.delete_queued(name))
 
-    def _find_in_compute_engine(self) -> Found | None:
-        """An ordinary VM that happens to have the name is never taken, and so never deleted."""
+    def _find_in_compute_engine(self) -> ExistingVm | None:
+        """Looks for a TPU in Compute Engine. An ordinary VM of the same name is never taken."""
         try:
-            found = dataclasses.replace(self, in_compute_engine=True).find()
+            existing = dataclasses.replace(self, in_compute_engine=True).find()
         except gcloud.Temporary:  # an outage does not show that there is no VM
             raise
         except UserError:  # TPU users need no right to look there
             return None
-        if found and re.match(r"ct\d|tpu", found.hardware.accelerator_type):
+        if existing and re.match(r"ct\d|tpu", existing.hardware.accelerator_type):
             self.in_compute_engine = True
-            return found
+            return existing
         return None
 
     def _all_workers(self) -> list[str]:
@@ -191,15 +200,16 @@ class Vm:
         return [f"--{flag}={value}" for flag, value in given.items() if value]
 
 
-def _read_instance(facts: dict[str, Any]) -> Found:
-    """From Compute Engine's `describe`."""
-    state = {"RUNNING": "READY", "TERMINATED": "STOPPED"}.get(facts["status"], facts["status"])
+def _read_instance(facts: Json) -> ExistingVm:
+    """Reads the output of Compute Engine's `describe`."""
+    status: str = facts["status"]
+    state = {"RUNNING": "READY", "TERMINATED": "STOPPED"}.get(status, status)
     spot = facts.get("scheduling", {}).get("provisioningModel") == "SPOT"
-    return Found(state, Hardware(facts["machineType"].rpartition("/")[2], "", 1, spot))
+    return ExistingVm(state, Hardware(facts["machineType"].rpartition("/")[2], "", 1, spot))
 
 
-def _read_node(facts: dict[str, Any]) -> Found:
-    """From the TPU API's `describe`, which leaves out every field that is false or empty."""
+def _read_node(facts: Json) -> ExistingVm:
+    """Reads the output of the TPU API's `describe`, which omits false and empty fields."""
     scheduling = facts.get("schedulingConfig", {})
     networks = facts.get("networkConfigs") or [facts.get("networkConfig", {})]
     hardware = Hardware(
@@ -219,10 +229,10 @@ def _read_node(facts: dict[str, Any]) -> Found:
         "place in a multislice": facts.get("multisliceNode"),
     }
     state = facts.get("state", "UNKNOWN")
-    return Found(state, hardware, tuple(name for name, is_set in not_copied.items() if is_set))
+    return ExistingVm(state, hardware, tuple(name for name, is_set in not_copied.items() if is_set))
 
 
-def _create_flags(facts: dict[str, Any], network: dict[str, Any]) -> tuple[str, ...]:
+def _create_flags(facts: Json, network: Json) -> tuple[str, ...]:
     account, addresses = facts.get("serviceAccount", {}), facts.get("cidrBlock", "")
     values = {
         "reserved": facts.get("schedulingConfig", {}).get("reserved"),
@@ -246,7 +256,7 @@ def _create_flags(facts: dict[str, Any], network: dict[str, Any]) -> tuple[str, 
 
 
 def _list_flag(items: Iterable[str]) -> str:
-    """A startup script may hold commas. gcloud then takes another separator, as ^SEPARATOR^."""
+    """Joins a flag's items with commas, or with gcloud's ^SEPARATOR^ if an item holds a comma."""
     parts = list(items)
     text = "".join(parts)
     if "," not in text:

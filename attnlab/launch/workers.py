@@ -38,21 +38,25 @@ class Report(NamedTuple):
     workdir: str
 
     def __str__(self) -> str:
-        return f"Training{f' in {self.workdir}' * bool(self.workdir)} {_PHRASES[self.outcome]}."
+        place = f" in {self.workdir}" if self.workdir else ""
+        return f"Training{place} {_PHRASES[self.outcome]}."
 
 
 def start_commands(vm: Vm, hardware: Hardware | None) -> list[list[str]]:
-    """Each ends on all workers before the next begins, so none trains unless all can."""
+    """Returns the commands that start training.
+
+    Each ends on all workers before the next begins, so no worker trains unless all can.
+    """
     several = hardware is not None and hardware.workers > 1
     return [
         vm.upload(SCRIPT, BUNDLE),
         vm.ssh(f"bash {SCRIPT} install"),
-        vm.ssh(f"bash {SCRIPT} start{' --distributed' * several}"),
+        vm.ssh(f"bash {SCRIPT} start{' --distributed' if several else ''}"),
     ]
 
 
 def start(vm: Vm, hardware: Hardware, workdir: str, bundle_folder: Path) -> None:
-    """Does nothing if this run is already training."""
+    """Sends the job and starts training, unless this run is training already."""
     now = report(vm)
     if now.outcome != "running":
         notes = "Sending the code and data.", "Installing what is missing.", "Starting training."
@@ -69,7 +73,7 @@ def start(vm: Vm, hardware: Hardware, workdir: str, bundle_folder: Path) -> None
 
 
 def report(vm: Vm) -> Report:
-    """Where the workers differ, the outcome that comes first in `_PHRASES` counts."""
+    """Asks the workers how training goes. If they differ, the first in `_PHRASES` counts."""
     output = gcloud.run(vm.ssh(REPORT))
     reports = [
         Report(_outcome(word), results == "1", json.loads(workdir or '""'))
@@ -77,7 +81,7 @@ def report(vm: Vm) -> Report:
     ]
     if not reports:
         raise gcloud.Temporary(f"{vm.name} gave no answer over ssh. Try again later.")
-    return min(reports, key=lambda one: list(_PHRASES).index(one.outcome))
+    return min(reports, key=lambda answer: list(_PHRASES).index(answer.outcome))
 
 
 def _outcome(word: str) -> str:

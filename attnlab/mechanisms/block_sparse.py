@@ -10,8 +10,21 @@ from typing import Annotated
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
-from attnlab.attention import SelfAttention, in_float32, register_mixer, setting
+from attnlab.attention import (
+    AttentionMemory,
+    Call,
+    Distances,
+    Extras,
+    MixerSpec,
+    SelfAttention,
+    States,
+    Weights,
+    in_float32,
+    register_mixer,
+    setting,
+)
 
 Size = Annotated[int, setting("The keys in a block.", at_least=1)]
 TopK = Annotated[int, setting("The blocks that a query sees beside its own.", at_least=1)]
@@ -19,12 +32,14 @@ TopK = Annotated[int, setting("The blocks that a query sees beside its own.", at
 
 @register_mixer("block_sparse")
 class BlockSparse(SelfAttention):
-    def __init__(self, features, spec, *, size: Size = 16, top_k: TopK = 2, rngs):
+    def __init__(
+        self, features: int, spec: MixerSpec, *, size: Size = 16, top_k: TopK = 2, rngs: nnx.Rngs
+    ) -> None:
         super().__init__(features, spec, rngs=rngs)
         self.size, self.top_k = size, top_k
 
-    def memory(self, x, call):
-        call.extras["block"] = own = call.positions[:, None, :, None] // self.size
+    def memory(self, x: States, call: Call) -> AttentionMemory:
+        call.extras["block"] = query_blocks = call.positions[:, None, :, None] // self.size
         memory = super().memory(x, call)
         key_blocks = memory.extras["block"]
         blocks = jnp.arange(memory.keys.shape[2] // self.size + 1)[None, None, None]
@@ -35,11 +50,11 @@ class BlockSparse(SelfAttention):
         seen, scores = memory.visibility.mask()[:, None], self.scores(call.queries, memory.keys)
         with in_float32():
             sums, counts = (scores * seen) @ members, jnp.float32(seen) @ members
-        means = jnp.where((counts > 0) & (blocks != own), sums / counts, -jnp.inf)
+        means = jnp.where((counts > 0) & (blocks != query_blocks), sums / counts, -jnp.inf)
         best = jax.lax.top_k(jax.lax.stop_gradient(means), min(self.top_k, blocks.shape[-1]))[1]
         call.extras["best"] = jnp.take_along_axis(blocks, best, axis=-1)
         return memory
 
-    def score_mod(self, scores, q, k, distance):
+    def score_mod(self, scores: Weights, q: Extras, k: Extras, distance: Distances) -> Weights:
         is_best = (q["best"][..., None, :] == k["block"][:, :, None]).any(axis=-1)
         return jnp.where(is_best | (q["block"] == k["block"].mT), scores, -jnp.inf)

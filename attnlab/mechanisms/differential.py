@@ -13,12 +13,20 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from attnlab.attention import Float32Param, SelfAttention, register_mixer
+from attnlab.attention import (
+    Attend,
+    Float32Param,
+    Heads,
+    MixerSpec,
+    SelfAttention,
+    Weights,
+    register_mixer,
+)
 
 
 @register_mixer("differential")
 class Differential(SelfAttention):
-    def __init__(self, features, spec, *, rngs):
+    def __init__(self, features: int, spec: MixerSpec, *, rngs: nnx.Rngs) -> None:
         super().__init__(features, spec, rngs=rngs)
         size = self.head_features
         if size % 4:
@@ -27,11 +35,11 @@ class Differential(SelfAttention):
         self.lambdas = Float32Param(0.1 * jax.random.normal(rngs.params(), (2 * size,)))
         self.norm = nnx.RMSNorm(size, rngs=rngs)
 
-    def combine(self, attend, q, k, v):
+    def combine(self, attend: Attend, q: Heads, k: Heads, v: Heads) -> tuple[Heads, Weights]:
         # Zeros drop the other half from q . k, and sqrt(2) gives the scale of half a head.
         is_even, q = jnp.arange(self.head_features) % 2 == 0, q * math.sqrt(2)
         first, second = attend(q * is_even, k, v), attend(q * ~is_even, k, v)
         a, b, c, d = jnp.split(self.lambdas[...], 4)
         factor = jnp.exp(a @ b) - jnp.exp(c @ d) + self.lambda_0
-        heads, weights = (one - factor * two for one, two in zip(first, second, strict=True))
+        heads, weights = (plus - factor * minus for plus, minus in zip(first, second, strict=True))
         return (1 - self.lambda_0) * self.norm(heads), weights

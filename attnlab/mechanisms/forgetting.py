@@ -10,21 +10,32 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from attnlab.attention import Float32Param, SelfAttention, register_mixer
+from attnlab.attention import (
+    Call,
+    Distances,
+    Extras,
+    Float32Param,
+    Heads,
+    MixerSpec,
+    SelfAttention,
+    States,
+    Weights,
+    register_mixer,
+)
 
 
 @register_mixer("forgetting")
 class Forgetting(SelfAttention):
-    def __init__(self, features, spec, *, rngs):
+    def __init__(self, features: int, spec: MixerSpec, *, rngs: nnx.Rngs) -> None:
         super().__init__(features, spec, rngs=rngs)
         self.forget = nnx.Linear(features, spec.heads, use_bias=False, rngs=rngs)
         self.forget_bias = Float32Param(jnp.zeros(spec.heads))
 
-    def keys_values(self, x, call):
+    def keys_values(self, x: States, call: Call) -> tuple[Heads, Heads]:
         log_f = jax.nn.log_sigmoid(self.forget(x) + self.forget_bias[...])
         call.extras["c"] = call.cumsum("c", log_f.mT[..., None])
         return super().keys_values(x, call)
 
-    def score_mod(self, scores, q, k, distance):
+    def score_mod(self, scores: Weights, q: Extras, k: Extras, distance: Distances) -> Weights:
         between = q["c"] - k["c"].mT
         return scores + jnp.where(distance <= 0, between, -between)

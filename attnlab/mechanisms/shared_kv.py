@@ -5,19 +5,28 @@
 Those layers have their own queries, and no keys, values or cache.
 """
 
-from attnlab.attention import SelfAttention, register_mixer
+from flax import nnx
+
+from attnlab.attention import (
+    AttentionMemory,
+    Call,
+    MixerSpec,
+    SelfAttention,
+    States,
+    register_mixer,
+)
 
 
 @register_mixer("shared_kv")
 class SharedKV(SelfAttention):
-    def __init__(self, features, spec, *, rngs):
+    def __init__(self, features: int, spec: MixerSpec, *, rngs: nnx.Rngs) -> None:
         super().__init__(features, spec, rngs=rngs)
         self.borrows = spec.layer % 2 == 1
         self.owner = f"layer {spec.layer - self.borrows}"
         if self.borrows:
-            self.key = self.value = self.key_norm = None
+            self.key = self.value = self.key_norm = None  # type: ignore[assignment]
 
-    def memory(self, x, call):
+    def memory(self, x: States, call: Call) -> AttentionMemory:
         if not self.borrows:
             call.shared[self.owner] = super().memory(x, call)
             return call.shared[self.owner]

@@ -9,8 +9,9 @@ import math
 from typing import Annotated
 
 import jax
+from flax import nnx
 
-from attnlab.attention import Normaliser, register_normaliser, setting
+from attnlab.attention import Distances, Mask, Normaliser, Scores, register_normaliser, setting
 
 Length = Annotated[
     int | None,
@@ -24,8 +25,8 @@ Length = Annotated[
 
 @register_normaliser("sigmoid")
 class Sigmoid(Normaliser):
-    def __init__(self, *, length: Length = None, rngs):
+    def __init__(self, *, length: Length = None, rngs: nnx.Rngs) -> None:
         self.bias = -math.log(length or 64)  # outside a config, as data.window's default
 
-    def __call__(self, scores, mask, distance):
+    def __call__(self, scores: Scores, mask: Mask, distance: Distances) -> Scores:
         return jax.nn.sigmoid(scores + self.bias)

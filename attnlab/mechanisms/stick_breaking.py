@@ -9,12 +9,12 @@ at one distance goes first.
 import jax
 import jax.numpy as jnp
 
-from attnlab.attention import Normaliser, register_normaliser
+from attnlab.attention import Distances, Mask, Normaliser, Scores, register_normaliser
 
 
 @register_normaliser("stick_breaking")
 class StickBreaking(Normaliser):
-    def __call__(self, scores, mask, distance):
+    def __call__(self, scores: Scores, mask: Mask, distance: Distances) -> Scores:
         # By distance and not by index, since a ring cache holds its keys out of order.
         nearest_first = jnp.argsort(2 * jnp.abs(distance) + (distance > 0), axis=-1)
         z = jnp.take_along_axis(scores, nearest_first, axis=-1)

@@ -2,12 +2,12 @@
 
 import dataclasses
 import itertools
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from attnlab.attention.dropout import DropoutKey, dropout, split_key
 from attnlab.attention.kernels.matmul import Linear
@@ -56,7 +56,7 @@ class Block(nnx.Module):
     def __call__(
         self, inputs: Inputs, ring: Ring | None, dropout_key: DropoutKey
     ) -> tuple[States, Ring]:
-        """With a `ring`, the inputs are one step. Also returns the ring for the next."""
+        """Returns the states and the next step's ring. Given a `ring`, the inputs are one step."""
         x, segments, positions = inputs
         inner = jax.nn.relu(self.norms[1](self.contract(jax.nn.relu(self.norms[0](x)))))
         if ring is None:
@@ -169,9 +169,9 @@ class ByteNetDecoder(Decoder):
         self.stack = Stack(both, features, layers, True, dropout, remat, bytenet, rngs)
 
     def __call__(
-        self, inputs: Inputs, memory: Memory, dropout_key: DropoutKey = None, carry: Any = None
+        self, inputs: Inputs, memory: Memory, dropout_key: DropoutKey = None, carry: PyTree = None
     ) -> Decoded:
-        return Decoded(self.stack(_beside(inputs, columns_of(memory)), None, dropout_key)[0])
+        return Decoded(self.stack(_with_columns(inputs, columns_of(memory)), None, dropout_key)[0])
 
     def start(self, memory: Memory, capacity: int) -> DecoderState:
         batch, dtype = len(memory.states), memory.states.dtype
@@ -179,18 +179,21 @@ class ByteNetDecoder(Decoder):
         return DecoderState(columns_of(memory), ByteNetState(rings, jnp.zeros(batch, jnp.int32)))
 
     def read(self, state: DecoderState, inputs: Inputs) -> DecoderState:
-        _, rings = self.stack(_beside(inputs, state.fixed), None, None)
+        _, rings = self.stack(_with_columns(inputs, state.fixed), None, None)
         return DecoderState(state.fixed, ByteNetState(rings, inputs.lengths()))
 
     def step(
         self, state: DecoderState, vectors: Float[Array, "batch input_features"]
     ) -> tuple[Float[Array, "batch output_features"], DecoderState]:
         columns, (rings, position) = state
-        states, rings = self.stack(_beside(Inputs.at(vectors, position), columns), rings, None)
+        states, rings = self.stack(
+            _with_columns(Inputs.at(vectors, position), columns), rings, None
+        )
         return states[:, 0], DecoderState(columns, ByteNetState(rings, position + 1))
 
 
-def _beside(inputs: Inputs, columns: Float[Array, "batch columns features"]) -> Inputs:
-    at = inputs.positions[..., None]
-    own = jnp.take_along_axis(columns, at, axis=1, mode="fill", fill_value=0)
-    return inputs._replace(vectors=jnp.concatenate([inputs.vectors, own], axis=-1))
+def _with_columns(inputs: Inputs, columns: Float[Array, "batch columns features"]) -> Inputs:
+    """Appends to each position's vector the encoder's column at that position."""
+    indices = inputs.positions[..., None]
+    column = jnp.take_along_axis(columns, indices, axis=1, mode="fill", fill_value=0)
+    return inputs._replace(vectors=jnp.concatenate([inputs.vectors, column], axis=-1))

@@ -9,7 +9,7 @@ from attnlab.attention.kernels.matmul import Linear
 
 States = Float[Array, "batch length features"]
 Segments = Int[Array, "batch length"]
-# A layer's latest inputs. That of position p is in slot p mod reach.
+# A layer's latest inputs. The input at position p is in slot p mod reach.
 Ring = Float[Array, "batch reach features"]
 
 
@@ -63,10 +63,12 @@ class Convolution(nnx.Module):
         return jnp.zeros((batch, self.reach, self.input_features), dtype)
 
     def ring_after(self, x: States, segments: Segments) -> Ring:
-        """What stepping through each row's one sentence would leave."""
+        """Returns the ring that stepping through each row would leave. Rows are not packed."""
         last = jnp.count_nonzero(segments, axis=1)[:, None] - 1
-        held = (last - (last - jnp.arange(self.reach)) % self.reach)[..., None]
-        return jnp.where(held >= 0, jnp.take_along_axis(x, jnp.maximum(held, 0), axis=1), 0)
+        slot_positions = (last - (last - jnp.arange(self.reach)) % self.reach)[..., None]
+        return jnp.where(
+            slot_positions >= 0, jnp.take_along_axis(x, jnp.maximum(slot_positions, 0), axis=1), 0
+        )
 
     def step(
         self, x: Float[Array, "batch 1 features"], ring: Ring, position: Int[Array, "batch"]

@@ -1,12 +1,12 @@
 """ConvS2S (Gehring et al., 2017). See docs/models.md."""
 
 import dataclasses
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from attnlab.attention import StatefulScore, segment_mask
 from attnlab.attention.dropout import DropoutKey, dropout, split_key
@@ -40,7 +40,10 @@ class ConvS2SSettings:
 def _gated_convolution(
     features: int, kernel: int, causal: bool, rate: float, rngs: nnx.Rngs
 ) -> Convolution:
-    """Its gain makes up for the gate, which quarters the variance, and for dropout."""
+    """Builds a convolution whose gain makes up for dropout and for the gate after it.
+
+    The gate quarters the variance.
+    """
     gain = 4 * (1 - rate)
     return Convolution(features, 2 * features, kernel=kernel, causal=causal, gain=gain, rngs=rngs)
 
@@ -102,7 +105,7 @@ class LayerState(NamedTuple):
     """What one layer keeps from step to step."""
 
     ring: Ring
-    score_state: Any
+    score_state: PyTree
 
 
 class ConvS2SState(NamedTuple):
@@ -198,7 +201,7 @@ class ConvS2SDecoder(Decoder):
         )
 
     def __call__(
-        self, inputs: Inputs, memory: Memory, dropout_key: DropoutKey = None, carry: Any = None
+        self, inputs: Inputs, memory: Memory, dropout_key: DropoutKey = None, carry: PyTree = None
     ) -> Decoded:
         return self._run(inputs, self.start(memory, 0), dropout_key, stepping=False)
 
@@ -206,8 +209,10 @@ class ConvS2SDecoder(Decoder):
         batch, dtype = len(memory.states), memory.states.dtype
         keys, pasts = [], []
         for layer in self.layers:
-            own, state = layer.attention.start(memory.states) if layer.attention else (None, None)
-            keys.append(own)
+            layer_keys, state = (
+                layer.attention.start(memory.states) if layer.attention else (None, None)
+            )
+            keys.append(layer_keys)
             pasts.append(LayerState(layer.convolution.empty_ring(batch, dtype), state))
         values = memory.extras.get("values", memory.states)
         summary = self.bridge(memory.summary) if self.bridge else None
@@ -236,12 +241,15 @@ class ConvS2SDecoder(Decoder):
         else:
             x += source.summary[:, None]
 
-        run: Any = DecoderLayer.__call__
-        run = jax.checkpoint(run, static_argnums=7) if self.remat else run
+        run = DecoderLayer.__call__
+        if self.remat:
+            run = jax.checkpoint(run, static_argnums=7)
         pasts, weights = [], []
-        for layer, *own in zip(self.layers, source.keys, carry.layers, layer_keys, strict=True):
-            x, past, layer_weights = run(layer, x, inputs, source, *own, stepping)
+        by_layer = zip(self.layers, source.keys, carry.layers, layer_keys, strict=True)
+        for layer, keys, past, layer_key in by_layer:
+            x, past, layer_weights = run(layer, x, inputs, source, keys, past, layer_key, stepping)
             pasts.append(past)
-            weights += [] if layer_weights is None else [layer_weights]
+            if layer_weights is not None:
+                weights.append(layer_weights)
         carry = ConvS2SState(tuple(pasts), carry.position + inputs.lengths())
         return Decoded(dropout(x, self.dropout, output_key), carry, cross_weights=tuple(weights))

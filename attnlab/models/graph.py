@@ -223,7 +223,7 @@ class GraphDefinition:
         return [np.zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(state.moving)]
 
     def state_bytes(self, source_length: int, target_length: int) -> int:
-        """Measures the decode state of one hypothesis, in float32. A language model has no source."""
+        """Measures one hypothesis's decode state, in float32. A language model has no source."""
 
         def start(params: Params) -> DecoderState:
             if source_length and not self.labels:
@@ -262,7 +262,7 @@ class GraphDefinition:
         """Makes the model that has these parameters, and computes in `dtype`.
 
         Args:
-            params: for the name of a site, they may hold `NAME.keep`, `.patch` and `.perturbation` too.
+            params: they may also hold a site's `NAME.keep`, `NAME.patch` and `NAME.perturbation`.
             packed: whether a row may hold several sequences.
             observe: for a site's name, the function to call with its outputs and positions.
         """

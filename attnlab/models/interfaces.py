@@ -7,12 +7,13 @@ weights that nobody reads are not kept.
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from attnlab.attention.dropout import DropoutKey
 from attnlab.attention.registry import Registry
@@ -21,6 +22,8 @@ from attnlab.models.layers import keep_where
 
 # One array for each layer; None for a layer whose mixer gives no weights.
 Weights = tuple[Float[Array, "batch heads query key"] | None, ...]
+# A number of tokens, or an array with one for each row.
+Length = TypeVar("Length", int, Array, np.ndarray)
 
 
 class Inputs(NamedTuple):
@@ -32,7 +35,7 @@ class Inputs(NamedTuple):
 
     @classmethod
     def at(cls, vectors: Float[Array, "batch features"], position: Int[Array, "batch"]) -> "Inputs":
-        """One step."""
+        """Returns the inputs of one decoding step."""
         return cls(vectors[:, None], jnp.ones_like(position)[:, None], position[:, None])
 
     def lengths(self) -> Int[Array, "batch"]:
@@ -48,7 +51,7 @@ class Memory:
     segments: Int[Array, "batch source"]
     positions: Int[Array, "batch source"]
     summary: Float[Array, "batch features"]  # the sentence embedding; meaningless if packed
-    extras: dict[str, Any] = dataclasses.field(default_factory=dict)
+    extras: dict[str, PyTree] = dataclasses.field(default_factory=dict)
     weights: Weights = ()
 
 
@@ -57,30 +60,33 @@ class MemorySpec:
     """What an encoder promises of its memory, so that a decoder can check its needs."""
 
     features: int
-    extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # name -> description
+    extras: Mapping[str, object] = dataclasses.field(default_factory=dict)  # name -> description
     empty: bool = False  # without an encoder: the memory is one hidden position, and all zeros
 
 
 class Decoded(NamedTuple):
     states: Float[Array, "batch target features"]
-    carry: Any = None  # given to the next pass, it continues the same rows
+    carry: PyTree = None  # given to the next pass, it continues the same rows
     self_weights: Weights = ()
     cross_weights: Weights = ()
 
 
 class LossTerm(nnx.Intermediate):
-    """What a part sows in training as `loss_NAME`: a term's sum over the tokens that it reads."""
+    """A loss term that a part sows in training as `loss_NAME`, summed over its tokens."""
 
 
 class DecoderState(NamedTuple):
     """Two pytrees of fixed shape, all of whose arrays lead with the batch axis."""
 
-    fixed: Any  # depends on the source alone: the beams of a search share it
-    moving: Any  # changes with each step: each beam has its own
+    fixed: PyTree  # depends on the source alone: the beams of a search share it
+    moving: PyTree  # changes with each step: each beam has its own
 
 
 class Encoder(nnx.Module):
-    """Built as `cls(input_features, attention, **settings, rngs=rngs)`."""
+    """Reads the source into a `Memory`.
+
+    It is built as `cls(input_features, attention, **settings, rngs=rngs)`.
+    """
 
     features: int  # the size of its states
     takes_packed_rows: bool = False
@@ -93,7 +99,10 @@ class Encoder(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    """Built as `cls(input_features, memory_spec, attention, **settings, rngs=rngs)`."""
+    """Reads the memory and the target so far, and gives a state for each position.
+
+    It is built as `cls(input_features, memory_spec, attention, **settings, rngs=rngs)`.
+    """
 
     output_features: int
     takes_packed_rows: bool = False
@@ -101,30 +110,33 @@ class Decoder(nnx.Module):
     # model then keeps it from window to window.
     carries_state: bool = False
 
-    def longest_output(self, source_length: Any) -> Any:
-        """The most tokens that it can write, or None for any number. Works on arrays too."""
+    def longest_output(self, source_length: Length) -> Length | None:
+        """Returns the most tokens that the decoder can write, or None if there is no limit."""
         return None
 
     def __call__(
-        self, inputs: Inputs, memory: Memory, dropout_key: DropoutKey = None, carry: Any = None
+        self, inputs: Inputs, memory: Memory, dropout_key: DropoutKey = None, carry: PyTree = None
     ) -> Decoded:
         """The teacher-forced pass: `inputs` holds each position's previous token."""
         raise NotImplementedError
 
     def start(self, memory: Memory, capacity: int) -> DecoderState:
-        """The state before the first of at most `capacity` steps. Rows are not packed."""
+        """Returns the state before the first of at most `capacity` steps. Rows are not packed."""
         raise NotImplementedError
 
     def step(
         self, state: DecoderState, vectors: Float[Array, "batch input_features"]
     ) -> tuple[Float[Array, "batch output_features"], DecoderState]:
-        """One position of the teacher-forced pass, to within 1e-5. Rows need not be in step."""
+        """Computes one position of the teacher-forced pass, to within 1e-5.
+
+        The rows may be at different positions.
+        """
         raise NotImplementedError
 
     def read(self, state: DecoderState, inputs: Inputs) -> DecoderState:
-        """Prefill: from the first state to the one after a prompt. Override it to take one pass."""
+        """Prefill: returns the state after a prompt. Override it to read the prompt in one pass."""
 
-        def advance(moving: Any, step: tuple[Array, Array]) -> tuple[Any, None]:
+        def advance(moving: PyTree, step: tuple[Array, Array]) -> tuple[PyTree, None]:
             vectors, is_real = step
             new = self.step(DecoderState(state.fixed, moving), vectors)[1].moving
             return keep_where(is_real, new, moving), None

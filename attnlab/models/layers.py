@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from attnlab.attention.dropout import DropoutKey, dropout
 from attnlab.attention.kernels.matmul import Linear
@@ -43,7 +42,7 @@ class FeedForward(nnx.Module):
         self.contract = Linear(hidden, features, use_bias=bias, rngs=rngs)
 
     def __call__(self, inputs: Array, rate: float = 0.0, dropout_key: DropoutKey = None) -> Array:
-        """`rate` is that of dropout on the hidden units."""
+        """Applies the net, with dropout at `rate` on the hidden units."""
         hidden = ACTIVATIONS[self.activation](self.expand(inputs))
         hidden = hidden if self.gate is None else hidden * self.gate(inputs)
         return self.contract(dropout(hidden, rate, dropout_key))
@@ -52,23 +51,29 @@ class FeedForward(nnx.Module):
 def mean_of_real(
     states: Float[Array, "batch length features"], segments: Int[Array, "batch length"]
 ) -> Float[Array, "batch features"]:
-    """The mean over each row's real positions; zeros for an empty row."""
+    """Returns the mean over each row's real positions, and zeros for an empty row."""
     real = (segments != 0)[..., None]
     total = jnp.sum(states, axis=1, where=real, dtype=jnp.float32)
     return (total / jnp.maximum(real.sum(axis=1), 1)).astype(states.dtype)
 
 
-def keep_where(real: Bool[Array, "batch"], new: Any, old: Any) -> Any:
-    """The new state for rows at a real token, and the old one for rows at padding."""
+def keep_where(real: Bool[Array, "batch"], new: PyTree, old: PyTree) -> PyTree:
+    """Returns the new state for rows at a real token, and the old one for rows at padding."""
     return jax.tree.map(
         lambda a, b: jnp.where(real.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old
     )
 
 
-def scan(advance: Any, first: Any, steps: Any, remat: bool, reverse: bool = False) -> Any:
-    """The gradient keeps each step's state and matrix products, and computes the rest again.
+def scan(
+    advance: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
+    first: PyTree,
+    steps: PyTree,
+    remat: bool,
+    reverse: bool = False,
+) -> tuple[PyTree, PyTree]:
+    """Runs `jax.lax.scan`, and saves only each step's state and matrix products for the gradient.
 
-    So few arrays compile sooner than all of them would. With `remat`, it keeps only the state.
+    The rest is computed again, which compiles sooner. With `remat`, only the state is saved.
     """
     policy = None if remat else jax.checkpoint_policies.dots_saveable
     advance = jax.checkpoint(advance, prevent_cse=False, policy=policy)

@@ -1,13 +1,12 @@
 """Faults that show only when a model's mixers run, found by tracing them on shapes alone."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from attnlab.attention import Mixer, MixerContext, SelfAttention
+from attnlab.attention.core import PositionBias
 from attnlab.errors import UserError, place_in_plugin
 from attnlab.models.transformer import Stack
 
@@ -17,20 +16,21 @@ class MixerFailure(UserError):
 
 
 def check_mixers(model: nnx.Module) -> str | None:
-    """Raises what the mixers raise. Says in words if they ignore ALiBi or relative positions.
+    """Traces the mixers. Returns a complaint if they ignore ALiBi or relative positions.
 
     A mixer without scores cannot use those, and passes as long as another layer does.
     """
     biased: list[tuple[Mixer, bool]] = []
     for _, stack in nnx.iter_modules(model):
         if isinstance(stack, Stack):
-            shared: dict[str, Any] = {}
+            shared: dict[str, PyTree] = {}
             x = jax.ShapeDtypeStruct((1, 2, stack.features), jnp.float32)
             mixers = [layer.self_attention for layer in stack.layers]
             is_usual = all(type(mixer) is SelfAttention for mixer in mixers)
             for mixer in mixers:
                 reads = is_usual or _reads_bias(mixer, x, stack.relative_bias, shared)
-                biased += [(mixer, reads)] * bool(stack.relative_bias)
+                if stack.relative_bias:
+                    biased.append((mixer, reads))
     for mixer, reads in biased:
         if mixer.has_scores and not reads:
             return (
@@ -43,8 +43,13 @@ def check_mixers(model: nnx.Module) -> str | None:
     return None
 
 
-def _reads_bias(mixer: Mixer, x: Any, position_bias: Any, shared: dict[str, Any]) -> bool:
-    """Also brings `shared` up to date."""
+def _reads_bias(
+    mixer: Mixer,
+    x: jax.ShapeDtypeStruct,
+    position_bias: PositionBias | None,
+    shared: dict[str, PyTree],
+) -> bool:
+    """Traces a mixer, updates `shared`, and returns whether the mixer called the bias."""
     try:
         after, calls = _mix.eval_shape(mixer, x, position_bias, shared)
     except ValueError as error:
@@ -55,13 +60,16 @@ def _reads_bias(mixer: Mixer, x: Any, position_bias: Any, shared: dict[str, Any]
 
 
 @jax.jit  # layers that are alike are then traced only once
-def _mix(mixer: Mixer, x: Array, position_bias: Any, shared: dict[str, Any]) -> Any:
+def _mix(
+    mixer: Mixer, x: Array, position_bias: PositionBias | None, shared: dict[str, PyTree]
+) -> tuple[dict[str, PyTree], list[bool]]:
     calls = []
 
     def noted(distance: Array) -> Array:
         calls.append(True)
+        assert position_bias
         return position_bias(distance)
 
-    context = MixerContext(None, position_bias and noted, shared=shared)
+    context = MixerContext(None, noted if position_bias else None, shared=shared)
     mixer.mix(x, jnp.ones((1, 2), jnp.int32), jnp.arange(2)[None], None, context)
     return shared, calls

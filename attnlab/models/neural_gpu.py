@@ -1,13 +1,13 @@
 """The Extended Neural GPU (Kaiser and Bengio, 2016). See docs/models.md."""
 
 import dataclasses
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from attnlab.attention.dropout import DropoutKey, dropout, split_key
 from attnlab.attention.kernels.matmul import Linear
@@ -20,6 +20,7 @@ from attnlab.models.interfaces import (
     DecoderState,
     Encoder,
     Inputs,
+    Length,
     Memory,
     MemorySpec,
     register_decoder,
@@ -64,7 +65,7 @@ class Cell(NamedTuple):
 
 
 class ConvolutionalGRU(nnx.Module):
-    """Square kernels over columns and rows: of the update gate, reset gate and candidate."""
+    """The kernels of the update gate, the reset gate and the candidate, over columns and rows."""
 
     def __init__(self, features: int, kernel: int, width: int, rngs: nnx.Rngs) -> None:
         self.width = width
@@ -76,7 +77,7 @@ class ConvolutionalGRU(nnx.Module):
         self.bias = nnx.Param(jnp.repeat(jnp.array([1.0, 1.0, 0.0]), features))
 
     def cell(self) -> Cell:
-        """Made once, before the loop."""
+        """Lays the kernels out as matrices. Call it once, before the loop over time."""
         kernel, rows = self.kernel[...], np.arange(self.width)
         taps = np.array(centred_offsets(kernel.shape[1]))
         reads = (rows[:, None] - rows == taps[:, None, None]).astype(kernel.dtype)
@@ -182,11 +183,11 @@ class NeuralGPUDecoder(Decoder):
         )
         self.final_norm = nnx.LayerNorm(features, rngs=rngs)
 
-    def longest_output(self, source_length: Any) -> Any:
+    def longest_output(self, source_length: Length) -> Length:
         return self.unfolding.length(source_length)
 
     def __call__(
-        self, inputs: Inputs, memory: Memory, dropout_key: DropoutKey = None, carry: Any = None
+        self, inputs: Inputs, memory: Memory, dropout_key: DropoutKey = None, carry: PyTree = None
     ) -> Decoded:
         live, first = self.start(memory, 0)
         cells = [layer.cell() for layer in self.layers]

@@ -1,7 +1,7 @@
 """How a Transformer learns where each token stands."""
 
 import bisect
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,13 +11,14 @@ from ml_collections import ConfigDict
 
 from attnlab.attention.registry import setting
 from attnlab.attention.rotary import position_angles
+from attnlab.config.settings import corpus_kind
 
 
 def training_length(config: ConfigDict) -> int:
-    """The most positions that a sequence has in training."""
-    if config.data.running_text:
-        return config.data.window
-    return config.data.max_length * (2 if config.model.encoder.kind == "none" else 1)
+    """Returns the most positions that a sequence has in training."""
+    sides = 2 if config.model.encoder.kind == "none" else 1
+    lengths = {"pairs": sides * config.data.max_length, "text": config.data.window}
+    return lengths[corpus_kind(config)]
 
 
 MaxPositions = Annotated[
@@ -38,10 +39,18 @@ class AbsolutePositions(nnx.Module):
     """Adds a sinusoidal or a learned vector to each token, or nothing for the other kinds."""
 
     def __init__(
-        self, kind: str, features: int, max_positions: Any, rngs: nnx.Rngs, scaled: bool = True
+        self,
+        kind: str,
+        features: int,
+        max_positions: int | None,
+        rngs: nnx.Rngs,
+        scaled: bool = True,
     ) -> None:
         self.kind, self.scale = kind, features**0.5 if scaled else 1.0
-        self.table = nnx.Embed(max_positions, features, rngs=rngs) if kind == "learned" else None
+        self.table = None
+        if kind == "learned":
+            assert max_positions, "The config resolves max_positions before a model is built."
+            self.table = nnx.data(nnx.Embed(max_positions, features, rngs=rngs))
 
     def __call__(
         self, vectors: Float[Array, "batch length features"], positions: Int[Array, "batch length"]
@@ -100,7 +109,7 @@ class RelativeBias(nnx.Module):
 
 
 def bucket_starts(buckets: int, max_distance: int) -> list[int]:
-    """The least distance in each bucket after the first.
+    """Returns the least distance in each bucket after the first.
 
     With e exact buckets and w wide ones, wide bucket k starts at e (max_distance / e)^(k / w). It
     is found in whole numbers: a logarithm's rounding would differ from device to device.

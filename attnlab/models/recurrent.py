@@ -1,11 +1,11 @@
 """The recurrent encoder-decoder, without attention or with attention and input feeding."""
 
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from attnlab.attention.dropout import DropoutKey, dropout, split_key
 from attnlab.attention.kernels.matmul import Linear
@@ -104,7 +104,7 @@ def _run_cell(
 
 
 class RecurrentEncoder(Encoder):
-    """Starts from zeros. Its summary is its last state; if bidirectional, both directions' last."""
+    """Reads the source from a state of zeros. The summary is each direction's last state."""
 
     cell: ClassVar[type[Cell]]
 
@@ -169,7 +169,7 @@ class RecurrentState(NamedTuple):
     cells: tuple[CellState, ...]  # for each layer
     position: Int[Array, "batch"]
     context: Float[Array, "batch features"] | None = None
-    score_state: Any = None
+    score_state: PyTree = None
 
 
 class RecurrentDecoder(Decoder):
@@ -222,7 +222,7 @@ class RecurrentDecoder(Decoder):
         self.output_features = input_features if attends else features
 
     def __call__(
-        self, inputs: Inputs, memory: Memory, dropout_key: DropoutKey = None, carry: Any = None
+        self, inputs: Inputs, memory: Memory, dropout_key: DropoutKey = None, carry: PyTree = None
     ) -> Decoded:
         source, first = self.start(memory, inputs.vectors.shape[1])
         input_key, loop_key, output_key = split_key(dropout_key, 3)
@@ -231,7 +231,7 @@ class RecurrentDecoder(Decoder):
 
         def advance(
             carry: RecurrentState, step: tuple[Array, Array, DropoutKey]
-        ) -> tuple[RecurrentState, Any]:
+        ) -> tuple[RecurrentState, PyTree]:
             projected, is_real, key = step
             new, weights = self._advance(source, carry, projected, key)
             return keep_where(is_real, new, carry), (new.cells[-1][0], new.context, weights)
@@ -270,7 +270,7 @@ class RecurrentDecoder(Decoder):
         projected: Projected,
         dropout_key: DropoutKey,
     ) -> tuple[RecurrentState, Float[Array, "batch 1 source"] | None]:
-        """All that must be inside the loop over time."""
+        """Takes one step. It holds only the work that must be inside the loop over time."""
         attention_key, *layer_keys = split_key(dropout_key, len(self.layers))
         if self.feed is not None and carry.context is not None:
             projected += self.feed(carry.context)

@@ -1,10 +1,9 @@
 """The whole model: embeddings, an encoder or none, a decoder and the output layer."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from attnlab.attention.dropout import DropoutKey, split_key
@@ -16,6 +15,7 @@ from attnlab.models.interfaces import (
     DecoderState,
     Encoder,
     Inputs,
+    Length,
     LossTerm,
     Memory,
     MemorySpec,
@@ -69,14 +69,14 @@ class Seq2Seq(nnx.Module):
         self.output_scale = features**-0.5 if scale_output else 1.0
         self.hidden_tokens = (PAD, UNKNOWN) if hide_special_tokens else ()
         self.labels = labels
-        self.dtype: Any = jnp.float32  # of the activations
+        self.dtype: DTypeLike = jnp.float32  # of the activations
 
     @property
     def takes_packed_rows(self) -> bool:
         return self.decoder.takes_packed_rows and (self.encoder or self.decoder).takes_packed_rows
 
-    def longest_output(self, source_length: Any) -> Any:
-        """The most tokens that it can write, or None for any number. Works on arrays too."""
+    def longest_output(self, source_length: Length) -> Length | None:
+        """Returns the most tokens that the model can write, or None if there is no limit."""
         if self.encoder:
             return self.decoder.longest_output(source_length)
         most = self.decoder.longest_output(0)
@@ -87,13 +87,13 @@ class Seq2Seq(nnx.Module):
     def __call__(
         self, batch: Batch, dropout_key: DropoutKey = None
     ) -> Float[Array, "batch target vocab"]:
-        """The logits for `batch.target.tokens`."""
+        """Returns the logits for `batch.target.tokens`."""
         return self.project(self.states(batch, dropout_key)[0])
 
     def states(
         self, batch: Batch, dropout_key: DropoutKey = None, carry: Carry | None = None
     ) -> tuple[Float[Array, "batch target features"], Carry | None]:
-        """What the output layer reads, and with a `carry` that for the next batch."""
+        """Returns the states that the output layer reads, and the carry for the next batch."""
         _, decoded = self.run(batch, dropout_key, carry)
         carry = carry and _with_types(jax.tree.leaves(decoded.carry), carry)
         return self.output_states(decoded.states), carry
@@ -125,17 +125,17 @@ class Seq2Seq(nnx.Module):
         return memory, decoded._replace(states=states)
 
     def pop_loss_terms(self, source_tokens: Array, target_tokens: Array) -> dict[str, Array]:
-        """By name, what the parts added to the loss in training, per token that they read."""
+        """Removes and returns the terms that parts added to the loss, each per token read."""
         read = {"encoder": source_tokens, "decoder": target_tokens}
         read["decoder"] += 0 if self.encoder or self.labels else source_tokens
-        terms: dict[str, Any] = {}
+        terms: dict[str, Array] = {}
         for (half, *_, key), sums in nnx.to_flat_state(nnx.pop(self, LossTerm)):
             name = str(key).removeprefix("loss_")
             terms[name] = terms.get(name, 0) + sum(sums.get_value()) / read[str(half)]
         return terms
 
     def encode(self, source: Rows | None, rows: int = 0, dropout_key: DropoutKey = None) -> Memory:
-        """Without an encoder, an empty memory of so many `rows`: no decoder needs to ask."""
+        """Encodes the source. A model without an encoder gets an empty memory of `rows` rows."""
         if self.encoder and source:
             return self.encoder(self._embed_source(source), dropout_key)
         states, hidden = jnp.zeros((rows, 1, 1), self.dtype), jnp.zeros((rows, 1), jnp.int32)
@@ -144,40 +144,40 @@ class Seq2Seq(nnx.Module):
     # Decoding
 
     def start(self, source: Rows, capacity: int, width: int | None = None) -> DecoderState:
-        """The state whose next step reads START, and which has room for `capacity` steps.
+        """Returns the state whose next step reads START, with room for `capacity` steps.
 
-        With a `width`, it has the shapes that a source of that width would give.
+        Given a `width`, the state has the shapes that a source of that width would give.
         """
-        rows, own_width = source.tokens.shape
-        memory, width = self.encode(source, rows), width or own_width
+        rows, source_width = source.tokens.shape
+        memory, width = self.encode(source, rows), width or source_width
         if self.encoder is None:
             state = self.decoder.start(memory, width + capacity)
             return self.decoder.read(state, self._embed_source(source))
-        if width != own_width:
+        if width != source_width:
             wide = jax.ShapeDtypeStruct((rows, width), jnp.int32)
             memory = jax.tree.map(_pad, memory, jax.eval_shape(self.encode, Rows(*[wide] * 3)))
         return self.decoder.start(memory, capacity)
 
     def prefill(self, text: Rows, capacity: int) -> DecoderState:
-        """The state after a prompt. The text counts towards `capacity`."""
+        """Returns the state after a prompt. The prompt counts towards `capacity`."""
         state = self.decoder.start(self.encode(None, len(text.tokens)), capacity)
         return self.decoder.read(state, Inputs(self._embed(text.tokens), *text[1:]))
 
     def step(
         self, state: DecoderState, previous: Int[Array, "batch"]
     ) -> tuple[Float[Array, "batch vocab"], DecoderState]:
-        """The logits of the next token."""
+        """Reads one token. Returns the logits of the next token, and the new state."""
         output, state = self.decoder.step(state, self._embed(previous))
         return self.project(self.output_states(output)), state
 
     # Embeddings and the output layer
 
     def output_states(self, decoded: Array) -> Float[Array, "*shape features"]:
-        """From the decoder's output to what the output layer reads."""
+        """Maps the decoder's output to the states that the output layer reads."""
         return self.resize(decoded) * self.output_scale
 
     def output_layer(self) -> tuple[Float[Array, "vocab features"], Float[Array, "vocab"]]:
-        """W and b"""
+        """Returns the output layer's matrix W and bias b."""
         table = self.target_table if self.output_table is None else self.output_table
         bias = jnp.asarray(self.output_bias[...])
         for token in self.hidden_tokens:
@@ -197,7 +197,10 @@ class Seq2Seq(nnx.Module):
 
 
 def _interleave(source: Inputs, target: Inputs) -> tuple[Inputs, Int[Array, "batch target"]]:
-    """Rows of source 1, target 1, source 2, ..., padding; and where each target position went."""
+    """Lays each row out as source 1, target 1, source 2, ..., padding.
+
+    Also returns the place in the row of each target position.
+    """
     vectors, segments, _ = (jnp.concatenate(both, 1) for both in zip(source, target, strict=True))
     slots = jnp.arange(segments.shape[1])
     order = jnp.argsort(jnp.where(segments == 0, len(slots), segments), axis=1, stable=True)

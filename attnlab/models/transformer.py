@@ -5,12 +5,13 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, PyTree
 
 from attnlab.attention import (
     HeadOutputs,
@@ -57,7 +58,8 @@ class TransformerSettings:
         int | None, setting("The feed-forward hidden size. None: 4 times the width.", at_least=1)
     ] = None
     activation: Annotated[
-        Literal["relu", "gelu", "exact_gelu", "silu"], "In the feed-forward net. gelu is by tanh."
+        Literal["relu", "gelu", "exact_gelu", "silu"],
+        "The feed-forward net's activation. gelu is the tanh approximation.",
     ] = "relu"
     gated: Annotated[bool, "A gated feed-forward net, as in GLU and SwiGLU."] = False
     inner_dropout: Annotated[
@@ -71,7 +73,9 @@ class TransformerSettings:
     ] = 0
     norm: Annotated[Literal["pre", "post"], "Pre-norm or post-norm."] = "pre"
     norm_kind: Annotated[Literal["layer", "rms"], "LayerNorm or RMSNorm."] = "layer"
-    norm_epsilon: Annotated[float, setting("Added to the variance.", at_least=1e-30)] = 1e-6
+    norm_epsilon: Annotated[float, setting("A norm adds this to the variance.", at_least=1e-30)] = (
+        1e-6
+    )
     bias: Annotated[bool, "Biases in projections and norms."] = True
     positions: Annotated[
         Literal["sinusoidal", "learned", "rotary", "relative", "alibi", "none"],
@@ -86,16 +90,21 @@ class TransformerSettings:
         Literal["none", "linear", "llama3", "yarn"],
         "How rotary positions stretch to a longer context.",
     ] = "none"
-    rotary_factor: Annotated[float, setting("By how much they stretch.", at_least=1)] = 1.0
+    rotary_factor: Annotated[
+        float, setting("The factor by which rotary positions stretch.", at_least=1)
+    ] = 1.0
     rotary_length: Annotated[
         int, setting("llama3 and yarn: the context length before the stretch.", at_least=1)
     ] = 2048
     rotary_slow_turns: Annotated[
-        float, setting("A pair that turns less often in that length is stretched.", at_least=1e-6)
+        float,
+        setting(
+            "A pair of features with fewer turns in rotary_length is stretched.", at_least=1e-6
+        ),
     ] = 1.0
     rotary_fast_turns: Annotated[
         float | None,
-        setting("One that turns more often is not. None: 4, or 32 in yarn.", at_least=1e-6),
+        setting("A pair with more turns is not stretched. None: 4, or 32 in yarn.", at_least=1e-6),
     ] = None
     rotary_gain: Annotated[
         float | None,
@@ -127,24 +136,24 @@ class TransformerSettings:
 class TransformerMemory(NamedTuple):
     """The memory as the decoder's layers read it."""
 
-    projected: Any  # keys and values for cross-attention: of each layer, or inside a layer its own
+    projected: PyTree  # each layer's keys and values for cross-attention; a layer gets only its own
     segments: Int[Array, "batch source"]
     positions: Int[Array, "batch source"]
     summary: Float[Array, "batch features"] | None  # only without cross-attention
 
 
 class TransformerState(NamedTuple):
-    mixers: tuple[Any, ...]  # each layer's state, which only its mixer understands
+    mixers: tuple[PyTree, ...]  # each layer's state, which only its mixer understands
     position: Int[Array, "batch"]
 
 
 class LayerOutput(NamedTuple):
     x: States
-    state: Any  # the mixer's
+    state: PyTree  # the mixer's
     self_weights: Array | None
     cross_weights: Array | None
     losses: dict[str, Array]
-    shared: dict[str, Any]  # what the mixers so far pass up the stack
+    shared: dict[str, PyTree]  # what the mixers so far pass up the stack
 
 
 class StreamSite(HeadOutputs):
@@ -207,11 +216,11 @@ class Layer(nnx.Module):
     def __call__(
         self,
         inputs: Inputs,
-        state: Any,
+        state: PyTree,
         source: TransformerMemory | None,
         position_bias: PositionBias | None,
         dropout_key: DropoutKey,
-        shared: dict[str, Any],
+        shared: dict[str, PyTree],
         packed: bool,
     ) -> LayerOutput:
         (x, segments, positions), cross_weights = inputs, None
@@ -266,7 +275,7 @@ class Stack(nnx.Module):
         self.features, self.rate, self.remat = features, rate, remat
         self.inner_rate = rate if settings.inner_dropout else 0.0
         self.packed = True  # a caller that never packs rows says so, for the fused kernel's sake
-        self.always_reports_losses = False  # the mixers' losses. Else only given a dropout key
+        self.always_reports_losses = False  # otherwise mixers' losses count only in training
         self.resize = Resize(input_features, features, rngs=rngs)
         learned = kind == "learned"
         rows, scaled = (settings.max_positions, settings.scale_positions) if learned else (0, False)
@@ -279,7 +288,7 @@ class Stack(nnx.Module):
             for spec, make_mixer in zip(specs, itertools.cycle(mixers))
         )
         self.final_norm = settings.make_norm(features, rngs) if settings.norm == "pre" else None
-        shape = settings.convolution * causal, features
+        shape = settings.convolution if causal else 0, features
         # Larger taps would blur each token with its neighbours, which slows the linear mixers.
         self.taps = (
             nnx.Param(nnx.initializers.normal(0.15)(rngs.params(), shape)) if shape[0] else None
@@ -292,10 +301,13 @@ class Stack(nnx.Module):
         self,
         inputs: Inputs,
         source: TransformerMemory | None = None,
-        states: tuple[Any, ...] | None = None,
+        states: tuple[PyTree, ...] | None = None,
         dropout_key: DropoutKey = None,
     ) -> Decoded:
-        """With the mixers' `states`, it goes on from those, and its carry is the next ones."""
+        """Runs the layers. Given the mixers' `states`, it continues from them.
+
+        The result's carry then holds the new states.
+        """
         input_key, *layer_keys, output_key = split_key(dropout_key, 2 + len(self.layers))
         x = self.positions(self.resize(inputs.vectors), inputs.positions)
         if source and source.summary is not None:
@@ -316,12 +328,12 @@ class Stack(nnx.Module):
         x = self.final_norm(decoded.states) if self.final_norm else decoded.states
         return decoded._replace(states=dropout(x, self.inner_rate, output_key))
 
-    def initial_states(self, batch: int, capacity: int, dtype: Any) -> tuple[Any, ...]:
-        """Each mixer's, and then the convolution's last inputs if there is one."""
+    def initial_states(self, batch: int, capacity: int, dtype: DTypeLike) -> tuple[PyTree, ...]:
+        """Returns each mixer's first state, followed by that of the convolution if there is one."""
         mixers = (layer.self_attention for layer in self.layers)
         return *initial_states(mixers, batch, capacity, dtype), *self._no_inputs(batch, dtype)
 
-    def _no_inputs(self, batch: int, dtype: Any) -> list[Array]:
+    def _no_inputs(self, batch: int, dtype: DTypeLike) -> list[Array]:
         return (
             []
             if self.taps is None
@@ -329,60 +341,76 @@ class Stack(nnx.Module):
         )
 
     def _layers(
-        self, inputs: Inputs, source: TransformerMemory | None, states: Any, keys: list[DropoutKey]
+        self,
+        inputs: Inputs,
+        source: TransformerMemory | None,
+        states: PyTree,
+        keys: list[DropoutKey],
     ) -> tuple[Decoded, list[tuple[str, Array]]]:
-        """Also returns the terms that the mixers add to the loss."""
-        run: Any = functools.partial(Layer.__call__, packed=self.packed)
-        run, x, outputs = jax.checkpoint(run) if self.remat else run, inputs.vectors, []
+        """Runs each layer on all positions. Also returns the terms that mixers add to the loss."""
+        run: Callable[..., LayerOutput] = functools.partial(Layer.__call__, packed=self.packed)
+        if self.remat:
+            run = jax.checkpoint(run)
+        x, outputs = inputs.vectors, []
         if isinstance(x, jax.core.Tracer):  # layers that are alike are then compiled only once
             run = jax.jit(run)
-        shared: dict[str, Any] = {}
+        shared: dict[str, PyTree] = {}
         terms = []
         for index, (layer, key) in enumerate(zip(self.layers, keys, strict=True)):
             state = states[index] if states else None
-            own = source._replace(projected=source.projected[index]) if source else None
-            x, *more, losses, shared = run(
-                layer, inputs._replace(vectors=x), state, own, self.relative_bias, key, shared
+            layer_source = source._replace(projected=source.projected[index]) if source else None
+            x, *state_and_weights, losses, shared = run(
+                layer,
+                inputs._replace(vectors=x),
+                state,
+                layer_source,
+                self.relative_bias,
+                key,
+                shared,
             )
-            outputs.append(more)
-            for name, term in (
-                losses.items() if key is not None or self.always_reports_losses else ()
-            ):
-                terms.append((name, _sum_over_real(term, inputs.segments)))
+            outputs.append(state_and_weights)
+            if key is not None or self.always_reports_losses:
+                for name, term in losses.items():
+                    terms.append((name, _sum_over_real(term, inputs.segments)))
         new_states, self_weights, cross_weights = zip(*outputs, strict=True)
         return Decoded(x, new_states if states else None, self_weights, cross_weights), terms
 
     def _token_by_token(
-        self, inputs: Inputs, source: TransformerMemory | None, states: Any, keys: list[DropoutKey]
+        self,
+        inputs: Inputs,
+        source: TransformerMemory | None,
+        states: PyTree,
+        keys: list[DropoutKey],
     ) -> tuple[Decoded, list[tuple[str, Array]]]:
-        """As `_layers`, by the steps of decoding: what a full cache evicts depends on each one."""
+        """Runs `_layers` one token at a time, since each step decides what a full cache evicts."""
         (batch, length, _), dtype = inputs.vectors.shape, inputs.vectors.dtype
         mixers, names = [layer.self_attention for layer in self.layers], list[str]()
         first = states or initial_states(mixers, batch, length, dtype)
 
-        def step(before: Any, token: Any) -> Any:
+        def step(before: PyTree, token: PyTree) -> PyTree:
             index, (x, segment, position) = token
             if self.packed and not states:
                 before = keep_where(position == 0, first, before)
-            own = source and source._replace(
+            token_source = source and source._replace(
                 segments=jnp.int32(source.segments == segment[:, None])
             )
-            own_keys = [key if key is None else jax.random.fold_in(key, index) for key in keys]
-            one = Inputs(x[:, None], jnp.int32(segment != 0)[:, None], position[:, None])
-            decoded, terms = self._layers(one, own, before, own_keys)
+            token_keys = [key if key is None else jax.random.fold_in(key, index) for key in keys]
+            token_inputs = Inputs(x[:, None], jnp.int32(segment != 0)[:, None], position[:, None])
+            decoded, terms = self._layers(token_inputs, token_source, before, token_keys)
             names[:] = [name for name, _ in terms]
             # From the cache's slots to the places in the row. A layer may read the cache below it.
-            weights, places = [], None
+            weights: list[Array | None] = []
+            places = None
             for mixer, state, by_slot in zip(
                 mixers, decoded.carry, decoded.self_weights, strict=True
             ):
                 for cache in _bounded_caches(state):
                     start = (index - position)[:, None, None]
                     places = jax.nn.one_hot(start + cache.positions, length)
-                attends = (
-                    isinstance(mixer, SelfAttention) and by_slot is not None and places is not None
-                )
-                weights.append(_spread(by_slot, places) if attends else None)
+                if isinstance(mixer, SelfAttention) and by_slot is not None and places is not None:
+                    weights.append(_spread(by_slot, places))
+                else:
+                    weights.append(None)
             after = keep_where(segment != 0, decoded.carry, before) if states else decoded.carry
             by_token = decoded.states[:, None], tuple(weights), decoded.cross_weights
             return after, (jax.tree.map(lambda y: y[:, :, 0], by_token), [x for _, x in terms])
@@ -402,7 +430,7 @@ def _spread(
     return weighted_sum(weights, places)
 
 
-def _bounded_caches(state: Any) -> list[BoundedCache]:
+def _bounded_caches(state: PyTree) -> list[BoundedCache]:
     parts = jax.tree.leaves(state, lambda part: isinstance(part, BoundedCache))
     return [part for part in parts if isinstance(part, BoundedCache)]
 
@@ -424,7 +452,7 @@ def _sum_over_real(term: Array, segments: Int[Array, "batch length"]) -> Float[A
 
 @register_encoder("transformer")
 class TransformerEncoder(Encoder):
-    """Its summary is the mean of its states."""
+    """A stack that reads in both directions. Its summary is the mean of its states."""
 
     takes_packed_rows = True
 
@@ -463,7 +491,7 @@ class TransformerEncoder(Encoder):
 
 @register_decoder("transformer")
 class TransformerDecoder(Decoder):
-    """Without cross-attention, the summary is added to the input at every position."""
+    """A causal stack. If it has no cross-attention, each position's input gains the summary."""
 
     def __init__(
         self,
@@ -497,7 +525,7 @@ class TransformerDecoder(Decoder):
         )
 
     def __call__(
-        self, inputs: Inputs, memory: Memory, dropout_key: DropoutKey = None, carry: Any = None
+        self, inputs: Inputs, memory: Memory, dropout_key: DropoutKey = None, carry: PyTree = None
     ) -> Decoded:
         return self.stack(inputs, self._source(memory), dropout_key=dropout_key)
 

@@ -2,14 +2,14 @@
 
 import dataclasses
 from fractions import Fraction
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from attnlab.attention.registry import setting
-from attnlab.config.settings import MAX_TOKENS
-from attnlab.models.interfaces import Memory
+from attnlab.config.settings import MAX_TOKENS, corpus_kind
+from attnlab.models.interfaces import Length, Memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,19 +28,19 @@ class Unfolding:
             "None: 2, or data.window for a language model.",
             at_least=0,
             at_most=MAX_TOKENS,
-            follows=lambda config: config.data.window if config.data.running_text else 2,
+            follows=lambda config: {"pairs": 2, "text": config.data.window}[corpus_kind(config)],
         ),
     ] = None
 
-    def length(self, source: Any) -> Any:
-        """ceil(ratio x source) + margin, in whole numbers, so that host and device agree."""
+    def length(self, source: Length) -> Length:
+        """Returns ceil(ratio x source) + margin, in integers, so that host and device agree."""
         ratio = Fraction(self.ratio).limit_denominator(1000)
-        return -(-source * ratio.numerator // ratio.denominator) + self.margin
+        return -(-source * ratio.numerator // ratio.denominator) + (self.margin or 0)
 
     def live(self, segments: Int[Array, "batch source"]) -> Bool[Array, "batch columns"]:
-        """Each row's own columns, which the batch's padding does not change."""
-        own = self.length(jnp.count_nonzero(segments, axis=1))
-        return jnp.arange(self.length(segments.shape[1])) < own[:, None]
+        """Marks the columns that each row uses. They do not depend on the batch's padding."""
+        column_counts = self.length(jnp.count_nonzero(segments, axis=1))
+        return jnp.arange(self.length(segments.shape[1])) < column_counts[:, None]
 
     def pad(
         self, states: Float[Array, "batch source features"], segments: Int[Array, "batch source"]
@@ -54,5 +54,5 @@ def real_only(states: Array, segments: Array) -> Array:
 
 
 def columns_of(memory: Memory) -> Float[Array, "batch columns features"]:
-    """Those of an encoder that unfolds, else its states. Past a row's end they are zeros."""
+    """Returns the encoder's columns, or its states if it has none. Padding is all zeros."""
     return memory.extras.get("columns", real_only(memory.states, memory.segments))

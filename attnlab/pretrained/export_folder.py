@@ -26,7 +26,7 @@ def require_free(folder: Path) -> None:
 def write_folder(
     folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, np.ndarray]
 ) -> None:
-    """`files` has all but the weights, by name. The folder has passed `require_free`."""
+    """Writes the weights and the other `files` into a folder that has passed `require_free`."""
     try:
         with contextlib.ExitStack() as undo:
             with staged(folder, last=_CONFIG) as local:
@@ -66,6 +66,6 @@ def _write_locally(
 
 
 def _remove_quietly(folder: Path) -> None:
-    """A failure to remove it must not hide the failure that made this necessary."""
+    """Removes a folder, and ignores errors: they must not hide the export's own failure."""
     with contextlib.suppress(Exception):
         remove_folder(folder)

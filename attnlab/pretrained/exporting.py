@@ -8,7 +8,6 @@ config that is written is read back, and must give the same settings and paramet
 import json
 import os
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -27,7 +26,7 @@ from attnlab.pretrained.model_files import ModelConfig, json_bytes
 from attnlab.pretrained.t5_tokenizer import t5_tokenizer_files
 from attnlab.runs.config import base_config, resolve, unread_settings
 from attnlab.runs.workdir import Workdir
-from attnlab.runtime.storage import locate
+from attnlab.runtime.storage import Json, locate
 from attnlab.trained.model import TrainedModel
 
 _THEIR_ACTIVATIONS = {"gelu": "gelu_new", "exact_gelu": "gelu"}
@@ -42,7 +41,7 @@ _KEY_GROUPS = (
 
 
 def export_model(model: TrainedModel, path: str | os.PathLike[str]) -> str:
-    """Returns the `model_type`."""
+    """Writes the model into a folder for transformers, and returns its `model_type`."""
     folder, config, tokenizer = locate(path), model.config, model.vocabulary.target
     require_free(folder)
     is_t5 = model.graph.has_encoder
@@ -74,8 +73,8 @@ def export_model(model: TrainedModel, path: str | os.PathLike[str]) -> str:
     return theirs["model_type"]
 
 
-def _imported_config(files: dict[str, bytes]) -> dict[str, Any]:
-    """The config.json that was imported. Empty if the workdir does not hold it."""
+def _imported_config(files: dict[str, bytes]) -> Json:
+    """Returns the config.json that was imported, or {} if the workdir does not hold it."""
     try:
         return dict(json.loads(files.get("config.json", "{}")))
     except (TypeError, ValueError) as error:
@@ -86,9 +85,9 @@ def _imported_config(files: dict[str, bytes]) -> dict[str, Any]:
 
 
 def _with_changes(
-    imported: dict[str, Any], config: ConfigDict, params: Collection[str], vocab_size: int
-) -> dict[str, Any]:
-    """The imported config.json, with new values only where the model's settings have changed."""
+    imported: Json, config: ConfigDict, params: Collection[str], vocab_size: int
+) -> Json:
+    """Returns the imported config.json, with new values where the settings have changed."""
     imported_config, positions = _read_back(imported), imported.get(_POSITIONS, 0)
     imported_params = build_graph(imported_config, None, vocab_size).shapes
     before = _their_config(imported_config, imported_params, positions)
@@ -101,10 +100,8 @@ def _with_changes(
     return kept | {key: value for key, value in now.items() if key in changed} | dtypes
 
 
-def _from_settings_alone(
-    config: ConfigDict, params: Collection[str], tokenizer: Tokenizer
-) -> dict[str, Any]:
-    """A config.json for a workdir without the imported one."""
+def _from_settings_alone(config: ConfigDict, params: Collection[str], tokenizer: Tokenizer) -> Json:
+    """Builds a config.json for a workdir that lacks the imported one."""
     theirs = _their_config(config, params, _longest_window(config, tokenizer))
     if not isinstance(tokenizer, ImportedTokenizer):
         return theirs | {"vocab_size": tokenizer.size}
@@ -114,7 +111,7 @@ def _from_settings_alone(
 
 
 def _longest_window(config: ConfigDict, tokenizer: Tokenizer) -> int:
-    """The longest context of a run and of its ancestors, as far as they can still be found."""
+    """Returns the longest context of a run and of those of its ancestors that still exist."""
     longest, path, seen = config.data.window, config.train.init_from, set()
     while path and path not in seen and (parent := Workdir(path)).steps():
         seen.add(path)
@@ -125,8 +122,11 @@ def _longest_window(config: ConfigDict, tokenizer: Tokenizer) -> int:
     return longest
 
 
-def _their_config(config: ConfigDict, params: Collection[str], positions: int) -> dict[str, Any]:
-    """The keys of config.json that our settings decide. A Llama gets at least these `positions`."""
+def _their_config(config: ConfigDict, params: Collection[str], positions: int) -> Json:
+    """Returns the keys of config.json that the settings decide.
+
+    A Llama gets at least this many `positions`.
+    """
     if config.model.encoder.kind != "none":
         return _t5(config)
     if config.model.transformer.positions == "learned":
@@ -135,8 +135,8 @@ def _their_config(config: ConfigDict, params: Collection[str], positions: int) -
     return theirs | {_POSITIONS: max(theirs[_POSITIONS], positions)}
 
 
-def _read_back(theirs: dict[str, Any], tie_output: bool | None = None) -> ConfigDict:
-    """The settings that an import of this config.json has."""
+def _read_back(theirs: Json, tie_output: bool | None = None) -> ConfigDict:
+    """Returns the config that importing this config.json would give."""
     family_settings, _ = FAMILIES[theirs["model_type"]]
     settings = family_settings(ModelConfig("the export", theirs))
     if tie_output is not None:
@@ -144,14 +144,15 @@ def _read_back(theirs: dict[str, Any], tie_output: bool | None = None) -> Config
     return resolve(override(base_config(), settings, Origin.PRESET))
 
 
-def _require_fit(config: ConfigDict, theirs: dict[str, Any], params: dict[str, Any]) -> None:
+def _require_fit(config: ConfigDict, theirs: Json, params: dict[str, np.ndarray]) -> None:
     kind = theirs["model_type"]
     back, ours = _read_back(theirs, config.model.tie_output), flatten(config)
     unread = {*unread_settings(config), *unread_settings(back)}
-    mixers = [_mixers(one, half) for one in (config, back) for half in ("decoder", "encoder")]
-    differing = ["model.decoder.mixers"] * (mixers[0] != mixers[2]) + ["model.encoder.mixers"] * (
-        mixers[1] != mixers[3]
-    )
+    differing = [
+        f"model.{half}.mixers"
+        for half in ("decoder", "encoder")
+        if _mixers(config, half) != _mixers(back, half)
+    ]
     differing += [
         key
         for key, value in flatten(back).items()
@@ -170,16 +171,16 @@ def _require_fit(config: ConfigDict, theirs: dict[str, Any], params: dict[str, A
 
 
 def _mixers(config: ConfigDict, half: str) -> list[str]:
-    """Of each layer."""
-    own = config.model[half]
-    return [] if own.kind == "none" else (names_in(own.mixers) * own.layers)[: own.layers]
+    """Returns the name of each layer's mixer in the encoder or the decoder."""
+    stack = config.model[half]
+    return [] if stack.kind == "none" else (names_in(stack.mixers) * stack.layers)[: stack.layers]
 
 
 def _activation(config: ConfigDict) -> str:
-    return _THEIR_ACTIVATIONS.get(own := config.model.transformer.activation, own)
+    return _THEIR_ACTIVATIONS.get(activation := config.model.transformer.activation, activation)
 
 
-def _gpt2(config: ConfigDict) -> dict[str, Any]:
+def _gpt2(config: ConfigDict) -> Json:
     model = config.model
     return {
         "model_type": "gpt2",
@@ -199,8 +200,8 @@ def _gpt2(config: ConfigDict) -> dict[str, Any]:
     }
 
 
-def _llama(config: ConfigDict, params: Collection[str]) -> dict[str, Any]:
-    model, own, mixers = config.model, config.model.transformer, _mixers(config, "decoder")
+def _llama(config: ConfigDict, params: Collection[str]) -> Json:
+    model, transformer, mixers = config.model, config.model.transformer, _mixers(config, "decoder")
     query, output, mlp = (
         f"decoder.stack.layers.0.{name}.bias" in params
         for name in ("self_attention.query", "self_attention.output", "feed_forward.expand")
@@ -208,59 +209,61 @@ def _llama(config: ConfigDict, params: Collection[str]) -> dict[str, Any]:
     kind = "qwen3" if model.attention.qk_norm else "qwen2" if query and not output else "llama"
     window = {}
     if kind == "llama" and "window" in mixers and not (query or mlp):
-        kinds = ["sliding_attention" if one == "window" else "full_attention" for one in mixers]
+        kinds = ["sliding_attention" if mixer == "window" else "full_attention" for mixer in mixers]
         kind, window = "mistral", {"sliding_window": model.window.size}
         window |= {"layer_types": kinds} if len({*kinds}) > 1 else {}
-    rope = {"rope_type": own.rotary_scaling, "factor": own.rotary_factor}
-    fast = own.rotary_fast_turns or (32.0 if own.rotary_scaling == "yarn" else 4.0)
-    if own.rotary_scaling == "llama3":
-        rope |= {"low_freq_factor": own.rotary_slow_turns, "high_freq_factor": fast}
-    elif own.rotary_scaling == "yarn":
-        rope |= {"beta_slow": own.rotary_slow_turns, "beta_fast": fast}
-        rope |= {"attention_factor": own.rotary_gain} if own.rotary_gain else {}
-    rope |= {"original_max_position_embeddings": own.rotary_length} if len(rope) > 2 else {}
+    rope = {"rope_type": transformer.rotary_scaling, "factor": transformer.rotary_factor}
+    fast = transformer.rotary_fast_turns or (32.0 if transformer.rotary_scaling == "yarn" else 4.0)
+    if transformer.rotary_scaling == "llama3":
+        rope |= {"low_freq_factor": transformer.rotary_slow_turns, "high_freq_factor": fast}
+    elif transformer.rotary_scaling == "yarn":
+        rope |= {"beta_slow": transformer.rotary_slow_turns, "beta_fast": fast}
+        rope |= {"attention_factor": transformer.rotary_gain} if transformer.rotary_gain else {}
+    stretched_length = 0
+    if transformer.rotary_scaling in ("llama3", "yarn"):
+        rope["original_max_position_embeddings"] = transformer.rotary_length
+        stretched_length = int(transformer.rotary_length * transformer.rotary_factor)
     return window | {
         "model_type": kind,
         "architectures": [language_models.ARCHITECTURES[kind]],
-        "max_position_embeddings": max(
-            config.data.window, int(own.rotary_length * own.rotary_factor) * (len(rope) > 2)
-        ),
+        "max_position_embeddings": max(config.data.window, stretched_length),
         "hidden_size": model.features,
         "num_hidden_layers": model.decoder.layers,
         "num_attention_heads": model.attention.heads,
         "num_key_value_heads": model.attention.key_value_heads or model.attention.heads,
         "head_dim": model.attention.head_features or model.features // model.attention.heads,
-        "intermediate_size": own.feed_forward or 4 * model.features,
+        "intermediate_size": transformer.feed_forward or 4 * model.features,
         "hidden_act": _activation(config),
         "attention_bias": query,
         "mlp_bias": mlp,
         "attention_dropout": model.attention.dropout,
-        "rms_norm_eps": own.norm_epsilon,
-        "rope_theta": own.rotary_base,
-        "rope_scaling": None if own.rotary_scaling == "none" else rope,
+        "rms_norm_eps": transformer.norm_epsilon,
+        "rope_theta": transformer.rotary_base,
+        "rope_scaling": None if transformer.rotary_scaling == "none" else rope,
         "tie_word_embeddings": model.tie_output,
     }
 
 
-def _t5(config: ConfigDict) -> dict[str, Any]:
-    model, own, activation = config.model, config.model.transformer, _activation(config)
+def _t5(config: ConfigDict) -> Json:
+    model, transformer, activation = config.model, config.model.transformer, _activation(config)
+    gated_name = f"gated-{activation.removesuffix('_new')}"
     return {
         "model_type": "t5",
         "architectures": ["T5ForConditionalGeneration"],
         "is_encoder_decoder": True,
         "d_model": model.features,
         "d_kv": model.attention.head_features or model.features // model.attention.heads,
-        "d_ff": own.feed_forward or 4 * model.features,
+        "d_ff": transformer.feed_forward or 4 * model.features,
         "num_layers": model.encoder.layers,
         "num_decoder_layers": model.decoder.layers,
         "num_heads": model.attention.heads,
-        "feed_forward_proj": "gated-" * own.gated + activation.removesuffix("_new" * own.gated),
+        "feed_forward_proj": gated_name if transformer.gated else activation,
         "dense_act_fn": activation,
-        "is_gated_act": own.gated,
+        "is_gated_act": transformer.gated,
         "dropout_rate": model.dropout,
-        "layer_norm_epsilon": own.norm_epsilon,
-        "relative_attention_num_buckets": own.relative_buckets,
-        "relative_attention_max_distance": own.relative_max_distance,
+        "layer_norm_epsilon": transformer.norm_epsilon,
+        "relative_attention_num_buckets": transformer.relative_buckets,
+        "relative_attention_max_distance": transformer.relative_max_distance,
         # transformers 4 scales the decoder's output if, and only if, this says that it is tied.
         "tie_word_embeddings": model.scale_output,
         "scale_decoder_outputs": model.scale_output,
@@ -270,7 +273,7 @@ def _t5(config: ConfigDict) -> dict[str, Any]:
     }
 
 
-def _special_ids(tokenizer: ImportedTokenizer) -> dict[str, Any]:
+def _special_ids(tokenizer: ImportedTokenizer) -> Json:
     stored = tokenizer.stored
     ends = [stored["end"], *stored.get("other_ends", ())]
     return {
@@ -281,7 +284,7 @@ def _special_ids(tokenizer: ImportedTokenizer) -> dict[str, Any]:
 
 
 def _tokenizer_files(tokenizer: ImportedTokenizer | SentencePieceTokenizer) -> dict[str, bytes]:
-    """For a workdir without the imported ones."""
+    """Builds the tokenizer's files for a workdir that lacks the imported ones."""
     if isinstance(tokenizer, SentencePieceTokenizer):
         return t5_tokenizer_files(tokenizer)
     stored = tokenizer.stored

@@ -3,8 +3,8 @@
 import os
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
 
+import jax
 import numpy as np
 
 from attnlab.config.layers import Origin, override
@@ -24,6 +24,7 @@ from attnlab.pretrained.t5 import convert_t5, t5_settings
 from attnlab.runs.checkpoints import save_model
 from attnlab.runs.config import base_config, resolve
 from attnlab.runs.workdir import Workdir
+from attnlab.runtime.storage import Json
 
 # By model_type. The settings come first, so that a refusal needs no download of weights.
 FAMILIES = {
@@ -37,7 +38,7 @@ _READ_WITH_TOKENIZER = "vocab_size", "tokenizer_class", "eos_token_id", "decoder
 def import_model(
     model: str, path: str | os.PathLike[str], ignored_keys: Collection[str] = ()
 ) -> int:
-    """`model` is a name on the hub or a folder. Returns the number of parameters.
+    """Imports a model from the hub or from a folder, and returns its number of parameters.
 
     The model's configs are read as if they lacked the `ignored_keys`.
     """
@@ -59,8 +60,8 @@ def import_model(
     return graph.parameter_count
 
 
-def read_settings(theirs: ModelConfig, generation: ModelConfig) -> dict[str, Any]:
-    """Our settings for a config.json and a generation_config.json, or a refusal of a key."""
+def read_settings(theirs: ModelConfig, generation: ModelConfig) -> Json:
+    """Returns the settings for a config.json and a generation_config.json, or refuses a key."""
     if str(theirs.get("model_type")) not in FAMILIES:
         raise theirs.refusal("model_type", f"Only {', '.join(FAMILIES)} are.")
     theirs.require("quantization_config", {})
@@ -79,9 +80,9 @@ def read_settings(theirs: ModelConfig, generation: ModelConfig) -> dict[str, Any
 
 
 def _params(
-    conversion: Conversion, tensors: Tensors, shapes: Mapping[str, Any]
+    conversion: Conversion, tensors: Tensors, shapes: Mapping[str, jax.ShapeDtypeStruct]
 ) -> dict[str, np.ndarray]:
-    """Every parameter must be found, and every tensor used."""
+    """Converts the tensors. Every parameter must be found, and every tensor must be used."""
     params = {}
     for name, wanted in shapes.items():
         params[name] = np.ascontiguousarray(conversion.param(name))

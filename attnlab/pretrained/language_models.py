@@ -1,13 +1,13 @@
 """GPT-2 (Radford et al., 2019) and the Llama family (Touvron et al., 2023) in our terms."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from attnlab.config.settings import MAX_TOKENS
 from attnlab.pretrained.language_tokenizer import language_tokenizer
 from attnlab.pretrained.model_files import Conversion, ModelConfig, ModelFiles, Tensors
+from attnlab.runtime.storage import Json
 
 ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel",
@@ -23,7 +23,7 @@ _ROPE_KEYS = {
     *("beta_slow", "beta_fast", "attention_factor", "truncate", "mscale", "mscale_all_dim"),
     "finetuned",  # a note, which transformers does not read
 }
-_SHARED: dict[str, Any] = {
+_SHARED: Json = {
     "data.running_text": True,
     "model.encoder.kind": "none",
     "model.dropout": 0.0,
@@ -66,7 +66,7 @@ def _require_plain_decoder(config: ModelConfig) -> None:
     config.require("is_decoder", False, True)  # these architectures are causal either way
 
 
-def gpt2_settings(config: ModelConfig) -> dict[str, Any]:
+def gpt2_settings(config: ModelConfig) -> Json:
     _require_plain_decoder(config)
     config.require("scale_attn_by_inverse_layer_idx", False)
     dropout = config.get("resid_pdrop", 0.1)
@@ -91,7 +91,7 @@ def gpt2_settings(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def llama_settings(config: ModelConfig) -> dict[str, Any]:
+def llama_settings(config: ModelConfig) -> Json:
     kind, epsilon = config["model_type"], config.get("rms_norm_eps", 1e-6)
     _require_plain_decoder(config)
     scaling = _rotary_scaling(config)
@@ -132,7 +132,7 @@ def llama_settings(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _rotary_scaling(config: ModelConfig) -> dict[str, Any]:
+def _rotary_scaling(config: ModelConfig) -> Json:
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"  # as transformers
     rope = config.get(key) or {}
     kind = isinstance(rope, dict) and (rope.get("rope_type") or rope.get("type") or "default")
@@ -147,21 +147,21 @@ def _rotary_scaling(config: ModelConfig) -> dict[str, Any]:
         return {}
     longest, original = config.size("max_position_embeddings"), "original_max_position_embeddings"
     length = config.get(original) or rope.get(original) or longest
-    found = {"scaling": kind, "factor": rope.get("factor") or longest / length}
+    scaling = {"scaling": kind, "factor": rope.get("factor") or longest / length}
     if kind == "llama3":
         turns = rope.get("low_freq_factor"), rope.get("high_freq_factor")
     elif kind == "yarn":
         if rope.get("truncate") is False or (rope.get("mscale") and rope.get("mscale_all_dim")):
             raise config.refusal(key, "yarn is, but without truncate=false and mscale.")
         turns = rope.get("beta_slow") or 1.0, rope.get("beta_fast") or 32.0
-        found["gain"] = rope.get("attention_factor")
+        scaling["gain"] = rope.get("attention_factor")
     else:
-        return found
-    return found | {"length": length, "slow_turns": turns[0], "fast_turns": turns[1]}
+        return scaling
+    return scaling | {"length": length, "slow_turns": turns[0], "fast_turns": turns[1]}
 
 
 def _has_bias(config: ModelConfig, module: str) -> bool | None:
-    """None for a norm."""
+    """Whether one of their modules has a bias. A norm gives None."""
     if not module.endswith("_proj"):
         return None
     if config["model_type"] == "qwen2":
@@ -169,8 +169,8 @@ def _has_bias(config: ModelConfig, module: str) -> bool | None:
     return bool(config.get("mlp_bias" if module.startswith("mlp.") else "attention_bias"))
 
 
-def _windows(config: ModelConfig) -> dict[str, Any]:
-    """Mistral's layers have a sliding window, but for those that `layer_types` calls full."""
+def _windows(config: ModelConfig) -> Json:
+    """Returns the settings for Mistral's sliding window, in the layers that have one."""
     size = config.get("sliding_window", 4096) if config["model_type"] == "mistral" else None
     mixers = {"full_attention": "attention"} | ({"sliding_attention": "window"} if size else {})
     if (kinds := config.get("layer_types")) is None:
@@ -186,7 +186,7 @@ def _windows(config: ModelConfig) -> dict[str, Any]:
 
 
 def convert_gpt2(
-    config: ModelConfig, settings: dict[str, Any], files: ModelFiles, tensors: Tensors
+    config: ModelConfig, settings: Json, files: ModelFiles, tensors: Tensors
 ) -> Conversion:
     root = "transformer." if "transformer.wte.weight" in tensors else ""
 
@@ -203,7 +203,7 @@ def convert_gpt2(
 
 
 def convert_llama(
-    config: ModelConfig, settings: dict[str, Any], files: ModelFiles, tensors: Tensors
+    config: ModelConfig, settings: Json, files: ModelFiles, tensors: Tensors
 ) -> Conversion:
     def in_stack(ours: str) -> np.ndarray:
         module, tensor = _their_name(ours, "model.layers", _LLAMA_NAMES, "model.norm")
@@ -212,8 +212,8 @@ def convert_llama(
     return _conversion(config, settings, files, tensors, "model.embed_tokens.weight", in_stack)
 
 
-def their_tensors(config: dict[str, Any], params: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The reverse of the conversions, for tables whose rows are in their order already."""
+def their_tensors(config: Json, params: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Converts parameters back to their tensors. The tables' rows must be in their order."""
     is_gpt2, tensors = config["model_type"] == "gpt2", {}
     table = "transformer.wte.weight" if is_gpt2 else "model.embed_tokens.weight"
     whole = {"target_table": table, "output_table": "lm_head.weight"}
@@ -236,7 +236,7 @@ def their_tensors(config: dict[str, Any], params: dict[str, np.ndarray]) -> dict
 
 
 def _their_name(ours: str, layers: str, names: dict[str, str], final: str) -> tuple[str, str]:
-    """Of the module, and of the tensor in it."""
+    """Returns their name for a parameter's module, and for the tensor in that module."""
     module, _, leaf = ours.rpartition(".")
     tensor = "bias" if leaf == "bias" else "weight"
     if module == "final_norm":
@@ -247,7 +247,7 @@ def _their_name(ours: str, layers: str, names: dict[str, str], final: str) -> tu
 
 def _conversion(
     config: ModelConfig,
-    settings: dict[str, Any],
+    settings: Json,
     files: ModelFiles,
     tensors: Tensors,
     embedding: str,
@@ -269,5 +269,5 @@ def _conversion(
             )
         return in_stack(ours.removeprefix("decoder.stack."))
 
-    own = {"data.vocab_size": tokenizer.size, "model.tie_output": tied}
-    return Conversion(settings | own, tokenizer, param, _BUFFERS)
+    from_tensors = {"data.vocab_size": tokenizer.size, "model.tie_output": tied}
+    return Conversion(settings | from_tensors, tokenizer, param, _BUFFERS)

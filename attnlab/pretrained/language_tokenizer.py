@@ -1,15 +1,13 @@
 """The tokenizer of a GPT-2 or a Llama: tokenizer.json, changed as tokenizer_config.json says."""
 
 import json
-from typing import Any
 
 from attnlab.data.tokenizers import ImportedTokenizer
 from attnlab.data.vocabulary import token_ids
 from attnlab.errors import UserError, first_line
 from attnlab.pretrained import harmless_keys
 from attnlab.pretrained.model_files import ModelConfig, ModelFiles
-
-Description = dict[str, Any]  # the content of a tokenizer.json, or a part of it
+from attnlab.runtime.storage import Json
 
 _BYTE_LEVEL_CLASSES = "GPT2Tokenizer", "Qwen2Tokenizer"
 _CLASSES = *_BYTE_LEVEL_CLASSES, "LlamaTokenizer", "PreTrainedTokenizer", "TokenizersBackend"
@@ -55,7 +53,7 @@ def _token_ids(config: ModelConfig, key: str, rows: int) -> list[int]:
 
 
 def _tokenizer_class(config: ModelConfig, tokenizer_config: ModelConfig) -> str:
-    """The class that transformers builds for these files, without the suffix Fast."""
+    """Names the class that transformers builds for these files, without the suffix Fast."""
     naming_file = tokenizer_config if tokenizer_config.get("tokenizer_class") else config
     names = [name + suffix for name in _CLASSES for suffix in ("", "Fast")]
     naming_file.require("tokenizer_class", *names, can_be_ignored=True)
@@ -65,9 +63,7 @@ def _tokenizer_class(config: ModelConfig, tokenizer_config: ModelConfig) -> str:
     return (naming_file.get("tokenizer_class") or default).removesuffix("Fast")
 
 
-def _apply_spacing(
-    described: Description, config: ModelConfig, tokenizer_config: ModelConfig
-) -> None:
+def _apply_spacing(described: Json, config: ModelConfig, tokenizer_config: ModelConfig) -> None:
     """Sets where a space is put before the text: by `add_prefix_space`, and `legacy` for Llama."""
     tokenizer_class = _tokenizer_class(config, tokenizer_config)
     adds_space, is_legacy = tokenizer_config.get("add_prefix_space"), tokenizer_config.get("legacy")
@@ -87,7 +83,7 @@ def _apply_spacing(
             "prepend_scheme": scheme,
             "split": False,
         }
-        decoders: list[Description] = [
+        decoders: list[Json] = [
             {"type": "Replace", "pattern": {"String": "\u2581"}, "content": " "},
             {"type": "ByteFallback"},
             {"type": "Fuse"},
@@ -97,7 +93,7 @@ def _apply_spacing(
         described["decoder"] = {"type": "Sequence", "decoders": decoders}
 
 
-def _add_tokens(described: Description, tokenizer_config: ModelConfig, rows: int) -> None:
+def _add_tokens(described: Json, tokenizer_config: ModelConfig, rows: int) -> None:
     """Makes each token that the config lists or names one that is never split."""
     added = {token["id"]: token for token in described["added_tokens"]}
     for token_id, token in tokenizer_config.listed_tokens().items():

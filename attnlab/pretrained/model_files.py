@@ -12,7 +12,7 @@ import safetensors
 
 from attnlab.data.tokenizers import Tokenizer
 from attnlab.errors import UserError, first_line
-from attnlab.runtime.storage import is_remote, local_copy, locate
+from attnlab.runtime.storage import Json, is_remote, local_copy, locate
 
 # "gelu_new" is the tanh approximation, as our gelu is.
 ACTIVATIONS = {
@@ -30,7 +30,7 @@ _OTHER_FILES = "tokenizer.json", "spiece.model", "added_tokens.json", "chat_temp
 
 
 class ModelFiles:
-    """Its configs are read as if they lacked the `ignored_keys`."""
+    """A model's files, in a folder or on the hub. Its configs are read without `ignored_keys`."""
 
     def __init__(self, model: str, ignored_keys: Collection[str] = ()) -> None:
         self.name, self._ignored_keys = model, ignored_keys
@@ -69,7 +69,7 @@ class ModelFiles:
                 f"holds the model's files."
             ) from error
 
-    def read_json(self, name: str) -> dict[str, Any] | None:
+    def read_json(self, name: str) -> Json | None:
         if (path := self.find(name)) is None:
             return None
         try:
@@ -100,13 +100,13 @@ class ModelFiles:
         return config
 
     def _read_keys(self, name: str) -> "ModelConfig":
-        """A file that is absent has no keys."""
+        """Reads one config file. A missing file gives a config without keys."""
         content = self.read_json(name) or {}
         kept = {key: value for key, value in content.items() if key not in self._ignored_keys}
         return ModelConfig(self.name, kept, name)
 
     def files_for_export(self) -> dict[str, bytes]:
-        """The content of the model's configs, tokenizer and chat template, by file name."""
+        """Returns the content of the configs, the tokenizer and the chat template, by name."""
         configs = [self._read_keys(name) for name in (*_CONFIGS, _TOKEN_NAMES)]
         contents = {config.file: json_bytes(config) for config in configs if config}
         for name in _OTHER_FILES:
@@ -116,7 +116,7 @@ class ModelFiles:
 
     @contextlib.contextmanager
     def open_tensors(self) -> Iterator["Tensors"]:
-        """From one safetensors file, or from its shards."""
+        """Opens the weights, in one safetensors file or in its shards."""
         paths = [self.find("model.safetensors")]
         if paths == [None] and (index := self.read_json("model.safetensors.index.json")):
             shards = index.get("weight_map")
@@ -143,7 +143,7 @@ class ModelFiles:
             yield Tensors(self.name, places)
 
 
-def json_bytes(content: dict[str, Any]) -> bytes:
+def json_bytes(content: Json) -> bytes:
     return json.dumps(content, indent=2).encode() + b"\n"
 
 
@@ -152,7 +152,7 @@ def _is_name(name: object) -> bool:
 
 
 class Tensors:
-    """Each is read when it is asked for, so that no file is ever in memory as a whole."""
+    """A model's weights. Each is read on request, so that no whole file is ever in memory."""
 
     def __init__(self, model: str, places: dict[str, Path]) -> None:
         self.model, self.places, self.unread = model, places, set(places)
@@ -161,7 +161,7 @@ class Tensors:
         return name in self.places
 
     def __getitem__(self, name: str) -> np.ndarray:
-        """In float32."""
+        """Reads a tensor in float32."""
         self.unread.discard(name)
         with self._open(name) as file:
             if (kind := file.get_slice(name).get_dtype()) not in ("F16", "BF16", "F32", "F64"):
@@ -175,7 +175,7 @@ class Tensors:
         return tensor
 
     def require_rows(self, name: str, config: "ModelConfig") -> None:
-        """Before anything of the size that the config claims is made."""
+        """Checks an embedding's rows against vocab_size, before anything of that size is built."""
         with self._open(name) as file:
             shape = file.get_slice(name).get_shape()
         if shape[:1] != [config.size("vocab_size")]:
@@ -184,16 +184,16 @@ class Tensors:
                 f"{self.places[name].name} has the shape {tuple(shape)}. Get both again."
             )
 
-    def _open(self, name: str) -> Any:
+    def _open(self, name: str) -> safetensors.safe_open:
         if name not in self.places:
             raise UserError(f"{self.model} lacks the tensor {name}, which its config calls for.")
         return safetensors.safe_open(self.places[name], "numpy")
 
 
-class ModelConfig(dict[str, Any]):
-    """One of a model's JSON files. It notes which keys are read, so that none goes unheeded."""
+class ModelConfig(Json):
+    """A model's JSON config, which notes the keys that are read, so that none goes unheeded."""
 
-    def __init__(self, model: str, content: dict[str, Any], file: str = "config.json") -> None:
+    def __init__(self, model: str, content: Json, file: str = "config.json") -> None:
         super().__init__(content)
         self.model, self.file = model, file
         self._read: set[str] = set()
@@ -211,7 +211,7 @@ class ModelConfig(dict[str, Any]):
         self._read.update(keys)
 
     def refuse_unread_keys(self, harmless: Collection[str]) -> None:
-        """A key whose value is null asks for nothing."""
+        """Refuses every key that was not read, unless it is harmless or null."""
         keys = [
             key
             for key, value in self.items()
@@ -232,14 +232,14 @@ class ModelConfig(dict[str, Any]):
             f"supported. {advice}"
         )
 
-    def require(self, key: str, *supported: Any, can_be_ignored: bool = False) -> None:
-        """If the key is there and not null."""
+    def require(self, key: str, *supported: object, can_be_ignored: bool = False) -> None:
+        """Refuses a key whose value is neither null nor one of the supported values."""
         if self.get(key) not in (None, *supported):
             others = ", ".join(map(json.dumps, supported)) or "null"
             raise self.refusal(key, f"attnlab imports only: {others}.", can_be_ignored)
 
-    def listed_tokens(self) -> dict[int, dict[str, Any]]:
-        """The tokens that a tokenizer's config adds to the vocabulary, by id."""
+    def listed_tokens(self) -> dict[int, Json]:
+        """Returns the tokens that a tokenizer's config adds to the vocabulary, by id."""
         listed = self.get("added_tokens_decoder") or {}
         if not isinstance(listed, dict) or not all(
             token_id.isdecimal() and _is_token(token) for token_id, token in listed.items()
@@ -247,8 +247,8 @@ class ModelConfig(dict[str, Any]):
             raise self.refusal("added_tokens_decoder", "It must give a token for each id.")
         return {int(token_id): token for token_id, token in listed.items()}
 
-    def special_tokens(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Each token that a tokenizer's config names, as in eos_token, with the key that does."""
+    def special_tokens(self) -> Iterator[tuple[str, Json]]:
+        """Yields each special token in a tokenizer's config with its key, such as eos_token."""
         for key in [key for key in self if key.endswith("_token") and not key.startswith("add_")]:
             if self[key] is not None:
                 yield key, self._token(key, self[key])
@@ -257,7 +257,7 @@ class ModelConfig(dict[str, Any]):
             for token in tokens.values() if isinstance(tokens, dict) else tokens:
                 yield key, self._token(key, token)
 
-    def _token(self, key: str, given: Any) -> dict[str, Any]:
+    def _token(self, key: str, given: str | Json) -> Json:
         token = {"content": given} if isinstance(given, str) else given
         if not _is_token(token):
             raise self.refusal(key, "A token must be a text.", can_be_ignored=True)
@@ -287,7 +287,7 @@ def _how_to_ignore(keys: list[str]) -> str:
 class Conversion(NamedTuple):
     """What a model of some family is in our terms."""
 
-    settings: dict[str, Any]
+    settings: Json
     tokenizer: Tokenizer
     param: Callable[[str], np.ndarray]  # from our name
     ignored: str  # a regular expression for tensors that hold no parameters of the model

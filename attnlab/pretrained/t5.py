@@ -1,13 +1,13 @@
 """T5 (Raffel et al., 2020) in our settings and parameters."""
 
 import re
-from typing import Any
 
 import numpy as np
 
 from attnlab.errors import UserError
 from attnlab.pretrained.model_files import ACTIVATIONS, Conversion, ModelConfig, ModelFiles, Tensors
 from attnlab.pretrained.t5_tokenizer import t5_tokenizer
+from attnlab.runtime.storage import Json
 
 _WHOLE_MODELS = "T5ForConditionalGeneration", "T5WithLMHeadModel", "MT5ForConditionalGeneration"
 _EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
@@ -16,7 +16,7 @@ _UNUSED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weigh
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "output": "o"}
 
 
-def t5_settings(t5: ModelConfig) -> dict[str, Any]:
+def t5_settings(t5: ModelConfig) -> Json:
     t5.require("architectures", *([name] for name in _WHOLE_MODELS))
     if "ByT5" in str(t5.get("tokenizer_class")):
         raise t5.refusal("tokenizer_class", "Only SentencePiece is.")
@@ -65,17 +65,15 @@ def _require_special_ids(config: ModelConfig) -> None:
         config.require(key, ours, [ours])
 
 
-def _feed_forward_kind(t5: dict[str, Any]) -> str:
+def _feed_forward_kind(t5: Json) -> str:
     return str(t5.get("feed_forward_proj", "gated-gelu" if t5["model_type"] == "mt5" else "relu"))
 
 
-def _is_gated(t5: dict[str, Any]) -> bool:
+def _is_gated(t5: Json) -> bool:
     return t5.get("is_gated_act", _feed_forward_kind(t5).startswith("gated-"))
 
 
-def convert_t5(
-    t5: ModelConfig, settings: dict[str, Any], files: ModelFiles, tensors: Tensors
-) -> Conversion:
+def convert_t5(t5: ModelConfig, settings: Json, files: ModelFiles, tensors: Tensors) -> Conversion:
     _require_special_ids(files.read_generation_config())
     tensors.require_rows(next((key for key in _EMBEDDINGS if key in tensors), _EMBEDDINGS[0]), t5)
     tokenizer, tables = t5_tokenizer(files, t5["vocab_size"]), _tables(t5, tensors)
@@ -91,25 +89,25 @@ def convert_t5(
 
 
 def _tables(t5: ModelConfig, tensors: Tensors) -> dict[str, np.ndarray]:
-    """There is an "output_table" only if it differs."""
+    """Returns the embedding, and the output table if that differs from the embedding."""
     copies = [tensors[key] for key in _EMBEDDINGS if key in tensors]
     if not copies or any(not np.array_equal(copy, copies[0]) for copy in copies):
         raise UserError(f"{t5.model} lacks one embedding for both sides, shared.weight, as T5 has.")
-    is_own = "lm_head.weight" in tensors or t5.get("tie_word_embeddings") is False
-    output = tensors["lm_head.weight"] if is_own else copies[0]
-    own = {} if np.array_equal(output, copies[0]) else {"output_table": output}
-    return {"target_table": copies[0], **own}
+    has_output = "lm_head.weight" in tensors or t5.get("tie_word_embeddings") is False
+    output = tensors["lm_head.weight"] if has_output else copies[0]
+    untied = {} if np.array_equal(output, copies[0]) else {"output_table": output}
+    return {"target_table": copies[0], **untied}
 
 
-def their_tensors(config: dict[str, Any], params: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The reverse of `convert_t5`."""
+def their_tensors(config: Json, params: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Converts parameters back to T5's tensors, as the reverse of `convert_t5`."""
     tables = {"shared.weight": params["target_table"]}
     if "output_table" in params or config.get("tie_word_embeddings") is False:
         tables["lm_head.weight"] = params.get("output_table", params["target_table"]).copy()
     gated = _is_gated(config)
-    own = {name: x for name, x in params.items() if ".stack." in name}
+    in_stacks = {name: x for name, x in params.items() if ".stack." in name}
     return tables | {
-        _their_name(n, gated): x.T if n.endswith(".kernel") else x for n, x in own.items()
+        _their_name(n, gated): x.T if n.endswith(".kernel") else x for n, x in in_stacks.items()
     }
 
 

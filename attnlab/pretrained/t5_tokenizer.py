@@ -1,7 +1,7 @@
 """T5's tokenizer as one SentencePiece model with a piece for each row of the embedding."""
 
 import base64
-from typing import Any
+from typing import Any, TypeAlias
 
 from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
@@ -10,13 +10,16 @@ from attnlab.data.tokenizers import SentencePieceTokenizer
 from attnlab.errors import UserError
 from attnlab.pretrained import harmless_keys
 from attnlab.pretrained.model_files import ModelConfig, ModelFiles, json_bytes
+from attnlab.runtime.storage import Json
 
-_Model: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
-_TYPES = _Model.SentencePiece
+# The protobuf class is generated at import, so a type checker cannot see its fields.
+_Model: TypeAlias = Any
+_ModelProto = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
+_TYPES = _ModelProto.SentencePiece
 
 
 def t5_tokenizer(files: ModelFiles, vocab_size: int) -> SentencePieceTokenizer:
-    """Sentinels and spare rows become control pieces."""
+    """Reads T5's tokenizer. Sentinels and spare rows become control pieces."""
     config = files.read_tokenizer_config()
     _require_usual_tokens(config)
     sentinel_count = 100 if config.get("extra_ids") is None else config.size("extra_ids")
@@ -55,7 +58,7 @@ def t5_tokenizer(files: ModelFiles, vocab_size: int) -> SentencePieceTokenizer:
 
 
 def _require_usual_tokens(config: ModelConfig) -> None:
-    """The only special tokens that a text can spell here are the sentinels."""
+    """Refuses special tokens other than T5's three and the sentinels."""
     classes = [f"{name}Tokenizer{suffix}" for name in ("T5", "MT5") for suffix in ("", "Fast")]
     config.require("tokenizer_class", *classes, can_be_ignored=True)
     config.pass_over("legacy", "add_prefix_space")  # transformers' T5Tokenizer reads neither
@@ -71,8 +74,8 @@ def _require_usual_tokens(config: ModelConfig) -> None:
 
 
 def t5_tokenizer_files(tokenizer: SentencePieceTokenizer) -> dict[str, bytes]:
-    """The reverse of `t5_tokenizer`: transformers adds the sentinels itself."""
-    model, sentinels = _Model.FromString(tokenizer.to_bytes()), 0
+    """Writes the tokenizer's files without the sentinels, which transformers adds itself."""
+    model, sentinels = _ModelProto.FromString(tokenizer.to_bytes()), 0
     described = _as_json(model)
     while (last := model.pieces[-1]).type == _TYPES.CONTROL and last.piece.startswith(
         ("<extra_id_", "<unused_")
@@ -90,8 +93,8 @@ def t5_tokenizer_files(tokenizer: SentencePieceTokenizer) -> dict[str, bytes]:
     }
 
 
-def _as_json(model: Any) -> dict[str, Any]:
-    """Without it, transformers needs sentencepiece and protobuf."""
+def _as_json(model: _Model) -> Json:
+    """Builds a tokenizer.json, without which transformers needs sentencepiece and protobuf."""
     pieces = [piece for piece in model.pieces if not piece.piece.startswith("<unused_")]
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     rules = base64.b64encode(model.normalizer_spec.precompiled_charsmap).decode()
@@ -106,9 +109,14 @@ def _as_json(model: Any) -> dict[str, Any]:
     return {
         "version": "1.0",
         "added_tokens": [
-            {"id": at, "content": one.piece, "special": one.type != _TYPES.USER_DEFINED, **plain}
-            for at, one in enumerate(pieces)
-            if one.type in (_TYPES.CONTROL, _TYPES.UNKNOWN, _TYPES.USER_DEFINED)
+            {
+                "id": at,
+                "content": piece.piece,
+                "special": piece.type != _TYPES.USER_DEFINED,
+                **plain,
+            }
+            for at, piece in enumerate(pieces)
+            if piece.type in (_TYPES.CONTROL, _TYPES.UNKNOWN, _TYPES.USER_DEFINED)
         ],
         "normalizer": {"type": "Precompiled", "precompiled_charsmap": rules} if rules else None,
         "pre_tokenizer": {
@@ -126,15 +134,15 @@ def _as_json(model: Any) -> dict[str, Any]:
     }
 
 
-def _read_model(files: ModelFiles, described: dict[str, Any] | None) -> Any:
+def _read_model(files: ModelFiles, described: Json | None) -> _Model:
     if path := files.find("spiece.model"):
-        model = _Model.FromString(path.read_bytes())
+        model = _ModelProto.FromString(path.read_bytes())
         if not model.HasField("normalizer_spec"):  # it comes last
             raise UserError(f"{path} is cut short. Get it again.")
         return model
     if not described or described["model"].get("type", "Unigram") != "Unigram":
         raise UserError(f"{files.name} has neither spiece.model nor a Unigram tokenizer.json.")
-    model, spec = _Model(), {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    model, spec = _ModelProto(), {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
     model.trainer_spec.MergeFrom(type(model.trainer_spec)(**spec))
     special = {token["content"] for token in described["added_tokens"] if token["special"]}
     for piece, score in described["model"]["vocab"]:

@@ -52,7 +52,7 @@ class MetricsLog:
                 self.upload()
 
     def upload(self) -> None:
-        """Copies the files to a bucket. Call it before each checkpoint, so a resume has every row."""
+        """Copies the files to a bucket. Call it before a checkpoint, so a resume has all rows."""
         self._uploaded = time.monotonic()
         if self._staging:
             for name in files_under(folder := Path(self._staging.name)):

@@ -18,7 +18,8 @@ from attnlab.models.build import all_settings, build_graph
 from attnlab.models.positions import training_length
 from attnlab.runs.checkpoints import load_params
 from attnlab.runs.config import parts_of, resolve_stored, with_defaults
-from attnlab.runs.workdir import Json, Workdir
+from attnlab.runs.workdir import Workdir
+from attnlab.runtime.storage import Json
 
 _ADDED = "output_bias,decoder.bridge.*"  # what formats 1 and 2 added to an imported model
 # These presets have changed since format 2. They had these values then.

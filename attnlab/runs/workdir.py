@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ml_collections import ConfigDict
 
@@ -16,9 +16,15 @@ from attnlab.data.tokenizers import Tokenizer
 from attnlab.data.vocabulary import Vocabulary, stored_tokenizer
 from attnlab.errors import UserError
 from attnlab.runs.locks import Lease, file_lock
-from attnlab.runtime.storage import files_under, is_remote, locate, remove_folder, write_atomically
+from attnlab.runtime.storage import (
+    Json,
+    files_under,
+    is_remote,
+    locate,
+    remove_folder,
+    write_atomically,
+)
 
-Json = dict[str, Any]  # an object as a JSON file holds it
 Container = TypeVar("Container", dict, list)
 
 FORMAT_VERSION = 4
@@ -260,6 +266,6 @@ def _library_versions() -> dict[str, str]:
 
 
 def json_line(content: Mapping[str, object]) -> str:
-    """Formats a line of JSONL, escaping only the characters that some readers take for line ends."""
+    """Formats a line of JSONL. It escapes the characters that some readers take for line ends."""
     text = json.dumps(content, ensure_ascii=False)
     return text.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})

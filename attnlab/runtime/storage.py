@@ -14,11 +14,13 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 import fsspec
 
 from attnlab.errors import UserError, first_line
+
+Json = dict[str, Any]  # an object as a JSON file holds it
 
 _SCHEME = "gs://"
 _CLOUD_LIBRARIES = ("gcsfs.", "aiohttp.", "google.auth.", "google.api_core.")

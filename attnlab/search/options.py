@@ -119,6 +119,6 @@ def search_options(defaults: ConfigDict | None = None, **given: object) -> Searc
 
 
 def require_new_tokens(max_length: int | None) -> None:
-    """In translation a max_length of 0 follows the source's length, but a prompt sets no limit."""
+    """Refuses a max_length of 0, which has a meaning only where there is a source."""
     if max_length == 0:
         raise UserError("max_length=0 would write nothing after the prompt. Give 1 or more.")

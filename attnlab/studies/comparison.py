@@ -69,7 +69,7 @@ class Comparison:
 
     @property
     def sample(self) -> Outcome:
-        """One run, for the facts that all runs share."""
+        """Returns one run's outcome, for the facts that all runs share."""
         return self.variants[0].runs[0]
 
     @property

@@ -19,8 +19,8 @@ from attnlab.inference.teacher_forcing import attention_kinds
 from attnlab.models.graph import GraphDefinition
 from attnlab.runs.checkpoints import load_history
 from attnlab.runs.metrics_log import MetricsRow, read_metrics
-from attnlab.runs.workdir import Json, Workdir
-from attnlab.runtime.storage import write_atomically
+from attnlab.runs.workdir import Workdir
+from attnlab.runtime.storage import Json, write_atomically
 from attnlab.search.options import search_options
 from attnlab.trained.loading import load_trained
 from attnlab.trained.model import TrainedModel

@@ -59,7 +59,7 @@ class PlannedRun:
         return [test for test in tests if not is_current(self.outcome(test))]
 
     def costs(self) -> dict[int, Path]:
-        """For each length, the file that exists once the cost at that length is measured."""
+        """Maps each length to the file that holds the cost measured at that length."""
         return {length: self.folder / f"cost-{length}.json" for length in self.cost_at}
 
     def is_finished(self) -> bool:

@@ -98,8 +98,8 @@ _SMALL = {
     "train.weight_decay": 0.01,
 }
 _TASK = _SMALL | {"train.label_smoothing": 0.0, "train.dev_items": 128, "train.test_items": 256}
-# Without it, attention would first have to find that a value belongs to the key before it, and would stay
-# on the plateau for thousands of steps. Zoology (Arora et al., 2023) does the same.
+# Without a convolution, attention must first learn that a value belongs to the key before it, and
+# stays on the plateau for thousands of steps. Zoology (Arora et al., 2023) adds one too.
 _AFTER_A_CONVOLUTION = {"model.transformer.convolution": 3}
 _LARGE = {
     "model.features": 128,

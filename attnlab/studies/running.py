@@ -117,7 +117,7 @@ class Workers:
         self._attempts = collections.Counter[Path]()  # by the run's folder
 
     def run_all(self, runs: Sequence[PlannedRun]) -> dict[Path, str]:
-        """Does the runs that have no result yet. For any that fails, returns the reason by folder."""
+        """Does the runs that have no result yet. Returns each failed run's reason, by folder."""
         runs = list({run.folder: run for run in runs}.values())
         waiting, failures = [run for run in runs if not run.has_result()], dict[Path, str]()
         count, started, accidents = len(waiting), time.monotonic(), _Accidents()

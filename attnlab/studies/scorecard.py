@@ -90,7 +90,7 @@ class Scorecard:
         ]
 
     def summary(self) -> Table:
-        """Makes a row for each mixer. A cell has the score on one line and the verdict on the next."""
+        """Makes a row for each mixer. A cell has the score, and below it the verdict."""
         columns = [["mixer", *self._mixers, "chance"]]
         for name, comparison in self._probes.items():
             cells = {
@@ -158,7 +158,7 @@ class Scorecard:
         return "; ".join(clauses) + "."
 
     def write(self, folder: Path) -> None:
-        """Writes the scorecard's page and tables, and each study's report into that study's folder."""
+        """Writes the scorecard's page and tables, and a report in each study's folder."""
         images = {
             name: write_report(findings, folder / name) for name, findings in self._findings.items()
         }

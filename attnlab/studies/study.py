@@ -86,7 +86,7 @@ class StudyRunner:
                 )
 
     def _first_trials(self) -> dict[str, list[PlannedRun]]:
-        """Plans the trials with a separate seed, since the seed that chose a rate was lucky at it."""
+        """Plans the trials. They have their own seed: the seed that picks a rate is lucky at it."""
 
         def with_seed(seed: int) -> dict[str, list[PlannedRun]]:
             return {n: [_trial(run, seed) for run in runs] for n, runs in self._variants.items()}
@@ -124,7 +124,7 @@ class StudyRunner:
         return [trial for trial in all_trials if id(trial) not in of_other_shards]
 
     def _tuning(self) -> Tuning | None:
-        """Reads the tuning of the variants whose trials all have a result. Others have no winner."""
+        """Reads the tuning of each variant whose trials have all finished."""
         if not self._trials:
             return None
         unsettled = {trial.variant for trial in self.trials() if not trial.has_result()}

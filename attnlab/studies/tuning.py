@@ -37,7 +37,7 @@ class Tuning:
 
     @property
     def grid(self) -> dict[str, list[SettingValue]]:
-        """For each tuned key, the values that were tried for any variant."""
+        """Maps each tuned key to the values that were tried for any variant."""
         points = [run.point for run in itertools.chain(*self.tried.values())]
         return {key: list({repr(x[key]): x[key] for x in points}.values()) for key in points[0]}
 
@@ -51,7 +51,7 @@ class Tuning:
         return None
 
     def best(self, variant: str) -> tuple[PlannedRun, float]:
-        """Returns a variant's best trial and its score. Between equal scores, the lower loss wins."""
+        """Returns a variant's best trial and its score. The lower loss breaks a tie."""
         sign = -1 if METRICS[self.metric].higher_is_better else 1
 
         def cost(trial: tuple[PlannedRun, float]) -> tuple[float, float]:

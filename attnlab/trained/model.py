@@ -242,7 +242,7 @@ class TrainedModel:
     def intervene(
         self, without: Sequence[str] = (), patches: Sequence[Patches] = ({},)
     ) -> "TrainedModel":
-        """Removes and patches the sites that match. `patches` has one for all texts, or for each."""
+        """Removes and patches sites. `patches` has one entry in all, or one for each text."""
         graph = self.single_graph("heads")
         removed = interventions.site_names(graph, without)
         by_site = [

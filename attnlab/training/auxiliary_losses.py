@@ -25,7 +25,7 @@ def has_auxiliary_losses(graph: GraphDefinition) -> bool:
 
 
 def auxiliary_losses(model: TrainedModel, examples: Sequence[Example]) -> dict[str, float]:
-    """Measures each loss as `NAME_loss`: a mean over tokens and a sum over layers, as in training."""
+    """Measures each `NAME_loss` as training does: a mean over tokens, summed over layers."""
     compiled, requests = model.compiled, list(model.kind.training_requests(examples))
     source_count = sum(len(request.source or ()) for request in requests)
     target_count = sum(len(request.continuation) for request in requests)
@@ -43,7 +43,7 @@ def auxiliary_losses(model: TrainedModel, examples: Sequence[Example]) -> dict[s
 def _loss_terms(
     models: Models, batch: Batch, token_counts: Float[Array, "1 2"]
 ) -> dict[str, Float[Array, "1"]]:
-    """Computes this batch's share of each loss, given the source and target tokens of all batches."""
+    """Computes this batch's share of each loss, given the token counts of all batches."""
     (model,) = models
     for _, module in nnx.iter_modules(model):
         if isinstance(module, Stack):

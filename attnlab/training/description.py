@@ -82,7 +82,7 @@ class RunDescription:
 
     @property
     def fingerprint(self) -> str:
-        """Is equal for runs that differ only in their seed. It is part of a study's folder names."""
+        """Hashes everything but the seed. The hash is part of a study's folder names."""
         decisive = {key: self.settings[key] for key in self.decisive_keys}
         return short_hash([decisive, self.contents, self.plugins])
 

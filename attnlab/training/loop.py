@@ -267,7 +267,7 @@ class Trainer:
         return f"dev {shown}, {metric} {format_score(metric, scores[metric])}"
 
     def _evaluate(self, metrics: MetricsLog, on_schedule: bool) -> dict[str, float]:
-        """Scores the dev set. A score that is off schedule neither uses patience nor restores it."""
+        """Scores the dev set. An unscheduled score neither uses patience nor restores it."""
         history, metric = self.history, self._train.metric
         model = TrainedModel(
             self._run.kind, Compiled([self._run.graph], [fetch(self._state.params)])

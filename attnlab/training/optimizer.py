@@ -90,7 +90,7 @@ def _orthogonalised(updates: PyTree, params: PyTree) -> PyTree:
 
 
 def _product(left: jax.Array, right: jax.Array) -> jax.Array:
-    """Without the barrier, XLA on some CPUs fuses these products into slow loops."""
+    """Multiplies behind a barrier, without which XLA on some CPUs makes slow fused loops."""
     return jax.lax.optimization_barrier(left @ right)
 
 

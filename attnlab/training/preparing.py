@@ -20,8 +20,8 @@ from attnlab.data.vocabulary import pretrained_file
 from attnlab.errors import UserError
 from attnlab.kinds import kind_of
 from attnlab.runs.migrations import read_stamp
-from attnlab.runs.workdir import Json, Workdir
-from attnlab.runtime.storage import local_copy, locate, remove_folder, staged
+from attnlab.runs.workdir import Workdir
+from attnlab.runtime.storage import Json, local_copy, locate, remove_folder, staged
 from attnlab.training.configuring import parent_hashes
 from attnlab.training.description import RunDescription, require_resumable, short_hash
 from attnlab.training.sources import file_hash

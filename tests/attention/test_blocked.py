@@ -41,7 +41,7 @@ class Sigmoid(Normaliser):
 def _results(options, rules, fused):
     """The output, and the gradient by everything."""
     layer = MultiHeadAttention(16, 4, **options, fused=fused, rngs=nnx.Rngs(0))
-    visibility = Visibility.within(jnp.array(SEGMENTS), **rules)
+    visibility = dataclasses.replace(Visibility.within(jnp.array(SEGMENTS)), **rules)
 
     def run(layer, bias, x):
         keys, values, _ = layer.project(x)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attnlab.batch import END, PAD, UNKNOWN
-from attnlab.data.readers.text import tidy
+from attnlab.data.readers.text import normalise_spaces
 from attnlab.data.tokenizers import ImportedTokenizer, SentencePieceTokenizer, SymbolTokenizer
 from attnlab.data.vocabulary import read_sentencepiece, stored_tokenizer
 from attnlab.errors import UserError
@@ -30,13 +30,15 @@ def test_unseen_characters_survive(text):
 
 @given(ANY_TEXT)
 def test_any_text_survives_sentencepiece(text):
-    assert PIECES.decode(PIECES.encode(text)) == tidy(text)
+    assert PIECES.decode(PIECES.encode(text)) == normalise_spaces(text)
 
 
 @given(st.lists(ANY_TEXT, min_size=1, max_size=5), st.sampled_from(["character", "whitespace"]))
 def test_training_text_survives_symbol_tokenizers(texts, kind):
     tokenizer = SymbolTokenizer.train(kind, texts, 10_000)
-    assert [tokenizer.decode(ids) for ids in tokenizer.encode_all(texts)] == list(map(tidy, texts))
+    assert [tokenizer.decode(ids) for ids in tokenizer.encode_all(texts)] == list(
+        map(normalise_spaces, texts)
+    )
 
 
 @pytest.mark.parametrize("tokenizer", ALL)

@@ -86,7 +86,7 @@ def states(cli, *command):
 def faults(jobs, monkeypatch):
     """Makes the workers stand-ins that train nothing. A run in this dict raises its value.
 
-    A run's accuracy is highest at BEST_RATE and depends a little on its seed. A rate over 1 diverges.
+    A run's accuracy peaks at BEST_RATE and varies a little by seed. A rate over 1 diverges.
     """
     sample, faults = {"outputs": [0.0], "updates": [0.0]}, {}
 

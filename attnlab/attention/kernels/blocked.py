@@ -10,11 +10,11 @@ import contextvars
 import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from attnlab.attention.dropout import DropoutKey, dropout, flat_indices
 from attnlab.attention.heads import Heads, WithExtras, grouped
@@ -26,14 +26,14 @@ _dot = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def block_size(window: int = 0) -> int:
-    """Larger blocks multiply faster, but around a narrow window they hold more hidden keys."""
+    """Returns the side of a block. A narrow window gets smaller blocks, with fewer hidden keys."""
     size = _size.get(512 if jax.default_backend() == "cpu" else 1024)
     return size // 2 if 0 < window < size else size
 
 
 @contextlib.contextmanager
 def blocks_of(size: int) -> Iterator[None]:
-    """For checks: what is traced inside uses blocks so small that short rows take this path."""
+    """Sets the block size for what is traced inside, so that a check's short rows use blocks."""
     token = _size.set(size)
     try:
         yield
@@ -41,33 +41,41 @@ def blocks_of(size: int) -> Iterator[None]:
         _size.reset(token)
 
 
-def pays(queries: int, keys: int, window: int) -> bool:
+def is_worthwhile(queries: int, keys: int, window: int) -> bool:
     return min(queries, keys) >= 4 * block_size(window)
 
 
 class _Plan(NamedTuple):
-    """What is fixed when the function is traced."""
+    """The parts of blockwise attention that are fixed when it is traced."""
 
     scores: Callable[..., Array]  # of (queries, keys, distance, *params)
     size: int
     rate: float
     counts: tuple[int, int]  # of queries and of keys, before they were padded
 
-    def block(self, arrays: Any, index: Array, axis: int = 2) -> Any:
+    def block(self, arrays: PyTree, index: Array, axis: int = 2) -> PyTree:
         cut = partial(jax.lax.dynamic_slice_in_dim, start_index=index * self.size, axis=axis)
         return jax.tree.map(
             lambda x: x if x.shape[axis] == 1 else cut(x, slice_size=self.size), arrays
         )
 
     def masked_scores(
-        self, visibility: Visibility, i: Array, j: Array, q: WithExtras, k: WithExtras, params: Any
+        self,
+        visibility: Visibility,
+        i: Array,
+        j: Array,
+        q: WithExtras,
+        k: WithExtras,
+        params: PyTree,
     ) -> Array:
-        own = _along_axes(visibility, partial(self.block, index=i), partial(self.block, index=j))
-        scores = self.scores(q, k, own.distance(), *params).astype(jnp.float32)
-        return jnp.where(own.mask()[:, None], scores, HIDDEN_SCORE)
+        block_visibility = _along_axes(
+            visibility, partial(self.block, index=i), partial(self.block, index=j)
+        )
+        scores = self.scores(q, k, block_visibility.distance(), *params).astype(jnp.float32)
+        return jnp.where(block_visibility.mask()[:, None], scores, HIDDEN_SCORE)
 
     def drop(self, weights: Array, i: Array, j: Array, key: DropoutKey) -> Array:
-        """The same weights as the plain path drops."""
+        """Applies dropout to block (i, j). It drops the same weights as the plain path does."""
         rows, columns = (jnp.uint32(n * self.size + jnp.arange(self.size)) for n in (i, j))
         rows += flat_indices(weights.shape[:2])[..., None] * self.counts[0]
         return dropout(weights, self.rate, key, rows[..., None] * self.counts[1] + columns)
@@ -83,17 +91,17 @@ def attend(
     dropout_key: DropoutKey,
     is_product: bool,
 ) -> tuple[Heads, LogSums]:
-    """softmax(scores(queries, keys, distance)) values, and the log of the softmax's denominator.
+    """Returns softmax(scores(queries, keys, distance)) values, and the log of its denominator.
 
-    Gradients also reach the parameters that `scores` closes over. Unless it is a matrix product, it
-    may hold a vector for each query and key, and so gets smaller blocks.
+    Gradients also reach the parameters that `scores` closes over. A score that is not a matrix
+    product may hold a vector for each pair of query and key, so it gets smaller blocks.
     """
     size, counts = block_size(visibility.window), (queries.vectors.shape[2], values.shape[2])
     size = size if is_product else max(size // 4, 2)
 
     def pad(x: Array, axis: int = 2, mode: str = "constant") -> Array:
-        more = -x.shape[axis] % size if x.shape[axis] > 1 else 0
-        return jnp.pad(x, [(0, more * (own == axis)) for own in range(x.ndim)], mode)
+        padding = -x.shape[axis] % size if x.shape[axis] > 1 else 0
+        return jnp.pad(x, [(0, padding if index == axis else 0) for index in range(x.ndim)], mode)
 
     # Extras are padded with real values: at 0, `scores` might have no finite gradient.
     queries, keys = (
@@ -127,10 +135,10 @@ def _along_axes(
 
 
 def key_block_ranges(visibility: Visibility, size: int) -> Int[Array, "query_blocks 2"]:
-    """For each block of queries, the range of the blocks of keys that it may see."""
+    """Returns the range of key blocks that each block of queries may see."""
 
     def bounds(x: Array, segments: Array, axis: int) -> tuple[Array, Array]:
-        """The least and the greatest real value in each block, as (batch, queries, keys)."""
+        """Returns the least and the greatest real value in each block, as (batch, query, key)."""
         blocks = (y.reshape(len(y), -1, size) for y in jnp.broadcast_arrays(x, segments))
         x, segments = (jnp.expand_dims(y, 3 - axis) for y in blocks)
         real = segments != 0
@@ -151,7 +159,7 @@ def key_block_ranges(visibility: Visibility, size: int) -> Int[Array, "query_blo
 
 
 def _joined(blocks: Array) -> Array:
-    """From (blocks, batch, heads, size, ...) to (batch, heads, length, ...)."""
+    """Reshapes (blocks, batch, heads, size, ...) to (batch, heads, length, ...)."""
     return jnp.moveaxis(blocks, 0, 2).reshape(*blocks.shape[1:3], -1, *blocks.shape[4:])
 
 
@@ -161,7 +169,7 @@ def _attend(
     queries: WithExtras,
     keys: WithExtras,
     values: Heads,
-    params: Any,
+    params: PyTree,
     visibility: Visibility,
     key: DropoutKey,
 ) -> tuple[Heads, LogSums]:
@@ -190,12 +198,15 @@ def _attend(
     return jax.tree.map(_joined, jax.lax.map(query_block, jnp.arange(len(ranges))))
 
 
-def _forward(plan: _Plan, *inputs: Any) -> Any:
+def _forward(plan: _Plan, *inputs: PyTree) -> PyTree:
     return (outputs := _attend(plan, *inputs)), (inputs, outputs)
 
 
-def _backward(plan: _Plan, saved: Any, d_outputs: tuple[Heads, LogSums]) -> Any:
-    """`dx` is the loss's gradient by x. With weights p, d_scores = p (dp - sum_keys(p dp))."""
+def _backward(plan: _Plan, saved: PyTree, d_outputs: tuple[Heads, LogSums]) -> PyTree:
+    """Computes the gradients block by block. `dx` names the loss's gradient by x.
+
+    With the weights p, d_scores = p (dp - sum over keys of p dp).
+    """
     (queries, keys, values, params, visibility, key), (heads, log_sums) = saved
     ranges = key_block_ranges(visibility, plan.size)
     in_groups = partial(grouped, key_heads=values.shape[1])
@@ -203,14 +214,14 @@ def _backward(plan: _Plan, saved: Any, d_outputs: tuple[Heads, LogSums]) -> Any:
     means = jnp.sum(d_heads * heads, axis=-1) - d_log_sums
     d_heads = d_heads.astype(values.dtype)
 
-    def add_at(totals: Any, j: Array, parts: Any) -> Any:
+    def add_at(totals: PyTree, j: Array, parts: PyTree) -> PyTree:
         write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=j * plan.size, axis=2)
         return jax.tree.map(write, totals, _add(plan.block(totals, j), parts))
 
-    def query_block(totals: Any, i: Array) -> tuple[Any, WithExtras]:
+    def query_block(totals: PyTree, i: Array) -> tuple[PyTree, WithExtras]:
         q, dh, log_sum, mean = plan.block((queries, d_heads, log_sums, means), i)
 
-        def add_keys(j: Array, sums: Any) -> Any:
+        def add_keys(j: Array, sums: PyTree) -> PyTree:
             dq, (dk, dv, d_params) = sums
             score = partial(plan.masked_scores, visibility, i, j)
             scores, back = jax.vjp(score, q, plan.block(keys, j), params)
@@ -234,12 +245,12 @@ def _backward(plan: _Plan, saved: Any, d_outputs: tuple[Heads, LogSums]) -> Any:
     return *jax.tree.map(typed, gradients, (queries, keys, values, params)), None, None
 
 
-def _add(totals: Any, parts: Any) -> Any:
-    """An extra of whole numbers has a gradient of type float0, which is nothing."""
+def _add(totals: PyTree, parts: PyTree) -> PyTree:
+    """Adds gradients. It skips those of integer extras, which have the empty type float0."""
     return jax.tree.map(lambda a, b: a if b.dtype == jax.dtypes.float0 else a + b, totals, parts)
 
 
-def _zeros(tree: Any) -> Any:
+def _zeros(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), tree)
 
 

@@ -1,11 +1,11 @@
 """Dot-product attention as one kernel of JAX's: cuDNN's on a GPU, and splash attention on a TPU."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from attnlab.attention.heads import Heads
 from attnlab.attention.masks import Visibility
@@ -15,7 +15,7 @@ _SPLASH_BLOCK = 512
 
 
 def kernel() -> Literal["cudnn", "xla", "splash"] | None:
-    """cuDNN needs an NVIDIA GPU from the Ampere generation on, and splash a TPU from v4 on."""
+    """Names this device's kernel. cuDNN needs an Ampere GPU or later, and splash a TPU v4."""
     device = jax.local_devices()[0]
     if device.platform == "tpu":
         return None if device.device_kind.startswith(("TPU v2", "TPU v3")) else "splash"
@@ -26,9 +26,9 @@ def kernel() -> Literal["cudnn", "xla", "splash"] | None:
 def obstacles(
     queries: Heads, keys: Heads, values: Heads, visibility: Visibility
 ) -> dict[str, bool]:
-    """What could keep the kernel from these arrays, in words, and whether it does."""
+    """Maps each reason that could keep the kernel from running to whether it holds here."""
     arrays, count, length = (queries, keys, values), queries.shape[2], keys.shape[2]
-    found = {
+    to_any_kernel = {
         "there is no TPU v4 or later, and no GPU with cuDNN attention": kernel() is None,
         "the dtype is not bfloat16 or float16": queries.dtype.itemsize != 2,
         "queries, keys and values differ in dtype": len({x.dtype for x in arrays}) > 1,
@@ -37,11 +37,11 @@ def obstacles(
     }
     if kernel() == "splash":
         is_plain = visibility.in_order and visibility.allowed is None
-        return found | {
+        return to_any_kernel | {
             "splash attention is for self-attention without a cache": not is_plain,
             "the rows are short": count < 2 * _SPLASH_BLOCK,
         }
-    return found | {
+    return to_any_kernel | {
         "the mask is too large": _needs_mask(visibility) and count * length > _LARGEST_MASK
     }
 
@@ -64,7 +64,7 @@ def attend(
 
 
 def _needs_mask(visibility: Visibility) -> bool:
-    """cuDNN itself knows causality, a window into the past, and padding at a row's end."""
+    """Whether cuDNN needs a mask. It knows causality, a backward window and final padding."""
     looks_ahead = bool(visibility.window) and not visibility.causal
     is_plain = visibility.in_order and not visibility.packed and visibility.allowed is None
     return looks_ahead or not is_plain
@@ -74,7 +74,7 @@ def _cudnn(
     queries: Heads, keys: Heads, values: Heads, visibility: Visibility, scale: float
 ) -> Heads:
     (batch, _, count, _), length = queries.shape, keys.shape[2]
-    rules: dict[str, Any] = {"is_causal": visibility.causal}
+    rules: dict[str, PyTree] = {"is_causal": visibility.causal}
     if _needs_mask(visibility):
         mask = jnp.broadcast_to(visibility.mask(), (batch, count, length))[:, None]
         sees = mask.any(axis=-1, keepdims=True)
@@ -91,7 +91,8 @@ def _cudnn(
             rules["key_value_seq_lengths"] = jnp.maximum(real.sum(axis=1, dtype=jnp.int32), 1)
     # In training, cuDNN takes only even lengths.
     queries, keys, values = (_padded(x, 2).swapaxes(1, 2) for x in (queries, keys, values))
-    implementation: Any = kernel()
+    implementation = kernel()
+    assert implementation != "splash"
     heads = jax.nn.dot_product_attention(
         queries, keys, values, scale=scale, implementation=implementation, **rules
     )
@@ -111,9 +112,9 @@ def _splash(
     reach = (visibility.window or length) - 1
     band = splash.LocalMask((length, length), (reach, 0 if visibility.causal else reach), 0)
     sizes = "q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq"
-    blocks: dict[str, Any] = {f"block_{name}": _SPLASH_BLOCK for name in sizes}
+    blocks: dict[str, PyTree] = {f"block_{name}": _SPLASH_BLOCK for name in sizes}
 
-    def run(queries: Heads, keys: Heads, values: Heads, ids: Array) -> Any:
+    def run(queries: Heads, keys: Heads, values: Heads, ids: Array) -> PyTree:
         one_row = splash.make_splash_mha_single_device(
             splash.MultiHeadMask([band] * heads),
             block_sizes=splash.BlockSizes(**blocks),
@@ -126,9 +127,9 @@ def _splash(
 
 
 def _at_default_precision(function: Callable[..., Array]) -> Callable[..., Array]:
-    """The TPU's kernel refuses any other. Its backward pass is traced later, and needs it too."""
+    """Runs a function and its backward pass at the default precision, as splash requires."""
 
-    def at_default(inner: Callable[..., Any], *arguments: Any) -> Any:
+    def at_default(inner: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
         with jax.default_matmul_precision("default"):
             return inner(*arguments)
 
@@ -138,4 +139,6 @@ def _at_default_precision(function: Callable[..., Array]) -> Callable[..., Array
 
 
 def _padded(x: Heads, multiple: int, axis: int = 2) -> Heads:
-    return jnp.pad(x, [(0, -x.shape[axis] % multiple * (own == axis)) for own in range(4)])
+    return jnp.pad(
+        x, [(0, -x.shape[axis] % multiple if index == axis else 0) for index in range(4)]
+    )

@@ -1,12 +1,11 @@
 """Linear attention with a decay, and optionally the delta rule: as a recurrence, and in chunks."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from attnlab.attention.precision import in_float32
 
@@ -29,9 +28,9 @@ def linear_attention_recurrence(
     beta: Beta | None = None,
     state: State | None = None,
 ) -> tuple[Values, State]:
-    """What `linear_attention` computes, one position at a time."""
+    """Computes what `linear_attention` computes, one position at a time."""
 
-    def step(s: State, now: Any) -> tuple[State, Array]:
+    def step(s: State, now: PyTree) -> tuple[State, Array]:
         q, k, v, g, beta = now
         # S is large, so the key and the query read it together, and before it is changed.
         decay = jnp.exp(g)
@@ -75,7 +74,7 @@ def linear_attention(
     chunk = min(_CHUNK if per_head else _CHANNEL_CHUNK, length)
 
     def in_chunks(x: Array) -> Float[Array, "chunks batch heads chunk features"]:
-        """Zeros, as padding, leave the state as it is."""
+        """Splits the length into chunks. It pads with zeros, which leave the state as it is."""
         x = jnp.pad(x, [(0, 0), (0, -length % chunk), (0, 0), (0, 0)])
         return x.reshape(batch, -1, chunk, heads, x.shape[-1]).transpose(1, 0, 3, 2, 4)
 
@@ -102,7 +101,7 @@ def linear_attention(
         inverse = _unit_lower_inverse(beta * pairs(k))
         v, w = inverse @ (beta * v), inverse @ (beta * k * from_start)
 
-    def step(s: State, now: Any) -> tuple[State, Array]:
+    def step(s: State, now: PyTree) -> tuple[State, Array]:
         q, k, v, w, weights, whole_decay = now
         u = v if w is None else v - w @ s
         return whole_decay[..., None] * s + k.mT @ u, q @ s + weights @ u
@@ -144,13 +143,13 @@ def _checked(
     log_decay: LogDecay,
     beta: Beta | None,
     state: State | None,
-) -> tuple[Any, State]:
-    """In float32, each with four axes."""
+) -> tuple[PyTree, State]:
+    """Checks the shapes, and returns the inputs in float32 with four axes, and the first state."""
     shape, leading = queries.shape, queries.shape[:3]
-    of_state = shape[0], *shape[2:], values.shape[-1]
+    state_shape = shape[0], *shape[2:], values.shape[-1]
     fits = len(shape) == 4 and keys.shape == shape and values.shape[:-1] == leading
     fits &= log_decay.shape in (leading, shape) and (beta is None or beta.shape == leading)
-    if not (fits and (state is None or state.shape == of_state)):
+    if not (fits and (state is None or state.shape == state_shape)):
         given = jax.tree.map(jnp.shape, [queries, keys, values, log_decay, beta, state])
         raise ValueError(
             f"Queries, keys and values need the axes (batch, length, heads, features), log_decay "
@@ -160,4 +159,4 @@ def _checked(
     wide = jnp.promote_types(queries.dtype, jnp.float32)
     inputs = queries, keys, values, jnp.maximum(log_decay, -1e4), beta  # 0 x -inf would be NaN
     inputs = jax.tree.map(lambda x: jnp.asarray(x if x.ndim == 4 else x[..., None], wide), inputs)
-    return inputs, jnp.zeros(of_state, wide) if state is None else jnp.asarray(state, wide)
+    return inputs, jnp.zeros(state_shape, wide) if state is None else jnp.asarray(state, wide)

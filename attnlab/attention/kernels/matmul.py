@@ -1,7 +1,5 @@
 """Flax's linear layer and a matrix product, made faster on a CPU."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -11,16 +9,19 @@ Matrix = Float[Array, "_ _"]
 
 
 class Linear(nnx.Linear):
-    """Joins the leading axes first. Else XLA makes a transposed copy for the kernel's gradient."""
+    """Flax's linear layer, applied to the inputs as one matrix of rows.
 
-    transposed: Any = None  # takes the kernel's place, as (outputs, inputs)
+    With more axes, XLA makes a transposed copy of the inputs for the kernel's gradient.
+    """
+
+    transposed: Matrix | None = None  # takes the kernel's place, as (outputs, inputs)
 
     def hold_transposed(self, kernel: Matrix) -> None:
         del self.kernel
         self.transposed = nnx.data(kernel)
 
-    def __getattr__(self, name: str) -> Any:
-        """For a part that reads the kernel itself."""
+    def __getattr__(self, name: str) -> nnx.Param:
+        """Rebuilds `kernel` for a user's part that reads it after `hold_transposed`."""
         if name == "kernel" and self.transposed is not None:
             return nnx.Param(self.transposed.T)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
@@ -40,7 +41,7 @@ class Linear(nnx.Linear):
 
 
 def transposed_product(rows: Float[Array, "*shape inputs"], weights: Matrix, few: int) -> Array:
-    """rows W^T, in float32.
+    """Returns rows W^T, in float32.
 
     On a CPU, XLA repacks the right operand at every call, which can take longer than the product.
     So for up to `few` rows, W stands on the left. The barrier keeps XLA from swapping it back.
@@ -54,7 +55,7 @@ def transposed_product(rows: Float[Array, "*shape inputs"], weights: Matrix, few
 
 @jax.custom_vjp
 def product(left: Matrix, right: Matrix) -> Matrix:
-    """In float32, of two matrices of one type.
+    """Multiplies two matrices of one dtype, and returns the result in float32.
 
     Only in this form, and untransposed, does XLA use a CPU's bfloat16 instructions. The barrier
     keeps it from folding a transpose into the product, which it then could not run.
@@ -64,7 +65,7 @@ def product(left: Matrix, right: Matrix) -> Matrix:
     return jnp.dot(left, right, preferred_element_type=jnp.float32)
 
 
-def _gradients(factors: Any, d_result: Matrix) -> tuple[Matrix, Matrix]:
+def _gradients(factors: tuple[Matrix, Matrix], d_result: Matrix) -> tuple[Matrix, Matrix]:
     left, right = factors
     d_result = d_result.astype(left.dtype)
     d_left, d_right = product(d_result, right.T), product(left.T, d_result)

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from attnlab.data.readers.text import tidy
+from attnlab.data.readers.text import normalise_spaces
 
 _START = re.compile(r"\*{3} ?START OF TH(E|IS) PROJECT GUTENBERG|\*END\*.*SMALL PRINT", re.I)
 _END = re.compile(r"(\*{3} ?)?END OF (TH(E|IS) )?PROJECT GUTENBERG", re.I)
@@ -19,12 +19,12 @@ def book_paragraphs(book: str) -> list[str]:
 
 
 def paragraphs(lines: Iterable[str]) -> list[str]:
-    """In hard-wrapped text a blank line ends a paragraph. In any other, each line is one."""
+    """Splits hard-wrapped text at its blank lines. In other text, each line is a paragraph."""
     runs = itertools.groupby((line.rstrip() for line in lines), bool)
     blocks = [list(block) for has_text, block in runs if has_text]
     if _is_wrapped(blocks):
-        return [tidy(" ".join(block)) for block in blocks]
-    return [tidy(line) for block in blocks for line in block]
+        return [normalise_spaces(" ".join(block)) for block in blocks]
+    return [normalise_spaces(line) for block in blocks for line in block]
 
 
 def _is_wrapped(blocks: list[list[str]]) -> bool:
@@ -39,7 +39,7 @@ def _is_wrapped(blocks: list[list[str]]) -> bool:
 
 
 def _without_licence(lines: list[str]) -> list[str]:
-    """What stands between Project Gutenberg's marks, of one book or several in a row."""
+    """Returns the lines between Project Gutenberg's marks, for one book or several in a row."""
     kept, inside = [], not any(map(_START.match, lines))
     for line in lines:
         if _START.match(line) or _END.match(line):

@@ -8,7 +8,6 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -36,9 +35,9 @@ _CHATS = ("messages", "conversations")  # the usual names of a column that holds
 def read_documents(
     corpus: str, sources: Iterable[Path | Records], data: ConfigDict
 ) -> Iterator[Document]:
-    """`corpus` is the user's name for the files or data sets in `sources`."""
+    """Yields the documents of `sources`. `corpus` is the user's name for them, for messages."""
     has_text = False
-    for document in (one for source in sources for one in _documents(source, data)):
+    for document in itertools.chain.from_iterable(_documents(source, data) for source in sources):
         if not has_text and (start := next(document, "")):
             has_text, document = True, itertools.chain([start], document)
             warn_of_lost_letters(corpus, start.split("\n")[:1000])
@@ -58,7 +57,7 @@ def _documents(source: Path | Records, data: ConfigDict) -> Iterator[Document]:
 
 
 def _file_records(path: Path, data: ConfigDict, column: str) -> Records | None:
-    """The rows of a file, or None if it is a text file."""
+    """Returns the rows of a file, or None if it is a text file."""
     suffix = formats.format_of(path, data)
     if suffix in RECORD_SUFFIXES:
         return formats.file_records(path, data.encoding, suffix, only=column)
@@ -68,7 +67,7 @@ def _file_records(path: Path, data: ConfigDict, column: str) -> Records | None:
 
 
 def column_texts(path: Path, data: ConfigDict) -> Iterator[str] | None:
-    """A table's prompts or documents with every character, or None if no header names them."""
+    """Yields a table's prompts or documents unchanged. Returns None if no header names them."""
     column = data.source_column.strip().casefold() or _column(data)
     records = _file_records(path, data, column) if path.is_file() else None
     if records and column in map(str.casefold, _labels(records)):
@@ -89,7 +88,7 @@ def _texts(records: Records, column: str) -> Iterator[str]:
         yield _text(record, column, f"{records.name}, {records.unit} {number}")
 
 
-def _text(record: Mapping[str, Any], column: str, place: str) -> str:
+def _text(record: Mapping[str, object], column: str, place: str) -> str:
     key = column if column in record else next((k for k in record if k.casefold() == column), None)
     value = None if key is None else record[key]
     if not isinstance(value, str) and any(isinstance(record.get(name), list) for name in _CHATS):
@@ -117,19 +116,19 @@ def _text(record: Mapping[str, Any], column: str, place: str) -> str:
 def _without_crlf(chunks: Iterable[str]) -> Iterator[str]:
     held = ""  # a carriage return whose line feed may start the next chunk
     for chunk in chunks:
-        text, held = held + chunk.removesuffix("\r"), "\r" * chunk.endswith("\r")
+        text, held = held + chunk.removesuffix("\r"), "\r" if chunk.endswith("\r") else ""
         yield text.replace("\r\n", "\n")
     yield held
 
 
 def _pieces(chunks: Iterable[str]) -> Document:
-    """The same text, cut where tokenising the pieces equals tokenising the whole."""
+    """Cuts a text into pieces, where tokenising the pieces equals tokenising the whole."""
     rest = ""
     for chunk in chunks:
         text, start = rest + chunk, 0
         while (limit := start + PIECE_CHARACTERS) < len(text):
-            found = next(filter(None, (cut.match(text, start, limit + 1) for cut in _CUTS)), None)
-            end = found.end() if found else limit
+            match = next(filter(None, (cut.match(text, start, limit + 1) for cut in _CUTS)), None)
+            end = match.end() if match else limit
             yield text[start:end]
             start = end
         rest = text[start:]
@@ -138,7 +137,7 @@ def _pieces(chunks: Iterable[str]) -> Document:
 
 
 def files_hold_documents(paths: Sequence[Path], data: ConfigDict) -> bool | None:
-    """True for documents, False for pairs, and None if the files are unclear or disagree."""
+    """Returns True for documents, False for pairs, and None if the files are unclear."""
     verdicts = {_file_holds_documents(path, data) for path in paths} or {True}
     if verdicts == {False, None}:  # a table of pairs settles what the tabbed files beside it are
         return False
@@ -162,7 +161,7 @@ def _file_holds_documents(path: Path, data: ConfigDict) -> bool | None:
 
 
 def _table_holds_documents(path: Path, data: ConfigDict) -> bool | None:
-    """A CSV or TSV file holds pairs, unless its header shows otherwise."""
+    """Whether a CSV or TSV file holds documents. Only its header can show that it does."""
     records = _file_records(path, data, _column(data)) if path.is_file() else None
     labels = [label for label in _labels(records) if label] if records else []
     if data.source_column or not labels:
@@ -179,7 +178,7 @@ def _table_holds_documents(path: Path, data: ConfigDict) -> bool | None:
 
 
 def rows_are_documents(records: Records | None, data: ConfigDict) -> bool | None:
-    """By the first row, or by the settings alone if the rows are absent.
+    """Whether rows are documents, judging by the first row, or without rows by the settings.
 
     Rows that are not clearly pairs count as documents, whose reader asks for the text's column.
     """

@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -29,9 +29,16 @@ from attnlab.data.readers.text import (
 )
 from attnlab.errors import UserError, first_line
 
+if TYPE_CHECKING:  # openpyxl is slow to import
+    from _csv import Reader
+
+    from openpyxl import Workbook
+    from openpyxl.cell import Cell
+    from openpyxl.worksheet._read_only import ReadOnlyWorksheet
+
 log = logging.getLogger(__name__)
 
-Record = tuple[int, Mapping[str, Any]]  # with its line, or its position in an array
+Record = tuple[int, Mapping[str, object]]  # with its line, or its position in an array
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _EXCEL_HINT = re.compile(r'"?sep=([,;\t|])"?[,;\t|]*')
 _MOST_LINES_IN_A_ROW = 100
@@ -60,7 +67,7 @@ class Number(str):
 
 
 class Unshown(str):
-    """The value of a workbook's cell that Excel shows otherwise. It serves only to be refused."""
+    """A cell's value that Excel shows in another form. Reading such a cell is refused."""
 
     refusal: str
 
@@ -75,7 +82,7 @@ class Row(NamedTuple):
 
 
 def format_of(path: Path, data: ConfigDict, trust_name: bool = False) -> str:
-    """The suffix of a file's format: ".jsonl" for JSON Lines named docs.jsonl.00 or dump.zst too.
+    """Returns the suffix of a file's format, such as ".jsonl" for JSON Lines in docs.jsonl.00.
 
     With `trust_name`, only a file without any suffix is looked into.
     """
@@ -103,13 +110,13 @@ def _starts_as_json(path: Path, encoding: str) -> bool:
 
 
 def open_delimited(path: Path, data: ConfigDict, suffix: str) -> Callable[[], Iterator[Row]]:
-    """A function that reads the rows."""
+    """Returns a function that reads the rows of a CSV or TSV file."""
     separator, is_quoted = _dialect(path, data, suffix)
     return partial(_csv_rows if is_quoted else _split_rows, path, data.encoding, separator)
 
 
 def _dialect(path: Path, data: ConfigDict, suffix: str) -> tuple[str, bool]:
-    """What separates the cells, and whether quotes enclose them."""
+    """Returns the cells' separator, and whether quotes enclose the cells."""
     is_csv = suffix == ".csv"
     separator = find_separator(path, data.encoding, data.separator, is_csv)
     separator = separator or ("," if is_csv else "\t")
@@ -117,14 +124,17 @@ def _dialect(path: Path, data: ConfigDict, suffix: str) -> tuple[str, bool]:
 
 
 def find_separator(path: Path, encoding: str, wanted: str = "", is_csv: bool = False) -> str:
-    """What separates the columns of the first lines, or "" if most have only one."""
+    """Returns the separator of the first lines, or "" if most of them have one column."""
     lines = list(itertools.islice(filter(str.strip, read_lines(path, encoding)), 200))
     head = list(itertools.dropwhile(lambda line: line.startswith("#"), lines)) or lines
     wanted = "\t" if wanted in ("tab", r"\t") else wanted
     if wanted and any(wanted in line for line in head):  # the setting may be for another corpus
         return wanted
     if not (is_csv or format_suffix(path) == ".csv"):
-        counts = {one: sum(one in line.strip() for line in head) for one in ("\t", "|||")}
+        counts = {
+            separator: sum(separator in line.strip() for line in head)
+            for separator in ("\t", "|||")
+        }
         best = max(counts, key=counts.__getitem__)
         return best if 2 * counts[best] > len(head) else ""
     if head and (hint := _EXCEL_HINT.fullmatch(head[0])):
@@ -134,7 +144,7 @@ def find_separator(path: Path, encoding: str, wanted: str = "", is_csv: bool = F
 
 
 def _regularity(lines: list[str], separator: str) -> int:
-    """The rows that have the usual number of cells, or 0 if that is one."""
+    """Counts the rows that have the usual number of cells, or returns 0 if that number is 1."""
     widths: collections.Counter[int] = collections.Counter()
     with contextlib.suppress(csv.Error):  # the wrong separator, or the lines end inside a cell
         widths.update(map(len, _csv_reader(lines, separator)))
@@ -162,7 +172,8 @@ def _is_quoted(path: Path, encoding: str, separator: str) -> bool:
         text = "\n".join(row)
         # A quotation that opens in one pair and closes in another looks like one cell.
         if not spreadsheet_row.fullmatch(text) or any(
-            separator in one and ("\n" in one or one == text) for one in _QUOTED.findall(text)
+            separator in quoted and ("\n" in quoted or quoted == text)
+            for quoted in _QUOTED.findall(text)
         ):
             return False
     return any_quote
@@ -174,12 +185,12 @@ def _split_rows(path: Path, encoding: str, separator: str) -> Iterator[Row]:
 
 
 def _unquote(cell: str) -> str:
-    """Doubled quotes inside a quoted cell are a spreadsheet's, even in a file of plain text."""
+    """Removes a spreadsheet's quotes from a cell that has doubled quotes inside."""
     doubled = '""' in cell and len(cell) > 2 and _QUOTED.fullmatch(cell)
     return cell[1:-1].replace('""', '"') if doubled else cell
 
 
-def _csv_reader(lines: Iterable[str], separator: str, skip_spaces: bool = True) -> Any:
+def _csv_reader(lines: Iterable[str], separator: str, skip_spaces: bool = True) -> "Reader":
     ended = (line + "\n" for line in lines)
     return csv.reader(ended, delimiter=separator, strict=True, skipinitialspace=skip_spaces)
 
@@ -204,7 +215,7 @@ def _unmatched_quotes(path: Path, line: int, error: csv.Error) -> UserError:
 
 
 def delimited_records(path: Path, data: ConfigDict, suffix: str, column: str) -> Records:
-    """The rows below a table's header, with every character of their cells.
+    """Returns the rows below a table's header, with every character of their cells.
 
     The header is the first row near the top that names `column`. If none does, the table's first
     row lends its cells as names, for a message. An empty row between others gives empty cells.
@@ -254,7 +265,7 @@ def _long_csv_rows(
 
 
 def without_empty_end(rows: Iterable[Row]) -> Iterator[Row]:
-    """The rows up to the last one that has any text."""
+    """Yields the rows up to the last one that has any text."""
     empty_rows: list[Row] = []
     for row in rows:
         if "".join(row.cells).strip():
@@ -266,14 +277,15 @@ def without_empty_end(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def wrong_width(name: str, line: int, cells: int, width: int) -> UserError:
+    columns = "1 column" if cells == 1 else f"{cells} columns"
     return UserError(
-        f"{name}, line {line}: has {cells} column{'s' * (cells > 1)}, where the table has {width}. "
+        f"{name}, line {line}: has {columns}, where the table has {width}. "
         f"Mend that line: a separator is missing, or stands in the text."
     )
 
 
 def file_records(path: Path, encoding: str, suffix: str, only: str = "") -> Records:
-    """Of JSON or Parquet. Columns other than `only` may be left out, if that one exists."""
+    """Opens a JSON or Parquet file. If the column `only` exists, the others may be left out."""
     if suffix == ".parquet":
         return Records(str(path), partial(_parquet_records, path, only), "row")
     start = next(filter(None, map(str.lstrip, read_chunks(path, encoding))), "")
@@ -282,9 +294,9 @@ def file_records(path: Path, encoding: str, suffix: str, only: str = "") -> Reco
 
 
 def _json_records(path: Path, encoding: str, unit: str) -> Iterator[Record]:
-    """The objects in an array, which is held in memory, or those on each line."""
+    """Yields the object on each line, or the objects of an array, which is held in memory."""
     parse = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=Number).decode
-    items: Iterable[tuple[int, Any]]
+    items: Iterable[tuple[int, object]]
     number, cause = 0, ""
     try:
         if unit == "item":
@@ -292,7 +304,8 @@ def _json_records(path: Path, encoding: str, unit: str) -> Iterator[Record]:
         else:
             items = _json_lines(path, encoding)
         for number, item in items:
-            if not isinstance(record := item if unit == "item" else parse(item), dict):
+            record = item if unit == "item" else parse(str(item))
+            if not isinstance(record, dict):
                 break
             yield number, record
         else:
@@ -307,14 +320,14 @@ def _json_records(path: Path, encoding: str, unit: str) -> Iterator[Record]:
 
 
 def _json_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers."""
+    """Yields the lines that are not blank, with their numbers."""
     for number, line in _numbered_lines(path, encoding):
         if line := line.lstrip("\ufeff").strip():
             yield number, line
 
 
 def _numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
-    """Unlike `read_lines`, it changes no letter, and a line may hold a whole document."""
+    """Yields numbered lines unchanged. Unlike in `read_lines`, a line may be a whole document."""
     line_ends, number = io.IncrementalNewlineDecoder(None, True), 1
     pending: list[str] = []  # the start of a line that earlier chunks held
     pending_length = 0
@@ -348,23 +361,25 @@ def _parquet_records(path: Path, only: str) -> Iterator[Record]:
 
 
 def choose_sheet(path: Path, wanted: str) -> str:
-    """The sheet of that name, or the only visible one that holds a table."""
+    """Returns the sheet of that name, or the only visible sheet that holds a table."""
     with _workbook(path) as book:
         if wanted in book.sheetnames:
             return wanted
         sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
         widths = {sheet.title: _width(sheet) for sheet in sheets}
-        found = [title for title, width in widths.items() if width > 1]
-        found = found or [title for title, width in widths.items() if width] or book.sheetnames[:1]
-    if len(found) > 1:
+        candidates = [title for title, width in widths.items() if width > 1]
+        candidates = (
+            candidates or [title for title, width in widths.items() if width] or book.sheetnames[:1]
+        )
+    if len(candidates) > 1:
         raise UserError(
-            f"{path} has the sheets {', '.join(map(repr, found))}"
+            f"{path} has the sheets {', '.join(map(repr, candidates))}"
             f"{f', and no {wanted!r}' if wanted else ''}. Name one: --config.data.sheet for train "
             f"and prepare, --sheet elsewhere."
         )
     if len(widths) > 1:
-        log.info("%s: reading the sheet %r.", path, found[0])
-    return found[0]
+        log.info("%s: reading the sheet %r.", path, candidates[0])
+    return candidates[0]
 
 
 def sheet_rows(path: Path, title: str) -> Iterator[Row]:
@@ -375,14 +390,14 @@ def sheet_rows(path: Path, title: str) -> Iterator[Row]:
             yield Row(number, [_shown(cell, path, number) for cell in cells])
 
 
-def _width(sheet: Any) -> int:
+def _width(sheet: "ReadOnlyWorksheet") -> int:
     sheet.reset_dimensions()
     rows = sheet.iter_rows(max_row=100, values_only=True)
     return max((sum(value is not None for value in row) for row in rows), default=0)
 
 
-def _shown(cell: Any, path: Path, line: int) -> str:
-    """A cell as Excel shows it, for the formats that typing text can bring about."""
+def _shown(cell: "Cell", path: Path, line: int) -> str:
+    """Returns a cell's text as Excel shows it, for the formats that typing can bring about."""
     value, style = cell.value, cell.number_format or "General"
     if isinstance(value, str):  # the format's escapes, such as _x000D_ for a carriage return
         text = re.sub(r"_x(00[0-9A-F]{2})_", lambda match: chr(int(match[1], 16)), value)
@@ -411,7 +426,7 @@ def _shown(cell: Any, path: Path, line: int) -> str:
 
 
 @contextlib.contextmanager
-def _workbook(path: Path) -> Iterator[Any]:
+def _workbook(path: Path) -> Iterator["Workbook"]:
     import openpyxl  # slow to import
 
     refusal = "is no Excel workbook. If it is text, name it .csv or .tsv."

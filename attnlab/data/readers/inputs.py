@@ -33,7 +33,7 @@ _PAUSE = 0.05  # seconds without input, after which what has come is answered
 def input_chunks(
     path: Path | None, data: ConfigDict, size: int, *, as_table: bool = False
 ) -> Iterator[list[str]]:
-    """A file's lines, a table's source column, or without a path the lines of standard input.
+    """Yields a file's lines, a table's source column, or without a path standard input's lines.
 
     A pause in the input also ends a chunk, so that a person or a program gets an answer to each
     line before giving the next.
@@ -67,14 +67,14 @@ def input_chunks(
 
 
 def _source_column(path: Path, data: ConfigDict) -> Iterator[str]:
-    """A language model's prompts keep their spaces and line breaks."""
+    """Yields a table's sources. A language model's prompts keep their spaces and line breaks."""
     if data.running_text and (texts := column_texts(path, data)):
         return texts
     return (row[0] for row in open_table(path, data, ["source"], keep_every_row=True).rows())
 
 
 def _line_chunks(path: Path | None, name: str, data: ConfigDict, size: int) -> Iterator[list[str]]:
-    """A language model gets each line as it is, and the others get it stripped."""
+    """Yields chunks of lines: unchanged for a language model, and stripped for other models."""
     stream = cast(io.BufferedReader, sys.stdin.buffer) if path is None else open_binary(path)
     waiting: list[str] = []
     try:

@@ -22,6 +22,6 @@ _CODES = {name: names.split()[0] for names in _LANGUAGES.split(",") for name in 
 
 
 def language_code(name: str) -> str | None:
-    """The code of a known language: "de" for de, DE, de-AT, deu_Latn, German or German (de)."""
+    """Returns a known language's code: "de" for DE, de-AT, deu_Latn, German or German (de)."""
     match = re.fullmatch(r"([^\W_]+)(?:[-_][a-z]{2,4}| ?\([a-z_-]+\))?", name.casefold())
     return _CODES.get(match[1]) if match else None

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import pooch
 import tensorflow_datasets as tfds
@@ -37,7 +37,7 @@ class Multi30k(tfds.core.GeneratorBasedBuilder):
     VERSION = tfds.core.Version("1.0.0")
     RELEASE_NOTES: ClassVar = {"1.0.0": "Task 1, raw."}
 
-    def __init__(self, *, download_dir: str = "", **settings: Any) -> None:
+    def __init__(self, *, download_dir: str = "", **settings: object) -> None:
         """`download_dir` is a folder that holds the files already, or a mirror's address."""
         self._origin = download_dir or URL
         super().__init__(**settings)
@@ -53,7 +53,9 @@ class Multi30k(tfds.core.GeneratorBasedBuilder):
             disable_shuffling=True,
         )
 
-    def _split_generators(self, dl_manager: Any) -> dict[str, Iterator[tuple[int, Any]]]:
+    def _split_generators(
+        self, dl_manager: object
+    ) -> dict[str, Iterator[tuple[int, dict[str, str]]]]:
         # TFDS's own downloader has no time-out, and keeps the parts of a download that failed.
         lines = {name: _fetch_lines(self._origin, name) for name in FILES}
         return {
@@ -61,7 +63,7 @@ class Multi30k(tfds.core.GeneratorBasedBuilder):
             for split in _SPLITS
         }
 
-    def _generate_examples(self, sides: list[list[str]]) -> Iterator[tuple[int, Any]]:
+    def _generate_examples(self, sides: list[list[str]]) -> Iterator[tuple[int, dict[str, str]]]:
         for number, texts in enumerate(zip(*sides, strict=True)):
             yield number, dict(zip(_LANGUAGES, texts, strict=True))
 
@@ -69,7 +71,7 @@ class Multi30k(tfds.core.GeneratorBasedBuilder):
 def _fetch_lines(origin: str, name: str) -> list[str]:
     place = f"{origin.rstrip('/')}/{name}"
     is_url = origin.startswith(("http://", "https://"))
-    downloader: Any = pooch.HTTPDownloader(timeout=30) if is_url else _copy
+    downloader = pooch.HTTPDownloader(timeout=30) if is_url else _copy
     pooch.get_logger().setLevel("WARNING")
     with tempfile.TemporaryDirectory() as folder:
         try:

@@ -1,4 +1,4 @@
-"""From a table's file to its sources and targets: finds the header, and chooses the columns."""
+"""Reads a table's sources and targets: finds the header, and chooses the columns."""
 
 import collections
 import itertools
@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -53,7 +53,7 @@ class Table(NamedTuple):
 def open_table(
     path: Path, data: ConfigDict, sides: Sequence[str], keep_every_row: bool = False
 ) -> Table:
-    """A file with no suffix of another format is delimited text.
+    """Opens a table in any format. A file without a known suffix is read as delimited text.
 
     Empty rows and repeats of the header are left out, unless a command must `keep_every_row` so
     that its outputs line up with the table.
@@ -144,7 +144,8 @@ def _open_rows(
 
     def read() -> Iterator[list[str]]:
         for line, cells in formats.without_empty_end(rows()) if keep_every_row else rows():
-            cells += [""] * (width - len(cells)) * ragged
+            if ragged:
+                cells += [""] * (width - len(cells))
             if line < start or (not keep_every_row and (not any(cells) or cells == labels)):
                 continue
             if not any(cells):
@@ -162,7 +163,7 @@ def _open_rows(
 def open_records(
     records: Records, data: ConfigDict, sides: Sequence[str], allow_missing: bool = False
 ) -> Table:
-    """For JSON objects, Parquet rows, TMX units and the examples of TFDS."""
+    """Opens JSON objects, Parquet rows, TMX units or the examples of TFDS as a table."""
     name, unit = records.name, records.unit
     head = [_text_fields(record) for _, record in itertools.islice(records.read(), _HEAD)]
     if not head:
@@ -173,7 +174,7 @@ def open_records(
     body = [Row(1, [str(fields.get(key) or "") for key in keys]) for fields in head]
     columns = _choose_columns(name, keys, body, data, sides)
 
-    def text(fields: dict[str, Any], key: str, number: int) -> str:
+    def text(fields: dict[str, str | bytes | None], key: str, number: int) -> str:
         if key not in fields and not allow_missing:
             raise UserError(f"{name}, {unit} {number}: has no text for {key!r}. Mend that {unit}.")
         value = fields.get(key) or b""
@@ -193,8 +194,8 @@ def open_records(
     return Table(read, tuple(_join(keys, columns)))
 
 
-def _text_fields(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that can be text. Those under "translation", as on the hub, take precedence."""
+def _text_fields(record: Mapping[str, object]) -> dict[str, str | bytes | None]:
+    """Returns the fields that can be text. Fields under "translation", as on the hub, win."""
     inner = record.get("translation")
     fields = inner if isinstance(inner, Mapping) else record
     return {name: v for name, v in fields.items() if v is None or isinstance(v, str | bytes)}
@@ -214,7 +215,7 @@ def _usual_width(rows: list[Row]) -> int:
 
 
 def _without_comments(head: list[Row], data: ConfigDict, is_csv: bool) -> list[Row]:
-    """A first row such as "#tag<TAB>#Tag" is data, and "# de<TAB>en" is a header."""
+    """Drops leading comments. "#tag<TAB>#Tag" is data, and "# de<TAB>en" is a header."""
     marked = list(itertools.takewhile(lambda row: row.cells[0].startswith(("#", "//", "%")), head))
     table = head[len(marked) :]
     width = _usual_width(table or head)
@@ -229,7 +230,7 @@ def _without_comments(head: list[Row], data: ConfigDict, is_csv: bool) -> list[R
 
 
 def _find_header(name: str, head: list[Row], data: ConfigDict) -> Row | None:
-    """Among the first rows that are not empty. Those above it are titles."""
+    """Finds the header among the first rows that are not empty. Rows above it are titles."""
     widest = max(row.filled for row in head)
     if widest == 1:
         return head[0] if _sides_named(head[0], data) else None
@@ -268,9 +269,12 @@ def _sides_named(row: Row, data: ConfigDict) -> int:
 
 
 def _is_known(row: Row, data: ConfigDict) -> bool:
-    """A column that was asked for by name, or two known words: "de" alone could be chance."""
+    """Whether a row names a requested column, or has two known labels. One could be chance."""
     asked = {
-        one for side in _USUAL for one in _wanted(row.cells, side, data) if not one.isdecimal()
+        column
+        for side in _USUAL
+        for column in _wanted(row.cells, side, data)
+        if not column.isdecimal()
     }
     languages = {_fold(data[f"{side}_lang"]) for side in _USUAL}
     known = [
@@ -296,8 +300,8 @@ def _recurs(row: Row, body: list[Row]) -> bool:
 def _stands_out(row: Row, body: list[Row]) -> bool:
     """Whether this row is of labels and those below it are not."""
 
-    def all_labels(one: Row) -> bool:
-        return all(_LABEL.fullmatch(cell) for cell in one.cells if cell)
+    def all_labels(candidate: Row) -> bool:
+        return all(_LABEL.fullmatch(cell) for cell in candidate.cells if cell)
 
     if not body or not all_labels(row) or _recurs(row, body):
         return False
@@ -312,7 +316,7 @@ def _stands_out(row: Row, body: list[Row]) -> bool:
 def _choose_columns(
     name: str, labels: list[str], body: list[Row], data: ConfigDict, sides: Sequence[str]
 ) -> list[list[int]]:
-    """The columns of each side. `labels` are blank if there is no header."""
+    """Returns the columns of each side. `labels` are blank if there is no header."""
     used = [at for at, label in enumerate(labels) if label or _column(body, at)]
     line, first = body[0] if body else (1, labels)
     first = [cell[:80] for cell in first[:8]]
@@ -323,7 +327,11 @@ def _choose_columns(
             f"--separator elsewhere. Give two line-aligned files as SOURCE,TARGET."
         )
     shown = f"Its header is {labels}." if any(labels) else f"It has no header, and starts {first}."
-    chosen = {side: found for side in _USUAL if (found := _columns_by_label(labels, side, data))}
+    chosen = {
+        side: side_columns
+        for side in _USUAL
+        if (side_columns := _columns_by_label(labels, side, data))
+    }
     if len(used) == 1 and chosen.get("target") != used:
         return [used]
     folded = list(map(_fold, labels))
@@ -331,11 +339,11 @@ def _choose_columns(
     places = numbers | {label: folded.index(label) for label in folded if label not in numbers}
     for side in sides:
         if wanted := _wanted(labels, side, data):
-            if absent := [one for one in wanted if one not in places]:
+            if absent := [column for column in wanted if column not in places]:
                 raise UserError(f"{name} has no {side} column {absent[0]!r}. {shown} {_ASK}")
-            chosen[side] = [places[one] for one in wanted]
+            chosen[side] = [places[column] for column in wanted]
 
-    free = [at for at in used if not any(at in found for found in chosen.values())]
+    free = [at for at in used if not any(at in side_columns for side_columns in chosen.values())]
     if missing := [side for side in sides if side not in chosen]:
         cells = _column(body, free[0]) if free else []
         numbered = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > 0.8 * len(cells)
@@ -362,22 +370,24 @@ def _choose_columns(
 
 
 def _holds_ids(label: str, cells: list[str]) -> bool:
-    """The header `id` may also stand for Indonesian, whose cells have several words."""
+    """Whether a column holds ids. The header `id` may also stand for Indonesian sentences."""
     return is_row_id(label) and bool(cells) and not any(" " in cell for cell in cells)
 
 
 def _wanted(labels: list[str], side: str, data: ConfigDict) -> list[str]:
-    """The columns in a side's setting, such as "1,3". A label may itself hold a comma."""
+    """Returns the columns in a side's setting, such as "1,3". A label may itself hold a comma."""
     setting = _fold(data[f"{side}_column"])
     parts = [setting] if setting in map(_fold, labels) else map(str.strip, setting.split(","))
     return [part for part in parts if part]
 
 
 def _columns_by_label(labels: list[str], side: str, data: ConfigDict) -> list[int]:
-    """By the column's setting if it has one; else by the language, else by a usual name."""
+    """Finds a side's columns by its setting, else by its language, else by a usual name."""
     if wanted := _wanted(labels, side, data):
         folded = list(map(_fold, labels))
-        return [folded.index(one) for one in wanted if one in folded and not one.isdecimal()]
+        return [
+            folded.index(column) for column in wanted if column in folded and not column.isdecimal()
+        ]
     language, cores = _fold(data[f"{side}_lang"]), list(map(_core, labels))
     code = language_code(language)
     matches = (
@@ -385,7 +395,7 @@ def _columns_by_label(labels: list[str], side: str, data: ConfigDict) -> list[in
         [at for at, label in enumerate(cores) if code and language_code(label) == code],
         [at for at, label in enumerate(cores) if re.fullmatch(_USUAL[side], label)],
     )
-    return next((found for found in matches if len(found) == 1), [])
+    return next((columns for columns in matches if len(columns) == 1), [])
 
 
 def _has_tags(body: list[Row]) -> bool:
@@ -397,10 +407,10 @@ def _has_tags(body: list[Row]) -> bool:
 
 
 def _is_other_language(label: str, language: str) -> bool:
-    wanted, found = language_code(language), language_code(_core(label))
-    if wanted and found:
-        return wanted != found
-    return bool(language and (found or re.fullmatch("[a-z]{2}", _core(label))))
+    wanted, labelled = language_code(language), language_code(_core(label))
+    if wanted and labelled:
+        return wanted != labelled
+    return bool(language and (labelled or re.fullmatch("[a-z]{2}", _core(label))))
 
 
 def _is_code(cell: str) -> bool:
@@ -408,7 +418,7 @@ def _is_code(cell: str) -> bool:
 
 
 def _column(rows: list[Row], at: int) -> list[str]:
-    """The cells that are not empty."""
+    """Returns a column's cells that are not empty."""
     return [cell for row in rows for cell in row.cells[at : at + 1] if cell]
 
 
@@ -417,5 +427,5 @@ def _fold(label: str) -> str:
 
 
 def _core(label: str) -> str:
-    """What tells a label from its neighbour: "de" of text_de, "german" of German sentence."""
+    """Strips filler words from a label: text_de gives "de", and German sentence "german"."""
     return re.sub(rf"^({_FILLER})[ _.-]|[ _.-]({_FILLER})$", "", _fold(label).lstrip("# "))

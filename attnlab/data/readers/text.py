@@ -1,4 +1,4 @@
-"""From a file's bytes to its lines: compression, encodings and line ends."""
+"""Turns a file's bytes into its lines: compression, encodings and line ends."""
 
 import codecs
 import contextlib
@@ -11,7 +11,7 @@ import unicodedata
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, cast
 
 from charset_normalizer.utils import identify_sig_or_bom
 from xopen import xopen
@@ -48,15 +48,15 @@ def read_lines(path: Path, encoding: str = "utf-8", verbatim: bool = False) -> I
 
 
 def read_chunks(path: Path, encoding: str) -> Iterator[str]:
-    """The text as it is, without a byte-order mark, in chunks that may end anywhere."""
+    """Yields the text unchanged but for a byte-order mark, in chunks that may end anywhere."""
     with open_binary(path) as stream:
         yield from filter(None, _decode(stream, str(path), encoding))
 
 
 def stream_blocks(
-    stream: Any, name: str, encoding: str = "utf-8", verbatim: bool = False
+    stream: io.BufferedReader, name: str, encoding: str = "utf-8", verbatim: bool = False
 ) -> Iterator[list[str]]:
-    """For each read of a buffered binary stream, the lines that it completed.
+    """Yields the lines that each read of a buffered binary stream completes.
 
     Only a line feed ends a line, so that a stray carriage return or U+2028 cannot shift one side
     of a corpus against the other. A file without any line feed is split at carriage returns.
@@ -78,7 +78,7 @@ def stream_blocks(
 
 
 def clean(text: str, name: str, line: int) -> str:
-    """A line or a table's cell as one line, with composed accents."""
+    """Returns a line or a table's cell as one line, with composed accents."""
     if "\0" in text:
         raise _binary(name, line)
     if len(text) > MAX_LINE_CHARACTERS:
@@ -96,8 +96,8 @@ def require_unicode(text: str, place: str) -> None:
         raise UserError(f"{place}: not utf-8 text. Give it in that encoding.")
 
 
-def _decode(stream: Any, name: str, encoding: str) -> Iterator[str]:
-    """A byte-order mark overrules `encoding`."""
+def _decode(stream: io.BufferedReader, name: str, encoding: str) -> Iterator[str]:
+    """Decodes a stream in chunks. A byte-order mark overrules `encoding`."""
     try:
         "".encode(encoding)
     except (LookupError, ValueError):
@@ -173,7 +173,7 @@ def is_source_code(path: Path) -> bool:
 
 
 def format_suffix(path: Path) -> str:
-    """The suffix under those of compression: ".csv" for a.CSV.gz, or for a zip file of a.csv."""
+    """Returns the suffix under any compression: ".csv" for a.CSV.gz, or for a zip of a.csv."""
     if path.suffix.lower() == ".zip" and path.is_file():
         with contextlib.suppress(OSError, zipfile.BadZipFile), open_buffered(path) as file:
             return Path(_only_member(zipfile.ZipFile(file), str(path))).suffix.lower()
@@ -182,7 +182,7 @@ def format_suffix(path: Path) -> str:
 
 
 def without_packing(path: Path) -> str:
-    """The file's name without the suffix of its compression."""
+    """Returns the file's name without the suffix of its compression."""
     return path.stem if path.suffix.lower() in _PACKED else path.name
 
 
@@ -195,8 +195,8 @@ def open_binary(path: Path) -> io.BufferedReader:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
-def plain_chunks(stream: Any, name: str) -> Iterator[bytes]:
-    """The uncompressed bytes of a buffered stream, each piece as soon as it has arrived."""
+def plain_chunks(stream: io.BufferedReader, name: str) -> Iterator[bytes]:
+    """Yields the uncompressed bytes of a buffered stream, each piece as soon as it arrives."""
     start = stream.peek(16)[:16]
     for magic, reason in _REFUSED.items():
         if start.startswith(magic):
@@ -205,8 +205,8 @@ def plain_chunks(stream: Any, name: str) -> Iterator[bytes]:
         with cloud_errors():
             if start.startswith(b"PK\x03\x04"):
                 archive = zipfile.ZipFile(stream)
-                stream = archive.open(_only_member(archive, name))
-            plain: Any = xopen(stream, "rb", threads=0)
+                stream = cast(io.BufferedReader, archive.open(_only_member(archive, name)))
+            plain = cast(io.BufferedReader, xopen(stream, "rb", threads=0))
             while start and (chunk := plain.read1(_CHUNK)):
                 yield chunk
     except UserError:
@@ -220,7 +220,7 @@ def plain_chunks(stream: Any, name: str) -> Iterator[bytes]:
 
 @contextlib.contextmanager
 def open_seekable(path: Path, magic: bytes, refusal: str) -> Iterator[IO[bytes]]:
-    """A binary format that starts with `magic`. If it is compressed, a temporary plain copy."""
+    """Opens a binary file that starts with `magic`. A compressed one is unpacked into a copy."""
     with open_binary(path) as file:
         if file.peek(len(magic)).startswith(magic) and path.suffix.lower() != ".zip":
             yield file
@@ -249,27 +249,27 @@ _GARBLED = re.compile("[ÂÃÄÅÐÑ][\x80-\xbfŸœž€‚„†‡ˆ‰Š™š
 
 
 def warn_of_lost_letters(name: str, lines: list[str]) -> None:
-    """Saving in an encoding that lacks a letter leaves a question mark in its place."""
-    found = [line for line in lines if _LOST_LETTER.search(line) and "://" not in line]
-    if len(found) >= max(2, len(lines) / 50):
+    """Warns of question marks or garbled letters, which a wrong encoding leaves behind."""
+    damaged = [line for line in lines if _LOST_LETTER.search(line) and "://" not in line]
+    if len(damaged) >= max(2, len(lines) / 50):
         log.warning(
             "%s: %d of its first %d lines have ? in place of letters, as in %r. If they were lost "
             "on export, save it again as UTF-8 or .xlsx.",
-            *(name, len(found), len(lines), found[0][:80]),
+            *(name, len(damaged), len(lines), damaged[0][:80]),
         )
-    if len(found := list(filter(_GARBLED.search, lines))) > len(lines) / 200:
+    if len(damaged := list(filter(_GARBLED.search, lines))) > len(lines) / 200:
         log.warning(
             "%s has garbled letters, as in %r. Some program has read UTF-8 text in another "
             "encoding. Get the original file, and save it as UTF-8.",
-            *(name, found[0][:80]),
+            *(name, damaged[0][:80]),
         )
 
 
 _SPACES = re.compile(r"[ \t\r\n]{2,}|[\t\r\n]")
 
 
-def tidy(text: str) -> str:
-    """The text with composed accents, single spaces and no line breaks."""
+def normalise_spaces(text: str) -> str:
+    """Returns the text with composed accents, single spaces and no line breaks."""
     if "  " in text or "\t" in text or "\n" in text or "\r" in text:  # far quicker than the search
         text = _SPACES.sub(" ", text)
     return unicodedata.normalize("NFC", text.strip())

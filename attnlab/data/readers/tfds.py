@@ -11,12 +11,12 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import tensorflow_datasets as tfds
 from ml_collections import ConfigDict
 from tensorflow_datasets.core import read_only_builder, visibility
 from tensorflow_datasets.core.utils import gcs_utils
+from tensorflow_datasets.core.utils.shard_utils import FileInstruction
 
 from attnlab.batch import in_chunks
 from attnlab.config.layers import override
@@ -41,8 +41,8 @@ def open_tfds(corpus: str, data: ConfigDict, sides: Sequence[str]) -> Table:
     return open_records(records, data, sides)
 
 
-def tfds_records(corpus: str, data: ConfigDict) -> tuple[Records, Any]:
-    """Also gives the data set's supervised keys."""
+def tfds_records(corpus: str, data: ConfigDict) -> tuple[Records, Sequence[object] | None]:
+    """Returns a TFDS split's rows, and the data set's supervised keys."""
     name, split = _name_and_split(corpus)
     if name == multi30k.NAME:  # it is small and needs no TensorFlow, so any command prepares it
         prepare_tfds(corpus, data)
@@ -72,8 +72,10 @@ def prepare_tfds(corpus: str, data: ConfigDict) -> None:
     # try_download_gcs does not cover TFDS's look-ups of metadata and of community data sets.
     gcs_utils._is_gcs_disabled = True
     visibility.set_availables([visibility.DatasetType.TFDS_PUBLIC])
-    own = {"download_dir": data.download_dir} if name == multi30k.NAME else {}
-    notes = io.StringIO() if own else sys.stderr  # Multi30k is too quick for progress bars
+    multi30k_options = {"download_dir": data.download_dir} if name == multi30k.NAME else {}
+    notes = (
+        io.StringIO() if multi30k_options else sys.stderr
+    )  # Multi30k is too quick for progress bars
     try:
         if name.startswith("wmt") and not importlib.util.find_spec("tensorflow"):
             raise ModuleNotFoundError(name="tensorflow")  # now, not after gigabytes of downloads
@@ -83,7 +85,9 @@ def prepare_tfds(corpus: str, data: ConfigDict) -> None:
             contextlib.redirect_stdout(notes),
             contextlib.redirect_stderr(notes),
         ):
-            builder = tfds.builder(name, data_dir=str(folder), file_format="array_record", **own)
+            builder = tfds.builder(
+                name, data_dir=str(folder), file_format="array_record", **multi30k_options
+            )
             builder.download_and_prepare(
                 download_dir=scratch if is_remote(folder_name(data)) else None,
                 download_config=tfds.download.DownloadConfig(try_download_gcs=False),
@@ -105,7 +109,7 @@ def prepare_tfds(corpus: str, data: ConfigDict) -> None:
 
 
 def prepared_files(corpus: str, data: ConfigDict) -> list[Path]:
-    """The files that hold the split; none if there are none."""
+    """Lists the files that hold the split, if it has been prepared."""
     name, split = _name_and_split(corpus)
     builder = _find(name, data)
     try:
@@ -133,8 +137,8 @@ def _data_dir(data: ConfigDict) -> Path:
     return locate(folder) if is_remote(folder) else locate(folder).resolve()
 
 
-def _find(name: str, data: ConfigDict) -> Any:
-    """From the prepared files alone: a data set's own code may import TensorFlow."""
+def _find(name: str, data: ConfigDict) -> tfds.core.DatasetBuilder | None:
+    """Loads a prepared data set from its files alone, since its code may import TensorFlow."""
     try:
         with without_tensorflow():
             return read_only_builder.builder_from_files(name, data_dir=str(_data_dir(data)))
@@ -146,7 +150,9 @@ def _find(name: str, data: ConfigDict) -> Any:
         raise _unreadable(name, error) from error
 
 
-def _records(corpus: str, builder: Any, parts: Sequence[Any]) -> Iterator[Record]:
+def _records(
+    corpus: str, builder: tfds.core.DatasetBuilder, parts: Sequence[FileInstruction]
+) -> Iterator[Record]:
     file_format, features = (
         builder.info.file_format or tfds.core.FileFormat.TFRECORD,
         builder.info.features,
@@ -163,7 +169,7 @@ def _records(corpus: str, builder: Any, parts: Sequence[Any]) -> Iterator[Record
         raise _unreadable(corpus, error) from error
 
 
-def _read_part(part: Any, file_format: str) -> Iterator[bytes]:
+def _read_part(part: FileInstruction, file_format: str) -> Iterator[bytes]:
     with local_copy(locate(str(part.filename))) as path:
         count = 0
         for record in _READERS[file_format](path, part.skip, part.take):
@@ -186,7 +192,7 @@ def _array_records(path: Path, skip: int, take: int) -> Iterator[bytes]:
 
 
 def read_tfrecords(path: Path, skip: int, take: int) -> Iterator[bytes]:
-    """TFDS's default format, which TFDS itself reads only through TensorFlow."""
+    """Reads TFDS's default format, which TFDS itself reads only through TensorFlow."""
     from tfrecord.reader import tfrecord_iterator  # imports PyTorch, where that is installed
 
     yield from map(bytes, itertools.islice(tfrecord_iterator(str(path)), skip, skip + take))
