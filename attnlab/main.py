@@ -53,7 +53,8 @@ def _take_overrides(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]
     return overrides, rest
 
 
-def _take_action(name: str, actions: Sequence[str], arguments: list[str]) -> str:
+def _pop_action(name: str, actions: Sequence[str], arguments: list[str]) -> str:
+    """Removes and returns the word after a command such as `tpu`, which says what to do."""
     action = arguments.pop(0) if arguments else ""
     if action not in actions:
         hint = did_you_mean(action, actions)
@@ -100,9 +101,9 @@ def _dispatch(arguments: list[str]) -> None:
     if wants_help:
         print(_help(name, command))
         return
-    further: list[object] = []  # the arguments of `run` after the flags
+    further: list[object] = []  # further arguments for the `run` of the command's module
     if command.actions:
-        further.append(_take_action(name, command.actions, arguments))
+        further.append(_pop_action(name, command.actions, arguments))
     if command.settings:
         overrides, arguments = _take_overrides(arguments)
         further.insert(0, overrides)
@@ -117,6 +118,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def run() -> None:
+    """Is the program's entry point: sets the process up, runs the command and exits."""
     set_up_process()
     if status := main(sys.argv[1:]):
         cluster.leave_after_failure(status)

@@ -88,7 +88,7 @@ def read_gold(path: Path, pairs: Sequence[Pair], first_word: int | None = None) 
         for link in text.split():
             if not (parsed := _LINK.fullmatch(link)):
                 raise UserError(
-                    f"{path}, line {line + 1}: {link[:30]!r} is no link, as 3-4 or 3p4 is."
+                    f"{path}, line {line + 1}: {link[:30]!r} is no link. Write 3-4 or 3p4."
                 )
             rows.append((line, int(parsed[1]), int(parsed[3]), parsed[2] == "-"))
     links = np.array(rows, int).reshape(-1, 4)

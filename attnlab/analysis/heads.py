@@ -24,7 +24,7 @@ _TOKENS, _SAMPLES = 25, 8
 class HeadRecord(TypedDict):
     """One head's scores. A score that does not apply to the head is None."""
 
-    head: str  # as in "decoder:5.1"
+    head: str  # the head's name, such as "decoder:5.1"
     previous_token: float | None
     duplicate_token: float | None
     induction: float | None
@@ -60,9 +60,9 @@ def head_scores(model: TrainedModel, loss: Loss | None = None) -> HeadScores:
     scores: ScoreGrids = {}
     for kind, weights in samples[0].weights.items() if samples else ():
         by_sample = [x.pattern_scores(kind) | {"entropy": x.entropy(kind)} for x in samples]
-        has_weights = weights.any(axis=(2, 3))
+        has_loss_weights = weights.any(axis=(2, 3))
         scores[kind] = {
-            name: np.where(has_weights, np.mean([x[name] for x in by_sample], axis=0), np.nan)
+            name: np.where(has_loss_weights, np.mean([x[name] for x in by_sample], axis=0), np.nan)
             for name in by_sample[0]
         }
     if loss:

@@ -21,7 +21,7 @@ class BoundedCache(NamedTuple):
 
     slots: tuple[Heads, Heads, Extras]  # keys, values and extras, with the slots as axis 2
     length: Int[Array, "batch"]  # the tokens that each row has read
-    positions: Int[Array, "batch groups budget"]  # of each slot's token in the text
+    positions: Int[Array, "batch groups budget"]  # the position in the text of each slot's token
     last_weights: Float[Array, "batch groups budget"]
     summed_weights: Float[Array, "batch groups budget"]
 

@@ -56,7 +56,7 @@ class AttentionMemory(NamedTuple):
 
     keys: Heads  # after QK-norm and rotation
     values: Heads
-    extras: Extras  # of the keys' tokens
+    extras: Extras  # the extras of the keys' tokens
     visibility: Visibility  # which keys each query may see
 
 

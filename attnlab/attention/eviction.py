@@ -22,7 +22,7 @@ class CachedKeys(NamedTuple):
     # After QK-norm and rotation. A policy that sets `renumbers` gets them before rotation.
     keys: Float[Array, "batch heads budget features"]
     values: Float[Array, "batch heads budget features"]
-    positions: Int[Array, "batch budget"]  # in the text
+    positions: Int[Array, "batch budget"]  # each key's position in the text
     ages: Int[Array, "batch budget"]  # 1 for the last token's key
     last_weights: PerKey  # the weight that the last query gave each key
     summed_weights: PerKey  # the sum of the weights that all queries so far gave it

@@ -1,4 +1,4 @@
-"""The mixers around linear attention, whose state is one matrix a head however long the text."""
+"""Mixers built on linear attention. Their state is one matrix for each head, at any length."""
 
 from functools import partial
 from typing import Annotated, ClassVar, Literal, NamedTuple

@@ -34,7 +34,7 @@ class MixerSpec:
     """The settings of a mixer's layer, which the mixer gets when it is built."""
 
     causal: bool  # True in a decoder, where a position must not see later ones
-    layer: int  # from 0
+    layer: int  # the layer's number, from 0
     attention: AttentionSpec
     use_bias: bool = True  # model.transformer.bias
     rotary_base: Base | None = None  # for `rotate`; None unless positions are rotary
@@ -147,7 +147,7 @@ class Visible(NamedTuple):
     keys: Float[Array, "batch heads key key_features"]
     values: Float[Array, "batch heads key value_features"]
     visibility: Visibility
-    cache: KeyValueCache | None  # with the new keys and values
+    cache: KeyValueCache | None  # the cache, with the new keys and values in it
 
     @property
     def mask(self) -> Bool[Array, "batch query key"]:

@@ -50,7 +50,7 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
         print(json.dumps(test_set.split_entry() | scores))
         return
     heading = [test_set.name, format_size(scores)]
-    if "cut_outputs" in scores:  # so there was a search
+    if "cut_outputs" in scores:  # only a search gives this key
         heading.append(options.describe())
     if steps := scores.get("averaged_steps"):
         heading.append(f"with the mean of the checkpoints {steps}")

@@ -11,7 +11,7 @@ from typing import IO, TextIO
 from attnlab.errors import UserError
 from attnlab.runtime.storage import is_remote, locate, open_for_writing
 
-CHUNK = 2048  # so many lines are sorted by length and run together
+CHUNK = 2048  # this many lines are sorted by length and run together
 
 
 def path_or_standard(name: str | None) -> Path | None:

@@ -116,7 +116,10 @@ def long_sequence_findings() -> Iterator[Finding]:
     for kind, rules in kinds.items():
         visibility = Visibility.within(jax.numpy.asarray(real), packed=False, **rules)
         wanted = gradients(visibility, "float32", False)
-        for dtype in ["float32"] * (kind == "window") + ["bfloat16"] * bool(fused.kernel()):
+        dtypes = ["float32"] if kind == "window" else []
+        if fused.kernel():
+            dtypes.append("bfloat16")
+        for dtype in dtypes:
             compute = functools.partial(gradients, visibility, dtype, True)
             yield _compare(f"long sequences: {kind}, in {dtype}", compute, wanted, dtype, True)
 

@@ -38,7 +38,7 @@ class Cursor(NamedTuple):
 
 
 class PlannedBatch(NamedTuple):
-    shape: int  # which of the batcher's widths
+    shape: int  # an index into the batcher's widths
     pairs: np.ndarray  # indices into the corpus, row by row
     row_sizes: np.ndarray  # how many of them each row holds
 

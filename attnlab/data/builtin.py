@@ -35,18 +35,18 @@ def cmudict(split: str) -> list[Pair]:
         word = re.sub(r"\(\d+\)$", "", entry)
         if word and split_of(word) == split:
             pairs.append(Pair(word, re.sub(r"\d", "", phonemes)))
-    return list(dict.fromkeys(pairs))  # variants that differed only in stress
+    return list(dict.fromkeys(pairs))  # this drops variants that differed only in stress
 
 
 class Task:
     """A generated corpus: `NAME:train`, or with a size `NAME/16:train` or `NAME/1-40:train`."""
 
-    sizes: ClassVar[tuple[int, int]] = (3, 12)  # the least and the greatest, if none is given
+    sizes: ClassVar[tuple[int, int]] = (3, 12)  # the range of sizes, if the corpus names none
     examples: ClassVar[int] = 25_000  # drawn for all splits together; repeats are dropped
-    unit: ClassVar[str] = "tokens"  # in which reports give a source's length
-    tokens_per_unit: ClassVar[int] = 1
-    # Whether the target is a label for each source symbol, which a decoder-only model predicts as
-    # it reads that symbol, and never reads itself. The label "-" counts for nothing.
+    unit: ClassVar[str] = "tokens"  # the unit in which reports give a source's length
+    tokens_per_unit: ClassVar[int] = 1  # about how many source tokens make one unit
+    # Whether the target is a label for each source symbol. A decoder-only model predicts a label
+    # as it reads the symbol, and labels are never fed back as input. The label "-" is not scored.
     labels: ClassVar[bool] = False
 
     def example(self, random: np.random.RandomState, size: int) -> tuple[str, str]:
@@ -129,23 +129,25 @@ def task_of(corpus: str) -> Task:
 
 
 def longest_example(corpus: str, by_words: bool) -> int:
-    """Returns the most tokens that a side of a task can have, the end token included."""
+    """Returns the most tokens that a task's source or target can have, with the end token."""
     return _longest_example(corpus, by_words, type(task_of(corpus)))  # type: ignore[arg-type]
 
 
-@functools.lru_cache(16)  # by the class too, which a plugin may replace
+@functools.lru_cache(16)  # the class is part of the cache key, since a plugin may replace it
 def _longest_example(corpus: str, by_words: bool, task: object) -> int:
     sides = itertools.chain(*built_in_pairs(*corpus.rsplit(":", 1)))
+    # At worst each byte is a token, and SentencePiece adds a word marker at the start.
     return 1 + max((len(s.split()) if by_words else len(s.encode()) + 1 for s in sides), default=0)
 
 
-def has_weights(corpus: str) -> bool:
+def has_loss_weights(corpus: str) -> bool:
+    """Whether the corpus is a task in which some target tokens count more than others."""
     return (task := task_of(corpus)).labels or type(task).weight is not Task.weight
 
 
 def token_weights(corpus: str, tokenizer: Tokenizer) -> np.ndarray:
     """Returns the loss weight of each target id."""
-    if not has_weights(corpus):
+    if not has_loss_weights(corpus):
         return np.ones(tokenizer.size, np.float32)
     symbols = tokenizer.pieces(range(tokenizer.size))
     return np.array(list(map(task_of(corpus).weight, symbols)), np.float32)
@@ -184,6 +186,8 @@ class Sort(Copy):
 
 @register_task("ends")
 class Ends(Copy):
+    """The target is a line's first and last symbol, in alphabetical order."""
+
     sizes = (3, 32)
 
     def transform(self, symbols: list[str]) -> list[str]:
@@ -220,7 +224,7 @@ class Recall(Task):
 
     def example(self, random: np.random.RandomState, size: int) -> tuple[str, str]:
         if size > self._KEYS:
-            raise UserError(f"recall has {self._KEYS} keys, and so at most as many pairs.")
+            raise UserError(f"recall has {self._KEYS} keys, so its size cannot be larger.")
         keys, values = (
             random.permutation(self._KEYS)[:size],
             random.randint(self._VALUES, size=size),
@@ -244,7 +248,7 @@ class FuzzyRecall(Task):
     """
 
     sizes, examples, unit, tokens_per_unit, labels = (2, 4), 50_000, "pairs", 8, True
-    _SYMBOLS, _MOST_PAIRS = 8, 256  # for keys, and as many for values
+    _SYMBOLS, _MOST_PAIRS = 8, 256  # keys and values each have their own 8 symbols
 
     def example(self, random: np.random.RandomState, size: int) -> tuple[str, str]:
         def run(kind: str) -> tuple[str, ...]:
@@ -265,9 +269,9 @@ class FuzzyRecall(Task):
 
 @register_task("selective_copy")
 class SelectiveCopy(Task):
-    """MAD's task: `size` symbols among as many blanks, a marker, and a blank for each symbol.
+    """Copies `size` symbols and skips the blanks between them, as in MAD (Poli et al., 2024).
 
-    Those last blanks are labelled with the symbols, in their order.
+    With size 2, a source is `a . . b > . .`. Its last two blanks have the labels a and b.
     """
 
     sizes, examples, unit, tokens_per_unit, labels = (6, 6), 50_000, "symbols", 3, True

@@ -10,7 +10,8 @@ from ml_collections import ConfigDict
 from attnlab.data.pairs import Continued, Pair, joined, stable_fraction
 from attnlab.errors import UserError
 
-_USUAL_SHARE, _MOST_CHARACTERS = 0.05, 1_000_000  # of a split, unless data.hold_out_share is set
+# A held-out split's size, unless data.hold_out_share is set.
+_USUAL_SHARE, _MOST_CHARACTERS = 0.05, 1_000_000
 
 
 class LowestSources:

@@ -45,8 +45,8 @@ class LeftOut:
 
     rows: int = 0  # whole pairs, documents or paragraphs
     passages: int = 0  # parts of documents or paragraphs
-    characters: int = 0  # of text, in both
-    checksum: int = 0  # of that text
+    characters: int = 0  # the characters in those rows and passages
+    checksum: int = 0  # a checksum of the text that was left out
 
     def add_text(self, text: str) -> None:
         self.characters += len(text)

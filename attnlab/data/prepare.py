@@ -29,7 +29,7 @@ from attnlab.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 1 << 21  # at most so much is tokenised at once
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 1 << 21  # the most that is tokenised at once
 _LONGEST_HELD_OUT = 4096  # in tokens. One stray longer pair would slow every dev score.
 # SentencePiece cannot learn from very long words, so a document is sampled in such parts.
 _SAMPLED_PART = re.compile(r".{1,2000}(?=\s|\Z)|.{1,2000}", re.DOTALL)
@@ -159,7 +159,8 @@ class PairPreparation(Preparation):
         summary: Summary,
     ) -> Iterator[tuple[int, Pair]]:
         scored_sources = {row.source for split in self._named.values() for row in split}
-        trained_targets: dict[str, set[str]] = collections.defaultdict(set)  # of those sources
+        # The training targets of those sources.
+        trained_targets: dict[str, set[str]] = collections.defaultdict(set)
         for number, row in rows:
             if len(summary.examples) < 3:
                 summary.examples.append(list(row))

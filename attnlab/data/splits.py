@@ -28,7 +28,7 @@ class TrainingRows(abc.ABC):
     The tokenizer and the model both learn from `read` alone, so neither sees a dev or test set.
     """
 
-    unit: ClassVar[str]  # in which progress is counted
+    unit: ClassVar[str]  # the unit in which progress is counted
 
     def __init__(self, data: ConfigDict) -> None:
         for name in ("train", "dev", "test"):

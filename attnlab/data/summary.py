@@ -7,7 +7,7 @@ import numpy as np
 
 from attnlab.data.pairs import Continued, Pair
 
-_NAMED = 5  # so many dropped pairs are named by their numbers
+_NAMED = 5  # the summary lists the numbers of at most this many dropped pairs
 
 
 @dataclasses.dataclass
@@ -18,12 +18,14 @@ class Summary:
     """
 
     max_length: int
-    held_out: list[str]
+    held_out: list[str]  # the splits that were taken from the training corpus
     examples: list[list[str]] = dataclasses.field(default_factory=list)
-    pairs: dict[str, int] = dataclasses.field(default_factory=dict)  # by split
-    dropped: dict[str, int] = dataclasses.field(default_factory=dict)  # by reason
+    # The number of pairs in each split.
+    pairs: dict[str, int] = dataclasses.field(default_factory=dict)
+    # The number of training pairs that were blank, or too long.
+    dropped: dict[str, int] = dataclasses.field(default_factory=dict)
     first_dropped: dict[str, list[int]] = dataclasses.field(default_factory=dict)
-    # By split: its pairs whose source is in train, and those whose target is the same too.
+    # Two counts for each split: its pairs whose source is in train, and those with the same target.
     overlap: dict[str, list[int]] = dataclasses.field(default_factory=dict)
     lengths: list[dict[str, float]] = dataclasses.field(default_factory=list)
     unknown: list[int] = dataclasses.field(default_factory=lambda: [0, 0])
@@ -34,10 +36,11 @@ class Summary:
     # The rest is for documents. The first two give each split's size, and how it begins and ends.
     characters: dict[str, int] = dataclasses.field(default_factory=dict)
     edges: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    documents: int = 0  # in train
+    documents: int = 0  # the number of training documents
     left_out_passages: int = 0  # cut out of the documents in train, as dev or test has them
-    left_out_characters: int = 0  # in those passages, and in the documents that `left_out` counts
-    # The held-out splits, if the whole corpus is one passage over and over.
+    # The characters in those passages and in the rows that `left_out` counts.
+    left_out_characters: int = 0
+    # The splits whose scores show only memorising, because the corpus repeats one passage.
     repeating: list[str] = dataclasses.field(default_factory=list)
 
     @property
@@ -50,11 +53,13 @@ class Summary:
         return 0 if self.characters else self.pairs["train"], self.pairs["train"]
 
     def add_text(self, split: str, row: Pair, paragraphs: bool) -> None:
+        """Counts a piece of a document. Under `paragraphs`, its end counts as one character."""
         self.characters[split] = self.characters.get(split, 0) + len(row.target) + paragraphs
         self.edges.setdefault(split, [row.target[:40], ""])[1] = row.target[-40:]
         self.documents += split == "train" and not (paragraphs or isinstance(row, Continued))
 
     def drop(self, reason: str, number: int) -> None:
+        """Counts a dropped training pair. `number` is its place in the corpus."""
         self.dropped[reason] = self.dropped.get(reason, 0) + 1
         if self.dropped[reason] <= _NAMED:
             self.first_dropped.setdefault(reason, []).append(number)
@@ -65,7 +70,10 @@ class Summary:
         splits: dict[str, list[Pair]],
         sizes: tuple[int | None, int],
     ) -> None:
-        """`lengths[side][n]` is the number of training sequences with n tokens."""
+        """Fills in the sizes of the splits and of the vocabulary, and the statistics of lengths.
+
+        `lengths[side][n]` is the number of training sequences with n tokens.
+        """
         total = int(lengths[1].sum())
         self.pairs = {"train": total} | {name: len(splits[name]) for name in sorted(splits)}
         self.vocabulary = [size for size in sizes if size]
@@ -101,14 +109,14 @@ class Summary:
         ]
         tokens = self.lengths[1]["total"]
         token_size = f"of {self.characters['train'] / tokens:.1f} characters each"
-        documents = f", in {self.documents:,} documents" * (self.documents > 1)
+        documents = f", in {self.documents:,} documents" if self.documents > 1 else ""
         return [*lines, f"Training tokens: {tokens:,}, {token_size}{documents}."]
 
     def _of_pairs(self) -> list[str]:
         lines = ["The first pairs, as read:"]
         lines += [f"  {source[:200]!r} -> {target[:200]!r}" for source, target in self.examples]
         splits = [
-            f"{count:,} {name}" + " (held out from train)" * (name in self.held_out)
+            f"{count:,} {name}" + (" (held out from train)" if name in self.held_out else "")
             for name, count in self.pairs.items()
         ]
         lines.append(f"Pairs: {', '.join(splits)}.")
@@ -117,11 +125,13 @@ class Summary:
             "long": f"over data.max_length={self.max_length} tokens",
         }
         for reason, count in self.dropped.items():
-            numbers = ", ".join(map(str, self.first_dropped[reason])) + ", ..." * (count > _NAMED)
+            numbers = ", ".join(map(str, self.first_dropped[reason]))
+            if count > _NAMED:
+                numbers += ", ..."
             lines.append(f"Dropped from train: {count:,} {reasons[reason]} (pair {numbers}).")
         if self.beyond_model:
             lines.append(
-                f"Dropped from train: {self.beyond_model:,} of those, whose target is longer than "
+                f"Dropped from train: {self.beyond_model:,} more, whose target is longer than "
                 f"the model can write for their source (see model.unfolding)."
             )
         elif not self.dropped:

@@ -25,9 +25,9 @@ _LONGEST_SPELLING = 12  # tokens, which may each end one character and begin the
 
 class Tokenizer(abc.ABC):
     size: int
-    suffix: str  # of its file
+    suffix: str  # the suffix of the tokenizer's file
     start: int = END  # what a language model reads before a document
-    other_ends: tuple[int, ...] = ()  # at which generation stops, as it does at END
+    other_ends: tuple[int, ...] = ()  # further tokens at which generation stops, besides END
     spare: int = 0  # how many of the last ids serve only to spell unseen characters as bytes
     # Whether the tokenizer strips a text and joins its runs of spaces. A line break is then END.
     normalises_spaces: bool = True

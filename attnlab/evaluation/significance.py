@@ -16,9 +16,9 @@ _LEAST_P = 1e-12
 _FEW_ITEMS = 100
 _UNLIKE = 1e-4  # the level of the test that keeps a noisy variant out of a pool
 _JUMP_LEVEL = 1e-3  # the level of the test that tells a jump between seeds from ordinary noise
-_JUMP_SHARE = 0.25  # of a bounded metric's range: so wide a gap is a jump, whatever the noise
-_NOTABLE_SHARE = 0.05  # of that range: a smaller jump is not reported as success against failure
-_DOWN, _UP = -1, 1  # from a difference towards the low and the high end of its interval
+_JUMP_SHARE = 0.25  # a gap of this share of a bounded metric's range is always a jump
+_NOTABLE_SHARE = 0.05  # a jump under this share of the range is not success against failure
+_DOWN, _UP = -1, 1  # the directions from a difference to the two ends of its interval
 MOST_SEEDS = 100
 
 Variance = tuple[float, float]  # an estimate, and its degrees of freedom
@@ -169,9 +169,10 @@ class _ItemNoise:
 class _SeedCounts(NamedTuple):
     """Two variants whose seeds each end at a high score or at a low one."""
 
-    high_shares: tuple[float, float]  # of the baseline's seeds, and of the other variant's
+    # The share of high-scoring seeds in the baseline, and in the other variant.
+    high_shares: tuple[float, float]
     seeds: tuple[float, float]
-    distance: float  # from the low scores to the high ones
+    distance: float  # the gap between the low scores and the high scores
 
     def half_width(self, alpha: float, direction: int, seeds: float | None) -> float:
         """Newcombe's interval for a difference of two shares, from each share's exact bounds."""

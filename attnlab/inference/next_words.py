@@ -15,10 +15,10 @@ from attnlab.data.tokenizers import Tokenizer
 from attnlab.inference import compiled
 from attnlab.inference.compiled import Compiled
 
-MOST_TOKENS = 24  # in a word
+MOST_TOKENS = 24  # the most tokens that a word may have
 _FEWEST_ROWS = 64
 _NEGLIGIBLE = 1e-4  # stopping early may lower a probability by at most this share of it
-_CONTEXT = 8  # so many of the prompt's last tokens are enough to hold its last character
+_CONTEXT = 8  # this many of the prompt's last tokens always hold its last character
 _PART_OF_A_CHARACTER = "\ufffd"  # what the first bytes of one decode to
 
 

@@ -50,11 +50,11 @@ _NOT_FOR_FINE_TUNING = ("prepared", "tensorboard")
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    config: ConfigDict  # with the VM's paths
+    config: ConfigDict  # the config, with the paths that files have on the VM
     changed: list[str]  # the keys that were overridden, or whose files moved
     files: dict[str, Path]  # by their names in the bundle
-    workdir: str  # as the VM names it
-    requirements: str  # for pip
+    workdir: str  # the workdir's path on the VM
+    requirements: str  # the content of a requirements file for pip
 
 
 def require_bucket(workdir: str, spot: bool, workers: int) -> None:

@@ -40,8 +40,9 @@ class Hardware(NamedTuple):
     runtime: str
     workers: int
     spot: bool
-    topology: str = ""  # of the chips, as 2x2x4
-    flags: tuple[str, ...] = ()  # of `create`, for the network, the service account and the like
+    topology: str = ""  # the layout of the chips, such as 2x2x4
+    # Flags for gcloud's `create`, such as the network and the service account.
+    flags: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         spot = ", spot" if self.spot else ""

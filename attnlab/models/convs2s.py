@@ -94,7 +94,7 @@ class ConvS2SEncoder(Encoder):
 class ConvS2SMemory(NamedTuple):
     """The memory as the decoder's layers read it."""
 
-    keys: tuple[Array | None, ...]  # as each layer's score prepared them
+    keys: tuple[Array | None, ...]  # the keys that each layer's score has prepared
     values: Float[Array, "batch source features"]
     segments: Segments
     positions: Int[Array, "batch source"]

@@ -34,7 +34,7 @@ _BY_TARGET_TOKEN = "target_table", "output_table", "output_bias"
 class Site(NamedTuple):
     """A `HeadOutputs` module of the model."""
 
-    layer: str  # as in decoder:3
+    layer: str  # the layer's name, such as decoder:3
     label: str  # "heads", or which part of the residual stream it is
     heads: int
 

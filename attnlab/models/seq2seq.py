@@ -69,7 +69,7 @@ class Seq2Seq(nnx.Module):
         self.output_scale = features**-0.5 if scale_output else 1.0
         self.hidden_tokens = (PAD, UNKNOWN) if hide_special_tokens else ()
         self.labels = labels
-        self.dtype: DTypeLike = jnp.float32  # of the activations
+        self.dtype: DTypeLike = jnp.float32  # the activations' dtype
 
     @property
     def takes_packed_rows(self) -> bool:

@@ -63,7 +63,7 @@ def import_model(
 def read_settings(theirs: ModelConfig, generation: ModelConfig) -> Json:
     """Returns the settings for a config.json and a generation_config.json, or refuses a key."""
     if str(theirs.get("model_type")) not in FAMILIES:
-        raise theirs.refusal("model_type", f"Only {', '.join(FAMILIES)} are.")
+        raise theirs.refusal("model_type", f"attnlab supports {', '.join(FAMILIES)}.")
     theirs.require("quantization_config", {})
     theirs.require("auto_map", {})  # code of the model's own
     theirs.require("pruned_heads", {})
@@ -72,7 +72,7 @@ def read_settings(theirs: ModelConfig, generation: ModelConfig) -> Json:
     family_settings, _ = FAMILIES[theirs["model_type"]]
     settings = family_settings(theirs)
     if generation:  # transformers then takes nothing about generation from config.json
-        theirs.pass_over(*GENERATION_KEYS)
+        theirs.mark_read(*GENERATION_KEYS)
     settings |= search_settings(generation or theirs)
     theirs.refuse_unread_keys({*_READ_WITH_TOKENIZER, *harmless_keys.MODEL})
     generation.refuse_unread_keys({*_READ_WITH_TOKENIZER, *harmless_keys.GENERATION})

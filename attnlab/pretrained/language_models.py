@@ -1,4 +1,8 @@
-"""GPT-2 (Radford et al., 2019) and the Llama family (Touvron et al., 2023) in our terms."""
+"""Converts GPT-2 (Radford et al., 2019) and the Llama family (Touvron et al., 2023).
+
+In this package, "our" names and ids are attnlab's, and "their" names and ids are those of the
+transformers library.
+"""
 
 from collections.abc import Callable
 
@@ -99,12 +103,12 @@ def llama_settings(config: ModelConfig) -> Json:
     config.require("rope_interleaved", False)
     config.require("use_sliding_window", False)
     if kind in ("qwen2", "qwen3"):
-        config.pass_over("sliding_window", "max_window_layers")  # use_sliding_window is off
+        config.mark_read("sliding_window", "max_window_layers")  # use_sliding_window is off
     if kind == "qwen2":
-        config.pass_over("attention_bias")  # its biases are fixed
+        config.mark_read("attention_bias")  # Qwen2 always has the same biases
         config.require("use_mrope", False)
     if kind == "qwen3":
-        config.require("rms_norm_eps", 1e-6)  # that of our QK-norm
+        config.require("rms_norm_eps", 1e-6)  # attnlab's QK-norm always has this epsilon
     biased = {name: _has_bias(config, theirs) for name, theirs in _LLAMA_NAMES.items()}
     has_bias = any(biased.values())
     absent = [f"*.{name}.bias" for name, has in biased.items() if has_bias and has is False]
@@ -133,15 +137,17 @@ def llama_settings(config: ModelConfig) -> Json:
 
 
 def _rotary_scaling(config: ModelConfig) -> Json:
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"  # as transformers
+    """Returns the settings that scale rotary positions, and copies their base into `config`."""
+    # Transformers prefers the first key too.
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = config.get(key) or {}
     kind = isinstance(rope, dict) and (rope.get("rope_type") or rope.get("type") or "default")
     if kind not in ("default", "linear", "llama3", "yarn"):
-        raise config.refusal(key, "Only the kinds default, linear, llama3 and yarn are.")
+        raise config.refusal(key, "attnlab supports default, linear, llama3 and yarn.")
     if unknown := rope.keys() - _ROPE_KEYS:
         raise config.refusal(key, f"attnlab cannot follow its {min(unknown)}.")
-    # transformers passes over the first beside rope_scaling, and the second without scaling.
-    config.pass_over("rope_parameters", "original_max_position_embeddings")
+    # transformers ignores rope_parameters beside rope_scaling, and the length without scaling.
+    config.mark_read("rope_parameters", "original_max_position_embeddings")
     config.update({n: rope[n] for n in ("rope_theta", "partial_rotary_factor") if n in rope})
     if kind == "default":
         return {}
@@ -152,7 +158,7 @@ def _rotary_scaling(config: ModelConfig) -> Json:
         turns = rope.get("low_freq_factor"), rope.get("high_freq_factor")
     elif kind == "yarn":
         if rope.get("truncate") is False or (rope.get("mscale") and rope.get("mscale_all_dim")):
-            raise config.refusal(key, "yarn is, but without truncate=false and mscale.")
+            raise config.refusal(key, "attnlab supports yarn without truncate=false and mscale.")
         turns = rope.get("beta_slow") or 1.0, rope.get("beta_fast") or 32.0
         scaling["gain"] = rope.get("attention_factor")
     else:
@@ -213,7 +219,10 @@ def convert_llama(
 
 
 def their_tensors(config: Json, params: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Converts parameters back to their tensors. The tables' rows must be in their order."""
+    """Converts our parameters to transformers' tensors.
+
+    The embeddings' rows must already be in the order of transformers' token ids.
+    """
     is_gpt2, tensors = config["model_type"] == "gpt2", {}
     table = "transformer.wte.weight" if is_gpt2 else "model.embed_tokens.weight"
     whole = {"target_table": table, "output_table": "lm_head.weight"}
@@ -253,6 +262,7 @@ def _conversion(
     embedding: str,
     in_stack: Callable[[str], np.ndarray],
 ) -> Conversion:
+    """Builds a conversion. `in_stack` gives each parameter of the decoder's stack."""
     tensors.require_rows(embedding, config)
     tokenizer = language_tokenizer(config, files)
     tied = settings["model.tie_output"]
@@ -262,6 +272,7 @@ def _conversion(
     def param(ours: str) -> np.ndarray:
         if ours.endswith("_table"):
             table = tensors[embedding if ours == "target_table" else "lm_head.weight"]
+            # A table of the wrong size becomes empty, and the caller's check of shapes refuses it.
             return (
                 table[list(tokenizer.public_ids())]
                 if len(table) == config["vocab_size"]

@@ -206,8 +206,8 @@ class ModelConfig(Json):
         self._read.add(key)
         return super().get(key, default)
 
-    def pass_over(self, *keys: str) -> None:
-        """Marks keys as read that have no effect, given the values of other keys."""
+    def mark_read(self, *keys: str) -> None:
+        """Marks keys as read, because the values of other keys leave them without effect."""
         self._read.update(keys)
 
     def refuse_unread_keys(self, harmless: Collection[str]) -> None:
@@ -289,5 +289,5 @@ class Conversion(NamedTuple):
 
     settings: Json
     tokenizer: Tokenizer
-    param: Callable[[str], np.ndarray]  # from our name
+    param: Callable[[str], np.ndarray]  # gives the array for one of attnlab's parameter names
     ignored: str  # a regular expression for tensors that hold no parameters of the model

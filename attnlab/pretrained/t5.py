@@ -19,14 +19,16 @@ _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "output": "o"}
 def t5_settings(t5: ModelConfig) -> Json:
     t5.require("architectures", *([name] for name in _WHOLE_MODELS))
     if "ByT5" in str(t5.get("tokenizer_class")):
-        raise t5.refusal("tokenizer_class", "Only SentencePiece is.")
+        raise t5.refusal(
+            "tokenizer_class", "attnlab supports only SentencePiece tokenizers for T5."
+        )
     _require_special_ids(t5)
     t5.require("is_encoder_decoder", True)
     t5.require("is_decoder", False)
     kind = _feed_forward_kind(t5)
     implied = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
     if implied not in ACTIVATIONS:
-        raise t5.refusal("feed_forward_proj", "Only relu, gelu and silu are, gated or not.")
+        raise t5.refusal("feed_forward_proj", "attnlab supports relu, gelu and silu, gated or not.")
     tied = t5.get("tie_word_embeddings", True) and t5["model_type"] == "t5"
     dropout = t5.get("dropout_rate", 0.1)
     return {

@@ -61,7 +61,7 @@ def _require_usual_tokens(config: ModelConfig) -> None:
     """Refuses special tokens other than T5's three and the sentinels."""
     classes = [f"{name}Tokenizer{suffix}" for name in ("T5", "MT5") for suffix in ("", "Fast")]
     config.require("tokenizer_class", *classes, can_be_ignored=True)
-    config.pass_over("legacy", "add_prefix_space")  # transformers' T5Tokenizer reads neither
+    config.mark_read("legacy", "add_prefix_space")  # transformers' T5Tokenizer reads neither
     usual = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
     for key, token in config.special_tokens():
         if key in usual:

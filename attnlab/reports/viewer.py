@@ -12,7 +12,7 @@ import numpy as np
 from attnlab.analysis.maps import AXIS_NAMES, SentenceAttention
 
 Scores = Mapping[str, Mapping[str, np.ndarray]]  # by kind and name: (layers, heads)
-_MOST_WEIGHTS = 4_500_000  # in a page of 25 MB
+_MOST_WEIGHTS = 4_500_000  # this many weights make a page of about 25 MB
 
 
 def viewer_page(

@@ -20,7 +20,7 @@ from attnlab.config.parts import Choices, Parts
 from attnlab.config.presets import read_config_file
 from attnlab.config.resolve import completed, parse_value
 from attnlab.config.settings import SettingValue, corpus_kind
-from attnlab.data.builtin import has_weights, is_task, longest_example, task_of
+from attnlab.data.builtin import has_loss_weights, is_task, longest_example, task_of
 from attnlab.data.corpora import holds_documents
 from attnlab.errors import UserError, place_in_plugin
 from attnlab.models.build import CHOICES, all_settings, build_graph
@@ -90,14 +90,14 @@ def _fitted_to_corpus(config: Config) -> Config:
     """
     corpus, implied = str(config.data.train), dict[str, object]()
     needs: dict[str, object] = {"model.labels": task_of(corpus).labels} if corpus else {}
-    if has_weights(corpus):  # its symbols are the tokens, and only some can be predicted
+    if has_loss_weights(corpus):  # its symbols are the tokens, and only some can be predicted
         needs |= _FOR_WEIGHTED_TASKS | (
             {"model.encoder.kind": "none"} if needs["model.labels"] else {}
         )
     for key, value in layer(config).items():
         if value not in (None, needed := needs.get(key, value)):
             raise UserError(f"{key}={value!r} cannot take effect: {corpus} needs {needed}.")
-    if has_weights(corpus):
+    if has_loss_weights(corpus):
         config = override(config, needs, Origin.PRESET)
     if config.model.labels != task_of(corpus).labels or (
         config.model.labels and config.model.encoder.kind != "none"

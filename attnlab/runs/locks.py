@@ -71,7 +71,7 @@ class Lease:
                 if now != content:
                     raise _taken(self._path)
         self._write()
-        if not self._machine:  # of two that start together, the one that wrote last stays
+        if not self._machine:  # if two trainers start together, the one that wrote last stays
             time.sleep(_SETTLING_SECONDS)
             self.require_held()
         self._heart.start()

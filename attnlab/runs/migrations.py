@@ -84,7 +84,7 @@ def _from_format_1(config: ConfigDict, stored: Json) -> Json:
 
 def _from_format_2(config: ConfigDict) -> Json:
     model, halves = config.model, (config.model.encoder.kind, config.model.decoder.kind)
-    tables = [model.convs2s.max_positions or 256] * ("convs2s" in halves)
+    tables = [model.convs2s.max_positions or 256] if "convs2s" in halves else []
     if "transformer" in halves and model.transformer.positions == "learned":
         tables.append(model.transformer.max_positions)
     outgrown = any(rows < training_length(config) for rows in tables)

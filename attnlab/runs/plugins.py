@@ -1,4 +1,4 @@
-"""Runs a user's file, which registers their own parts."""
+"""Runs a plugin: a user's file, which registers classes such as mixers under their names."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,7 @@ from attnlab.runs.workdir import Workdir
 
 
 def run_plugin(path: Path) -> None:
-    """Runs the file, even if it has run before, so that its parts replace any namesakes."""
+    """Runs a plugin, even a second time, so that its classes replace any of the same names."""
     if not path.is_file():
         raise UserError(f"There is no plugin file {path}. Check the path in `plugins`.")
     source = path.read_bytes()
@@ -35,21 +35,27 @@ def imported_user_files() -> list[Path]:
 
     They include all of the user's modules that the plugins have imported so far.
     """
-    foreign = [Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1]]
+    not_the_users = [
+        Path(sysconfig.get_path("stdlib")).resolve(),
+        Path(__file__).resolve().parents[1],
+    ]
     paths = set()
     for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")  # getattr would wake a lazy module
+        # Reading module.__file__ would make a lazy module import itself.
+        file = getattr(module, "__dict__", {}).get("__file__")
         if not isinstance(file, str) or name == "__main__" or name.startswith(PLUGIN_MODULE):
             continue
         if "site-packages" not in file and "dist-packages" not in file:
             paths.add(Path(file).resolve())
     return sorted(
-        path for path in paths if path.is_file() and not any(map(path.is_relative_to, foreign))
+        path
+        for path in paths
+        if path.is_file() and not any(map(path.is_relative_to, not_the_users))
     )
 
 
 def restore_gallery() -> None:
-    """Puts back the gallery's parts, which the plugins of another run may have replaced."""
+    """Puts back the classes of `attnlab.mechanisms`, which a plugin may have replaced."""
     for registry in Registry.instances:
         for name, built_in in registry.built_in().items():
             if registry[name].__module__.startswith(PLUGIN_MODULE):
@@ -57,6 +63,7 @@ def restore_gallery() -> None:
 
 
 def run_stored_plugins(workdir: Workdir, trust_code: bool) -> None:
+    """Runs a trained workdir's plugins, after undoing what other plugins replaced."""
     workdir.require_trained()
     if (plugins := workdir.plugin_copies()) and not trust_code:
         raise UserError(

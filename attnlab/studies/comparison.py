@@ -31,12 +31,13 @@ class Verdict(enum.StrEnum):
 class Variant:
     name: str
     runs: Sequence[Outcome]
-    counts: list[np.ndarray]  # for each run, a row for each item
+    # For each run, the metric's counts (such as errors and words) for each item.
+    counts: list[np.ndarray]
     scores: np.ndarray  # each run's score
-    difference: Difference | None  # from the baseline
+    difference: Difference | None  # the difference from the baseline
     verdict: Verdict
     remarks: Sequence[str] = ()  # they qualify the verdict
-    solved: int | None = None  # how many seeds solve the task, if the others are far from it
+    solved: int | None = None  # how many seeds solve the task, if some solve it and some fail
     on_plateau: int = 0  # how many seeds have not begun to learn. Only a scorecard counts them.
 
     @property
@@ -56,13 +57,14 @@ class Variant:
         return float(self.scores.std(ddof=1)) if len(self.scores) > 1 else None
 
     def median(self, fact: str) -> float | None:
+        """Returns the median over the runs of a field of `Outcome`, such as "seconds"."""
         values = [value for run in self.runs if (value := getattr(run, fact)) is not None]
         return statistics.median(values) if values else None
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    name: str  # of the test set; blank for the runs' own
+    name: str  # the test set's name, which is blank for the runs' own test set
     metric: str
     variants: list[Variant]  # the baseline first
     notes: list[str]
@@ -85,7 +87,7 @@ class Findings:
     comparisons: list[Comparison]  # for each test set
     notes: list[str]  # these hold for all test sets
     tuning: Tuning | None = None
-    one_model: bool = False  # nothing was trained
+    one_model: bool = False  # whether the variants are settings for one trained model
     costs: Mapping[str, list[Cost]] = dataclasses.field(default_factory=dict)  # by variant
     warnings: Sequence[str] = ()  # notes on what could change a verdict
 
@@ -94,7 +96,7 @@ class Findings:
 
 
 def chosen_metric(
-    asked: str | None, of_training: str, corpus: str, one_vocabulary: bool = False
+    asked: str | None, training_metric: str, corpus: str, one_vocabulary: bool = False
 ) -> str:
     """Chooses the metric that compares runs on a kind of corpus: "pairs", "text" or "prompts".
 
@@ -111,7 +113,7 @@ def chosen_metric(
                 "such as a shared data.pretrained_tokenizer."
             )
         raise UserError(f"The metric must be one of {', '.join(offered)}, not {asked!r}.{reason}")
-    return asked or (of_training if of_training in offered else offered[0])
+    return asked or (training_metric if training_metric in offered else offered[0])
 
 
 def compare(
@@ -126,9 +128,15 @@ def compare(
 ) -> Comparison:
     """Compares each variant with the first, which must have a run. One without runs is left out.
 
-    `diverged` counts each variant's seeds that diverged, and so have no outcome.
+    Args:
+        test: the name of the test set.
+        one_model: whether the variants are settings for one trained model, and have no seeds.
+        margin: a difference that is too small to matter. An interval within it is "same".
+        untuned: whether the verdicts need the remark that nothing was tuned.
+        one_vocabulary: whether all variants share a vocabulary, so that perplexity compares them.
+        diverged: how many of each variant's seeds diverged, and so have no outcome.
     """
-    comparisons = len(outcomes) - 1  # as planned, whatever failed
+    comparisons = len(outcomes) - 1  # the correction also counts variants whose runs failed
     outcomes, diverged = {name: runs for name, runs in outcomes.items() if runs}, diverged or {}
     (baseline, (sample, *_)), *_ = outcomes.items()
     for name, runs in outcomes.items():
@@ -172,15 +180,16 @@ def compare(
 
 
 def _require_metric(metric: str, runs: Sequence[Outcome]) -> None:
+    """Refuses a metric that some runs were not scored with."""
     if metric == "accuracy" and not all(metric in run.metrics for run in runs):
         raise UserError("Some runs were scored without their accuracy. Delete their outcome.json.")
     for run in runs:
         require_outputs(metric, run.metric)
 
 
-def require_outputs(metric: str, of_training: str) -> None:
+def require_outputs(metric: str, training_metric: str) -> None:
     """A run whose `train.metric` is the accuracy is scored without a search."""
-    if METRICS[metric].reads_outputs and of_training == "accuracy":
+    if METRICS[metric].reads_outputs and training_metric == "accuracy":
         raise UserError(
             f"Runs that are judged by their accuracy have no outputs for {metric}. Compare them "
             f"with --metric=accuracy."
@@ -188,9 +197,10 @@ def require_outputs(metric: str, of_training: str) -> None:
 
 
 def _item_span(metric: Metric) -> float:
-    """The distance from the score of a wrong item to that of a right one. A loss has none."""
+    """Returns the gap between the scores of a wrong item and a right one, or 0 for a loss."""
     if math.isfinite(metric.span):
         return metric.span
+    # A metric that keeps the default `score` is 100 x one count / another.
     is_percentage = metric.label.endswith("%") or type(metric).score is Metric.score
     return 100.0 if is_percentage else 0.0
 
@@ -278,6 +288,6 @@ def _notes(variants: list[Variant], metric: str, comparisons: int, one_model: bo
         )
     if lone := [v.name for v in variants if len(v.runs) == 1 and of_seeds]:
         notes.append(
-            f"One seed only: {'; '.join(lone)}. Against several, it is taken to vary as they do."
+            f"One seed only: {'; '.join(lone)}. Its seeds' variance is borrowed from the others."
         )
     return notes

@@ -31,11 +31,11 @@ _LONGEST_EXAMPLE = 100  # characters
 
 
 class AttentionExample(TypedDict):
-    """One map of attention, on an example that depends only on the test set."""
+    """An attention map. All variants of a study get the same example."""
 
     kind: str
     weights: list[list[float]]
-    labels: NotRequired[bool]
+    labels: NotRequired[bool]  # whether the task is one with labels
     source: Json  # the fields of a `Side`
     target: Json
 
@@ -44,7 +44,7 @@ class AttentionExample(TypedDict):
 class Outcome:
     metric: str  # the metric that chose the checkpoint
     search: str | None
-    units: Units
+    units: Units  # how the metrics split texts into tokens
     split: str
     metrics: Scores
     items: list[Item]
@@ -58,7 +58,7 @@ class Outcome:
 
     @property
     def corpus_kind(self) -> str:
-        """Names the kind of test set, as in `Metric.corpus`, by the metrics that it was given."""
+        """Infers the kind of test set, as in `Metric.corpus`, from the metrics that are present."""
         if "characters" in self.metrics:
             return "text"
         return "prompts" if "exact_match" in self.metrics else "pairs"
@@ -77,6 +77,7 @@ class Outcome:
             raise UserError(f"{path} is damaged. Delete it, and it is made again.") from error
 
     def example(self) -> SentenceAttention | None:
+        """Returns the stored attention map in the form that figures take."""
         if not self.attention:
             return None
         source, target = (
@@ -111,11 +112,12 @@ def _from_format_1(stored: Json) -> Json:
 
 
 def is_current(path: Path) -> bool:
-    """Whether a file of scores exists, is whole, and was scored as today's are."""
+    """Whether a file of scores exists, is complete, and follows the current scoring rules."""
     content = path.read_bytes() if path.exists() else b""
     if not content.rstrip().endswith(b"}"):  # a power cut can leave a file empty or cut short
         return False
-    # In formats 1 and 2, a recurrent language model was scored with more context than others.
+    # Formats 1 and 2 scored a recurrent language model with more context than other models. Their
+    # language models' files are those with unknown_tokens and without loss_by_position.
     return b'"unknown_tokens":' not in content or b'"loss_by_position":' in content
 
 
@@ -140,11 +142,12 @@ def measure(
     kind = model.kind.for_examples(examples)
     if "data.window" not in overrides and (window := kind.window_needed(examples)):
         log.warning(
-            "The prompts of %s have up to %d tokens. They are read whole, which is past the "
-            "window of %d tokens in training.",
-            *(corpus, window, config.data.window),
+            "The prompts of %s have up to %d tokens. They are not cut, so they exceed the window "
+            "of %d tokens in training.",
+            *(corpus or "the test set", window, config.data.window),
         )
-        return measure(workdir, trust_code, corpus, {**overrides, "data.window": window}, 0, graph)
+        overrides = {**overrides, "data.window": window}
+        return measure(workdir, trust_code, corpus, overrides, skipped_positions, graph)
     options = search_options(config.search)
     # A recurrent model gets the same context as the other variants, and so carries no state.
     evaluation = evaluate(model, examples, options, verbose=True, carries_state=False)
@@ -170,7 +173,11 @@ def measure(
 
 
 def _without_first_positions(whole: Evaluation, model: TrainedModel, count: int) -> Evaluation:
-    """Subtracts the counts of each line's start, which a causal model labels alike when alone."""
+    """Leaves the first `count` positions of each line out of a labelling task's scores.
+
+    It scores each line's prefix alone, and subtracts those counts. That is valid because a causal
+    model gives a prefix the same labels whatever follows it.
+    """
 
     def start_of(line: str) -> str:
         return " ".join(line.split()[:count])
@@ -194,9 +201,10 @@ def _without_first_positions(whole: Evaluation, model: TrainedModel, count: int)
 
 
 def _attention(model: TrainedModel, items: list[Item]) -> AttentionExample | None:
-    """Records a map while the model reads a reference, so every variant's has the same words."""
+    """Records an attention map under teacher forcing, so that all variants show the same words."""
     kind = "cross" if model.graph.has_encoder else "decoder"
-    if not model.kind.writes_outputs:  # a language model reads a start that fits any context
+    # A language model gets a prefix that fits its window even at 4 tokens for each character.
+    if not model.kind.writes_outputs:
         size = min(_LONGEST_EXAMPLE // 2, max(model.config.data.window // 4 - 1, 1))
         items = [Item("", [(item.source or item.references[0])[:size]]) for item in items]
     sizes = [max(len(item.source), len(item.references[0])) for item in items]

@@ -16,7 +16,7 @@ from attnlab.training.sources import Sources, are_unchanged
 class Test(NamedTuple):
     corpus: str  # blank for the run's own test set
     overrides: Settings
-    skipped_positions: int = 0  # so many at the start of each line do not count
+    skipped_positions: int = 0  # how many positions at the start of each line are not scored
     fingerprint: str = ""  # identifies the test in the name of its outcome's file
 
 
@@ -27,14 +27,14 @@ class PlannedRun:
     layers: ConfigDict  # the config as `train` is given it
     config: ConfigDict  # the same config, resolved
     stem: Path  # the path of a new folder starts with this
-    fingerprint: str  # of the run's description
+    fingerprint: str  # the fingerprint of the run's description
     tests: Mapping[str, Test]  # by name. The run's own test set has the name ""
     sources: Sources  # the code at the time of planning
     plugins: tuple[str, ...]  # only runs with the same plugins share a process
-    metrics: tuple[str, ...]  # those that it has on dev, with its plugins' metrics
+    metrics: tuple[str, ...]  # the metrics that the run has on dev, its plugins' metrics included
     model: str = ""  # in a study without training, the workdir that is scored
     programs_key: str = ""  # runs with the same key share their compiled programs
-    inputs_stamp: str = ""  # of its corpora, at the time of planning
+    inputs_stamp: str = ""  # a hash of the run's corpora at the time of planning
     stored: Mapping[int, Path] = dataclasses.field(default_factory=dict)  # its folders, by seed
     taken_names: frozenset[str] = frozenset()  # all of the variant's folders that hold some run
     seed: int = 0

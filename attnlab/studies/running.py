@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 30
 _BYTES_PER_RUN = 3e9
 _MOST_KILLS = 3  # after so many kills in one command, the run itself is the likely cause
-_SECONDS_BETWEEN_TRIES = 2.0  # at a run that another process has locked
+_SECONDS_BETWEEN_TRIES = 2.0  # the pause before trying again a run that another process has locked
 _SECONDS_OF_PATIENCE = 180.0  # how long a lock's holder may log no progress
 
 
@@ -206,7 +206,8 @@ class _Worker:
 
     def __init__(self, share: Share) -> None:
         self._share = share
-        self.programs_keys: list[str] = []  # of the runs that this process has done
+        # The `programs_key` of each run that this process has done.
+        self.programs_keys: list[str] = []
         self.plugins: tuple[str, ...] = ()
         self._process: subprocess.Popen[str] | None = None
         self._is_busy = False

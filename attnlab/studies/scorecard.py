@@ -16,7 +16,7 @@ from attnlab.studies.probes import BASELINE, PROBES
 from attnlab.studies.report import write_report, write_tables
 from attnlab.studies.tables import Table
 
-_PLATEAU = 0.15  # of the way from the chance level to a perfect score
+_PLATEAU = 0.15  # a score under this share of the way from chance to perfect is on the plateau
 _NOTES = [
     "Each cell has the mean ± standard deviation over seeds, and the verdict against attention. "
     "Every mixer has its own tuned learning rate.",

@@ -41,7 +41,7 @@ class Ending(enum.StrEnum):
     FINISHED = enum.auto()
     DIVERGED = enum.auto()
     LOCKED = enum.auto()  # another process is training the run
-    FAILED = enum.auto()  # with an error, after which the worker ends
+    FAILED = enum.auto()  # the run raised an error, after which the worker ends
     KILLED = enum.auto()  # the worker does not live to report this
 
 

@@ -39,7 +39,7 @@ class _Member(NamedTuple):
     vocabulary: Vocabulary
     graph: GraphDefinition
     params: Params
-    steps: list[int]  # of the checkpoints that it was loaded from
+    steps: list[int]  # the training steps of the checkpoints that were averaged
     plugins: list[Path]
 
 
@@ -58,8 +58,7 @@ def load_trained(
 ) -> TrainedModel:
     """Loads a model. `attnlab.load` explains the arguments.
 
-    A caller that has built the stored model already gives its `graph`, so that the functions which
-    were compiled for it serve again.
+    Pass `graph` if you have built the stored model already: its compiled functions are then reused.
     """
     if not workdirs:
         raise UserError("Give at least one workdir.")
@@ -89,7 +88,7 @@ def _shared_config(workdirs: Sequence[Workdir], members: Sequence[_Member]) -> C
     for workdir, member in zip(workdirs[1:], members[1:], strict=True):
         both = f"{workdirs[0]} and {workdir}"
         if corpus_kind(member.config) != corpus_kind(first.config):
-            raise UserError(f"Only one of {both} is a language model, so they make no ensemble.")
+            raise UserError(f"Only one of {both} is a language model. They cannot be ensembled.")
         if not member.vocabulary.same_as(first.vocabulary):
             raise UserError(
                 f"An ensemble needs one vocabulary, but those of {both} differ. Train both on the "
@@ -107,6 +106,7 @@ def _read_member(
     overrides: dict[str, object],
     graph: GraphDefinition | None,
 ) -> _Member:
+    """Runs a workdir's plugins, builds its model under the overrides, and reads its weights."""
     run_stored_plugins(workdir, trust_code)
     config, vocabulary = resolve_stored(read_config(workdir)), workdir.read_vocabulary()
     graph = graph or build_graph(config, *vocabulary.sizes)

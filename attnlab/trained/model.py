@@ -40,7 +40,8 @@ class TrainedModel:
 
     kind: CorpusKind
     compiled: Compiled
-    workdir: Workdir | None = None  # that it was loaded from; of an ensemble, the first
+    # The workdir that the model, or an ensemble's first member, was loaded from.
+    workdir: Workdir | None = None
     steps: Sequence[Sequence[int]] = ()  # for each member, the checkpoints that were averaged
     plugins: Sequence[Path] = ()
     removed_sites: Sequence[str] = ()

@@ -46,7 +46,7 @@ class CodeSample(TypedDict):
     """What a run's code computes on fixed inputs. A workdir's manifest holds it as "probe"."""
 
     outputs: list[float]  # log-probabilities and the training loss
-    updates: list[float]  # of the optimizer, in a few steps
+    updates: list[float]  # a summary of the optimizer's updates in a few steps
 
 
 def sample_code(config: ConfigDict) -> CodeSample:

@@ -35,7 +35,7 @@ _NAMES_A_FILE = re.compile(
 
 class Aspect(enum.Enum):
     SETTING = enum.auto()
-    CONTENT = enum.auto()  # of a file that a setting names
+    CONTENT = enum.auto()  # the content of a file that a setting names
     CODE = enum.auto()
 
 
@@ -43,14 +43,14 @@ class Difference(NamedTuple):
     aspect: Aspect
     key: str
     here: SettingValue
-    there: SettingValue  # in the stored run
+    there: SettingValue  # the value in the stored run
 
 
 @dataclasses.dataclass(frozen=True)
 class RunDescription:
     """All that a run's result depends on. A part that is None is not known, and is not compared."""
 
-    settings: Values  # as JSON holds them
+    settings: Values  # the settings, in the types that JSON has
     origins: Mapping[str, Origin]
     preset: str | None
     plugins: Sequence[str]  # the hash of each file
@@ -58,7 +58,7 @@ class RunDescription:
     contents: Mapping[str, str] | None = None
     code: CodeSample | None = None
     decisive_keys: Collection[str] = ()  # the settings that can change this run's result
-    workdir: Workdir | None = None  # that holds the run, if it is a stored one
+    workdir: Workdir | None = None  # the run's workdir, if the run is stored
 
     @classmethod
     def of(

@@ -26,7 +26,8 @@ class Programs:
         self._config = config
         self.graph = build_graph(config, *vocabulary_sizes)
         self.mesh = make_mesh(jax.devices())
-        self.attention_paths: set[str] = set()  # those that were taken when the step was traced
+        # The paths that attention took when the step was traced.
+        self.attention_paths: set[str] = set()
 
     @functools.cached_property
     def optimizer(self) -> optax.GradientTransformation:

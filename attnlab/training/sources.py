@@ -16,7 +16,7 @@ class Sources(TypedDict):
     """The hashes of the code that a run depends on."""
 
     attnlab: str
-    files: dict[str, str]  # by path: plugins, and the modules that they import
+    files: dict[str, str]  # a hash for each plugin and each module that a plugin imports, by path
 
 
 def sources_of(files: Iterable[Path]) -> Sources:

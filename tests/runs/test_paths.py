@@ -40,7 +40,7 @@ def test_a_checkpoint_loads_where_it_was_saved_and_after_a_move(tmp_path, name):
 def test_what_orbax_misplaced_in_earlier_releases_loads(tmp_path, monkeypatch, name):
     workdir = Workdir(tmp_path / name)
     with monkeypatch.context() as patch:
-        patch.setattr(pytrees, "_plain", contextlib.nullcontext)
+        patch.setattr(pytrees, "_literal_path", contextlib.nullcontext)
         patch.setattr(checkpoints, "_read_back", lambda *arguments: None)
         checkpoints.save(workdir, History(step=1), ARRAYS)
     assert not (workdir.checkpoints / "1/params/manifest.ocdbt").exists()

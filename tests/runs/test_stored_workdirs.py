@@ -92,6 +92,9 @@ def test_a_run_resumes_by_its_own_command(
     if name == "flat_plugin":
         assert "Did you mean model.cool.warmth?" in cli(*command).refusal
         command = [flag.replace("attention.warmth", "cool.warmth") for flag in command]
+    if (release, name) == (2, "half_fine_tune"):  # the changelog's step: drop the key
+        assert "no setting train.overrides" in cli(*command).refusal
+        command = [flag for flag in command if "train.overrides" not in flag]
     assert cli(*command).status == 0
     after = workdir.read_results()
     assert after["step"] == before.get("step", read_config(workdir).train.steps)

@@ -48,10 +48,10 @@ def is_worthwhile(queries: int, keys: int, window: int) -> bool:
 class _Plan(NamedTuple):
     """The parts of blockwise attention that are fixed when it is traced."""
 
-    scores: Callable[..., Array]  # of (queries, keys, distance, *params)
+    scores: Callable[..., Array]  # a function of (queries, keys, distance, *params)
     size: int
     rate: float
-    counts: tuple[int, int]  # of queries and of keys, before they were padded
+    counts: tuple[int, int]  # the numbers of queries and of keys, before padding
 
     def block(self, arrays: PyTree, index: Array, axis: int = 2) -> PyTree:
         cut = partial(jax.lax.dynamic_slice_in_dim, start_index=index * self.size, axis=axis)

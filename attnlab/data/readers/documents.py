@@ -170,7 +170,8 @@ def _table_holds_documents(path: Path, data: ConfigDict) -> bool | None:
     if _column(data) in map(str.casefold, labels):
         if len(text_columns) > 1 and names_a_pair(labels, data):
             return False
-        return None if len(labels) == len(text_columns) == 2 else True  # as of text,summary
+        # Two columns such as text,summary could be a pair.
+        return None if len(labels) == len(text_columns) == 2 else True
     if len(text_columns) == 1:
         return has_header(labels, data)
     has_texts = any(label.casefold() in _OTHER_TEXT_COLUMNS for label in labels)

@@ -25,7 +25,7 @@ from attnlab.data.readers.text import (
     open_seekable,
     read_chunks,
     read_lines,
-    without_packing,
+    without_compression,
 )
 from attnlab.errors import UserError, first_line
 
@@ -38,7 +38,8 @@ if TYPE_CHECKING:  # openpyxl is slow to import
 
 log = logging.getLogger(__name__)
 
-Record = tuple[int, Mapping[str, object]]  # with its line, or its position in an array
+# A row's line number, or its position in an array, and its cells.
+Record = tuple[int, Mapping[str, object]]
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _EXCEL_HINT = re.compile(r'"?sep=([,;\t|])"?[,;\t|]*')
 _MOST_LINES_IN_A_ROW = 100
@@ -57,7 +58,7 @@ MOST_TITLE_ROWS = 20
 class Records(NamedTuple):
     """Rows that name their cells."""
 
-    name: str  # of their file or data set
+    name: str  # the name of the file or the data set
     read: Callable[[], Iterator[Record]]  # anew each time
     unit: str = "line"  # what their numbers count
 
@@ -89,7 +90,7 @@ def format_of(path: Path, data: ConfigDict, trust_name: bool = False) -> str:
     suffix = format_suffix(path)
     if data.legacy_reading or suffix in (*RECORD_SUFFIXES, *DELIMITED_SUFFIXES):
         return suffix
-    if shard := _SHARD.fullmatch(without_packing(path).lower()):
+    if shard := _SHARD.fullmatch(without_compression(path).lower()):
         return shard[1]
     is_named = (
         suffix in _NEVER_JSON or is_source_code(path) or (trust_name and suffix[1:].isalpha())
@@ -433,7 +434,7 @@ def _workbook(path: Path) -> Iterator["Workbook"]:
     with open_seekable(path, b"PK", refusal) as file:
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # of styles, which play no part here
+                warnings.simplefilter("ignore")  # openpyxl warns of styles, which play no part here
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             with contextlib.closing(book):
                 yield book

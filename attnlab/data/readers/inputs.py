@@ -78,7 +78,7 @@ def _line_chunks(path: Path | None, name: str, data: ConfigDict, size: int) -> I
     stream = cast(io.BufferedReader, sys.stdin.buffer) if path is None else open_binary(path)
     waiting: list[str] = []
     try:
-        if path is None or not path.is_file():  # of a pipe, only the start can be checked
+        if path is None or not path.is_file():  # a pipe can be checked only at its start
             require_encoding([stream.peek()], name, data.encoding)
         for lines in stream_blocks(stream, name, data.encoding, verbatim=data.running_text):
             waiting += lines if data.running_text else map(str.strip, lines)

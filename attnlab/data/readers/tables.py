@@ -47,7 +47,7 @@ _ASK = (
 
 class Table(NamedTuple):
     rows: Callable[[], Iterator[list[str]]]  # reads the table anew, and gives a text for each side
-    labels: tuple[str, ...] = ()  # of the sides, if there is a header
+    labels: tuple[str, ...] = ()  # the source's and the target's header, if there is one
 
 
 def open_table(

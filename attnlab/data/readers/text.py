@@ -27,7 +27,7 @@ _NAME_THE_ENCODING = (
     "Save the file as UTF-8 text, or name its encoding: --config.data.encoding=cp1252 for train "
     "and prepare, --encoding=cp1252 elsewhere."
 )
-_PACKED = {".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip"}
+_COMPRESSED = {".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip"}
 _CHUNK = 1 << 16
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _SOURCE_CODE = re.compile(
@@ -56,7 +56,7 @@ def read_chunks(path: Path, encoding: str) -> Iterator[str]:
 def stream_blocks(
     stream: io.BufferedReader, name: str, encoding: str = "utf-8", verbatim: bool = False
 ) -> Iterator[list[str]]:
-    """Yields the lines that each read of a buffered binary stream completes.
+    """Reads a buffered binary stream, and yields a list of complete lines after each read.
 
     Only a line feed ends a line, so that a stray carriage return or U+2028 cannot shift one side
     of a corpus against the other. A file without any line feed is split at carriage returns.
@@ -92,7 +92,9 @@ def clean(text: str, name: str, line: int) -> str:
 
 
 def require_unicode(text: str, place: str) -> None:
-    if _SURROGATE.search(text):  # as Python reads an argument that is not UTF-8
+    """Refuses a string that holds bytes which could not be decoded."""
+    # Python turns a command-line argument's invalid bytes into surrogates.
+    if _SURROGATE.search(text):
         raise UserError(f"{place}: not utf-8 text. Give it in that encoding.")
 
 
@@ -102,7 +104,7 @@ def _decode(stream: io.BufferedReader, name: str, encoding: str) -> Iterator[str
         "".encode(encoding)
     except (LookupError, ValueError):
         raise UserError(f"{encoding!r} is no known encoding. Try utf-8 or cp1252.") from None
-    chunks, line = plain_chunks(stream, name), 1
+    chunks, line = uncompressed_chunks(stream, name), 1
     first = next(chunks, b"")
     encoding = identify_sig_or_bom(first)[0] or encoding
     try:
@@ -115,12 +117,13 @@ def _decode(stream: io.BufferedReader, name: str, encoding: str) -> Iterator[str
         line += error.object.count(b"\n", 0, error.start)
         expected = encoding if error.encoding == "charmap" else error.encoding
         raise UserError(f"{name}, line {line}: not {expected} text. {_NAME_THE_ENCODING}") from None
-    except UnicodeError as error:  # a codec's other complaints, such as of a missing mark
+    except UnicodeError as error:  # such as UTF-16 without a byte-order mark
         raise UserError(f"{name}: {error}. {_NAME_THE_ENCODING}") from None
 
 
 def _binary(name: str, line: int) -> UserError:
-    return UserError(f"{name}, line {line}: holds a NUL, as text does not. {_NAME_THE_ENCODING}")
+    reason = "holds a NUL byte, so it is binary or in another encoding"
+    return UserError(f"{name}, line {line}: {reason}. {_NAME_THE_ENCODING}")
 
 
 def require_downloaded(path: Path, is_shard: bool = False) -> None:
@@ -142,14 +145,19 @@ def require_downloaded(path: Path, is_shard: bool = False) -> None:
 
 
 def require_file_encoding(path: Path, encoding: str) -> None:
+    """Applies `require_encoding` to the whole of a text file."""
     is_text = format_suffix(path) not in (".xlsx", ".xlsm", ".parquet")
     if encoding != "utf-8" and is_text and path.is_file():
         with open_binary(path) as file:
-            require_encoding(plain_chunks(file, str(path)), str(path), encoding)
+            require_encoding(uncompressed_chunks(file, str(path)), str(path), encoding)
 
 
 def require_encoding(chunks: Iterable[bytes], name: str, encoding: str) -> None:
-    """Refuses UTF-8 text that `encoding` would garble. Other encodings are seldom valid UTF-8."""
+    """Refuses UTF-8 text if the user named another encoding, which would garble it.
+
+    Text in other encodings is seldom valid UTF-8, so text that decodes as UTF-8 is taken to be
+    UTF-8.
+    """
     try:
         if codecs.lookup(encoding).name.startswith("utf-8"):
             return
@@ -177,13 +185,13 @@ def format_suffix(path: Path) -> str:
     if path.suffix.lower() == ".zip" and path.is_file():
         with contextlib.suppress(OSError, zipfile.BadZipFile), open_buffered(path) as file:
             return Path(_only_member(zipfile.ZipFile(file), str(path))).suffix.lower()
-    suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in _PACKED]
+    suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in _COMPRESSED]
     return suffixes[-1] if suffixes else ""
 
 
-def without_packing(path: Path) -> str:
+def without_compression(path: Path) -> str:
     """Returns the file's name without the suffix of its compression."""
-    return path.stem if path.suffix.lower() in _PACKED else path.name
+    return path.stem if path.suffix.lower() in _COMPRESSED else path.name
 
 
 def open_binary(path: Path) -> io.BufferedReader:
@@ -195,7 +203,7 @@ def open_binary(path: Path) -> io.BufferedReader:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
-def plain_chunks(stream: io.BufferedReader, name: str) -> Iterator[bytes]:
+def uncompressed_chunks(stream: io.BufferedReader, name: str) -> Iterator[bytes]:
     """Yields the uncompressed bytes of a buffered stream, each piece as soon as it arrives."""
     start = stream.peek(16)[:16]
     for magic, reason in _REFUSED.items():
@@ -225,7 +233,7 @@ def open_seekable(path: Path, magic: bytes, refusal: str) -> Iterator[IO[bytes]]
         if file.peek(len(magic)).startswith(magic) and path.suffix.lower() != ".zip":
             yield file
             return
-        chunks = plain_chunks(file, str(path))
+        chunks = uncompressed_chunks(file, str(path))
         if not (first := next(chunks, b"")).startswith(magic):
             raise UserError(f"{path} {refusal}")
         with tempfile.TemporaryFile() as copy:
@@ -236,7 +244,7 @@ def open_seekable(path: Path, magic: bytes, refusal: str) -> Iterator[IO[bytes]]
 def _only_member(archive: zipfile.ZipFile, name: str) -> str:
     if "xl/workbook.xml" in archive.namelist():
         raise UserError(f"{name} is an Excel workbook. Give it as one file named .xlsx.")
-    # Names that start so are metadata: macOS's __MACOSX/._a, or Tatoeba's _about.txt.
+    # Names that start with . or _ are metadata: macOS's __MACOSX/._a, or Tatoeba's _about.txt.
     members = [m for m in archive.namelist() if m.rpartition("/")[2][:1] not in ("", ".", "_")]
     if len(members) != 1:
         raise UserError(f"{name} holds {len(members)} files. Unpack it, and name the one to read.")
