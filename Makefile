@@ -3,13 +3,16 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 
-.PHONY: train test test-newest lint docs
+.PHONY: train test test-slow test-newest lint docs
 
 train: .venv/.installed
 	$(BIN)/python -m attnlab.main --config=default $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: .venv/.installed-dev
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 # In an environment of its own, with the newest versions that pyproject.toml allows.
 test-newest:

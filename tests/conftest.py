@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import gc
 import importlib.metadata
@@ -42,6 +43,20 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_make_parametrize_id(val):
     return "bytes" if isinstance(val, bytes) else None  # archives hold the time, which differs
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """Under `@pytest.mark.quick_cases(n)`, all but n evenly spaced cases of a test are slow."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("quick_cases"):
+            cases[item.nodeid.partition("[")[0], *marker.args].append(item)
+    for (_, count), group in cases.items():
+        quick = {index * len(group) // count for index in range(count)}
+        for index, item in enumerate(group):
+            if index not in quick:
+                item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

@@ -22,6 +22,7 @@ def test_one_text_or_several_in_their_own_order(workdir):
     assert model(workdir).translate([]) == []
 
 
+@pytest.mark.slow
 @BOTH
 def test_a_long_neighbour_changes_no_n_best(workdir):
     alone = model(workdir).search(SHORT, n_best=5)
@@ -114,6 +115,7 @@ def test_mistakes(call):
         call(model(LSTM))
 
 
+@pytest.mark.slow
 def test_importing_and_using_it_changes_no_global_setting():
     program = f"""
 import logging, os, signal, sys

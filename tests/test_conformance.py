@@ -116,10 +116,25 @@ def _name(value):
     return "-".join(map(str, value.values())) if isinstance(value, dict) else ""
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(("model", "checks"), MODELS, ids=_name)
 def test_built_in_parts(model, checks):
     chosen = [case for case in cases_of_model(model) if str(case).endswith(checks)]
-    assert {case.run() for case in chosen} == {"passed"}
+    outcomes = {case.check: case.run() for case in chosen}
+    skipped = {check for check, outcome in outcomes.items() if outcome != "passed"}
+    halves = {model.get(f"model.{half}.kind", "transformer") for half in ("encoder", "decoder")}
+    may_be_skipped = set()
+    if (
+        not halves <= {"transformer", "convs2s", "none"}
+        or model.get("model.attention.score") == "none"
+    ):
+        may_be_skipped.add("packed_equals_unpacked")
+    if not halves <= {"transformer", "none"} or "gated_" in str(model):
+        may_be_skipped.add("blocks_equal_the_plain_path")
+    if NORMALISERS.items() <= model.items():
+        may_be_skipped.add("blocks_equal_the_plain_path")
+    assert outcomes.keys() - skipped
+    assert skipped <= may_be_skipped
 
 
 def test_every_built_in_part_is_checked():
@@ -250,6 +265,7 @@ def _case(cases, end):
     return [case for case in cases if str(case).endswith(end)][-1]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("register", "part", "check", "message"),
     [
@@ -280,6 +296,7 @@ def test_each_check_catches_its_fault(own_registries, monkeypatch, register, par
         case.run()
 
 
+@pytest.mark.slow
 def test_a_mixer_on_the_bare_interface_conforms_and_is_told_what_was_skipped(own_registries):
     run_plugin(ROOT / "tests/fixtures/smeared_from_nothing.py")
     cases = conformance.cases("smeared")

@@ -29,6 +29,7 @@ def _run(examples):
     return names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if _examples(page) and page not in (INSIDE, TUTORIAL)],
@@ -44,6 +45,7 @@ def test_python_examples_run(page, tmp_path, monkeypatch, own_registries):
             resolve(variant_config(study, settings))
 
 
+@pytest.mark.slow
 def test_the_tutorial(cli, tmp_path, monkeypatch, own_registries):
     monkeypatch.chdir(tmp_path)
     mixer, study = _examples(TUTORIAL)
@@ -65,6 +67,7 @@ def test_the_tutorial(cli, tmp_path, monkeypatch, own_registries):
             wrong[check].run()
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_gpt2s_circuit_and_its_induction_heads(cli, tmp_path, monkeypatch):
     require_hub_model("openai-community/gpt2", "tokenizer.json")
@@ -82,6 +85,7 @@ def test_gpt2s_circuit_and_its_induction_heads(cli, tmp_path, monkeypatch):
     assert max(whole, control) < 0.5 < 3 < without
 
 
+@pytest.mark.slow
 def test_an_induction_head_forms(tmp_path, monkeypatch, optimised):
     monkeypatch.chdir(tmp_path)
     history = _run(["import numpy as np, attnlab", _examples(INSIDE)[-1]])["history"]

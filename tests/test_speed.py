@@ -68,6 +68,7 @@ def _assert_same_n_bests(n_bests, wanted_n_bests):
         assert [x.score for x in got] == pytest.approx([x.score for x in wanted], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workdir", "options"),
     [
@@ -81,6 +82,7 @@ def test_refilling_rows_changes_no_result(workdir, options):
     _assert_same_n_bests(few, many)
 
 
+@pytest.mark.slow
 def test_the_shortcuts_of_a_large_model_change_no_result(request):
     wanted = attnlab.load(TRANSFORMER).search(_lines(40), beam_size=2)
     request.getfixturevalue("as_if_large")
@@ -99,6 +101,7 @@ def test_more_lines_compile_no_more_programs():
     assert 0 < len(for_the_first) <= 6 and not for_the_second
 
 
+@pytest.mark.slow
 def test_the_update_is_compiled_once_for_all_length_buckets(cli, tmp_path):
     pairs = write_reversals(tmp_path / "pairs.tsv")
     kinds = {"model__encoder__kind": "gru", "model__decoder__kind": "gru"}
@@ -108,6 +111,7 @@ def test_the_update_is_compiled_once_for_all_length_buckets(cli, tmp_path):
     assert (names.count("jit(sum_gradients)"), names.count("jit(update)")) == (2, 1)
 
 
+@pytest.mark.slow
 def test_runs_share_a_step_only_if_just_their_seeds_and_rates_differ():
     changes = [
         {},
@@ -158,6 +162,7 @@ def test_stopping_the_search_for_words_early_changes_no_probability(monkeypatch)
     assert early == pytest.approx(dict(model.next_words(prompt, 4)), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 16, 70])
 def test_transposed_kernels_change_no_logit_and_can_still_be_read(rows):
     model = attnlab.load(TRANSFORMER)
@@ -172,6 +177,7 @@ def test_transposed_kernels_change_no_logit_and_can_still_be_read(rows):
     np.testing.assert_array_equal(layer.kernel[...], wanted)
 
 
+@pytest.mark.slow
 def test_profiles(cli, tmp_path):
     flags = tiny_flags(write_reversals(tmp_path / "pairs.tsv"), tmp_path / "run")
     for command, program in [
@@ -197,6 +203,7 @@ def with_new_cache(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_repeated_command_finds_its_programs_on_disk(with_new_cache):
     command = "translate", f"--workdir={LSTM}", "--beam_size=1"
     out, programs = with_new_cache(*command, stdin="a b c\n")
@@ -204,6 +211,7 @@ def test_a_repeated_command_finds_its_programs_on_disk(with_new_cache):
     assert with_new_cache(*command, stdin="a b c\n") == (out, programs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_long", [True, False])
 def test_a_long_run_leaves_the_programs_for_one_line_on_disk(with_new_cache, tmp_path, is_long):
     plugin = tmp_path / "long.py"

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
 
 PROGRAM = """
@@ -31,6 +33,7 @@ attnlab.lod  # type: ignore[attr-defined]
 """
 
 
+@pytest.mark.slow
 def test_results_have_their_types_and_mistakes_are_found():
     assert (ROOT / "attnlab/py.typed").exists()
     command = [sys.executable, "-m", "mypy", "--warn-unused-ignores", "-c", PROGRAM]

@@ -80,6 +80,7 @@ def test_each_text_may_have_its_own_patch():
         swapped.score(CLEAN)
 
 
+@pytest.mark.slow
 def test_a_patch_lands_on_its_own_tokens_or_is_refused():
     """GPT-2 reads a start token before a whole text, and none before a prompt."""
     own, text = model(GPT2), "head ace bee"
@@ -98,6 +99,7 @@ def test_a_patch_lands_on_its_own_tokens_or_is_refused():
             call()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", ["language model", "transformer", "lstm"])
 def test_attribution(kind, tmp_path):
     own = {"transformer": model(TRANSFORMER), "lstm": model(LSTM)}.get(kind) or _hybrid()

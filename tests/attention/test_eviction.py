@@ -142,6 +142,7 @@ def _outputs_by_the_cache(name, policy):
     return jax.lax.scan(step, first, jnp.arange(LENGTH))[1].swapaxes(0, 1)
 
 
+@pytest.mark.quick_cases(7)
 @pytest.mark.parametrize("policy", EVICTIONS.built_in())
 @pytest.mark.parametrize(
     "name", sorted({*MIXERS.built_in(), *NORMALISERS.built_in()} - {"softmax"})
@@ -154,6 +155,7 @@ def test_every_mixer_under_every_policy_equals_a_loop_that_keeps_the_same_keys(n
     np.testing.assert_allclose(_outputs_by_the_cache(name, policy), wanted, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["h2o", "key_norm"])
 def test_each_key_value_head_chooses_its_own_keys_and_the_viewer_shows_them(policy):
     own = {"model__transformer__positions": "sinusoidal", "model__attention__key_value_heads": 2}
@@ -183,6 +185,7 @@ def test_each_key_value_head_chooses_its_own_keys_and_the_viewer_shows_them(poli
     np.testing.assert_allclose(bounded.attention(TEXT).weights["decoder"][0], wanted, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -220,6 +223,7 @@ def test_block_sparse_with_all_blocks_equals_attention_under_the_same_budget():
     )
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "mixers", ["attention,gated_delta", "forgetting,differential", "shared_kv", "latent,window"]
 )

@@ -115,6 +115,7 @@ def test_under_rotary_positions_all_but_the_mlp_score_see_only_distance(score):
     assert depends_on_distance_alone(REGISTERED[score], 8) == (score != "mlp")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cached", [False, True])
 def test_causal_queries_are_the_last_of_their_keys(cached):
     layer, x = MultiHeadAttention(8, 2, rotary=True, rngs=nnx.Rngs(0)), _inputs(2, 5, 8)

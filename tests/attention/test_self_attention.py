@@ -291,6 +291,7 @@ def test_make_mixer_refuses(name, settings, message):
         make_mixer(name, 16, 2, **settings, rngs=nnx.Rngs(0))(X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["attnlab.attention", "attnlab.mechanisms.sigmoid"])
 def test_the_gallery_is_there_whichever_is_imported_first(first):
     code = f"import {first}, attnlab; attnlab.attention.mixers.MIXERS['forgetting']"

@@ -22,6 +22,7 @@ def small_stand_ins(monkeypatch):
         yield
 
 
+@pytest.mark.slow
 def test_it_passes_and_gives_a_speed(cli):
     first, note, *rows, speed = cli("check", *SMALL).lines
     assert first.endswith("2 x cpu")

@@ -45,6 +45,7 @@ def _records(outcome):
     return records
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("suffix", [*TABLES, ".txt", ".jsonl.00", ""])
 def test_a_language_model_scores_and_continues_each_row(cli, tmp_path, suffix):
     texts = TEXTS if suffix == ".txt" else [*TEXTS, " two\n\nlines "]
@@ -66,6 +67,7 @@ def test_a_model_of_paragraphs_gives_one_score_for_a_row_of_several(cli, tmp_pat
     assert [record["text"] for record in _records(cli("score", *flags, "--format=jsonl"))] == texts
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("suffix", [*TABLES, ".xlsx", ".txt"])
 @pytest.mark.parametrize(
     "command",

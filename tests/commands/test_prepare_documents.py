@@ -42,6 +42,7 @@ def _assert_one_document_a_row(outcome):
     assert [row.target for row in Workdir("run").read_split("test")] == TEXTS[-3:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.tsv"])
 @pytest.mark.parametrize("preset", ["transformer_lm", "language_model"])
 def test_a_language_model_reads_documents_or_asks_for_their_column(prepare, preset, name):

@@ -74,6 +74,7 @@ def test_a_long_input_is_held_in_chunks_that_change_no_sample(cli, monkeypatch):
     assert sizes == [4, 4, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("terminal", [True, False])
 def test_answers_each_line_before_the_next(terminal):
     ours, theirs = pty.openpty() if terminal else os.pipe()[::-1]
@@ -94,6 +95,7 @@ def test_answers_each_line_before_the_next(terminal):
         finish(process)
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_quietly():
     reader, writer = os.pipe()
     os.close(reader)

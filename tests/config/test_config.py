@@ -61,6 +61,7 @@ LSTM = {"model__encoder__kind": "lstm", "model__decoder__kind": "lstm"}
 TEXT = {"model__encoder__kind": "none", "data__train": "book.txt"}
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(
     ("others", "key", "value", "remedy"),
     [

@@ -196,6 +196,7 @@ def mirror(monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_the_multi30k_preset_downloads_once_and_trains(mirror, tmp_path, cli, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     flags = tiny_flags("multi30k:train", tmp_path / "run", train__steps=2)

@@ -66,6 +66,7 @@ def write_task(tmp_path, monkeypatch):
     return write
 
 
+@pytest.mark.slow
 def test_the_command_asks_all_three_kinds_of_request(cli, write_task):
     llama, prompts = model(LLAMA), ["bad cafe", "head ace bee", "a dab " * 40 + "gag"]
     answers = [llama.generate(prompts[0], max_length=4)[len(prompts[0]) :], " fed", " a"]
@@ -212,6 +213,7 @@ def test_any_other_generation_setting_is_refused_by_name(key):
         _ask(model(LLAMA), "generate_until", ("a", {key: 2}))
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("name", REFERENCE["answers"])
 def test_the_answers_are_those_of_lm_evals_transformers_model(name, tmp_path, optimised):

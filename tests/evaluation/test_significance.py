@@ -46,6 +46,7 @@ def _found(monkeypatch, seeds, seed_spread, taste=0.0, planted=0.0, rivals=1):
     return found / TRIALS
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "world",
     [
@@ -77,6 +78,7 @@ def test_without_chance_in_the_items_two_variants_get_students_test():
     assert (gap.low, gap.high) == pytest.approx(wanted.confidence_interval())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("means", "spreads", "least", "most"),
     [
@@ -92,6 +94,7 @@ def test_power_and_false_verdicts_with_four_variants_and_three_seeds(means, spre
     assert least <= (real[:, 0] if any(means) else real.any(axis=1)).mean() <= most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variants", "seeds", "failed", "noise", "span"),
     [
@@ -176,6 +179,7 @@ def test_noisy_variants_of_every_degree_blur_no_verdict_between_quiet_ones():
     assert differences(_without_items(100 + 0.02 * noise, 97 + 0.1 * noise, *others))[0].is_real
 
 
+@pytest.mark.slow
 def test_many_equal_variants_are_rarely_called_different():
     studies = np.random.default_rng(0).normal(size=(300, 13, 3))
     found = [any(x.is_real for x in differences(_without_items(*one))) for one in studies]

@@ -50,6 +50,7 @@ def _of_tokens(after, text):
     return after(text[:-1])[np.arange(len(text) - 1), text[1:]]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", sorted(set(DECODERS.names()) - {"rnn", "gru"}))
 def test_a_read_prompt_and_steps_equal_the_full_pass(kind):
     model, after = _model(kind)
@@ -59,6 +60,7 @@ def test_a_read_prompt_and_steps_equal_the_full_pass(kind):
         np.testing.assert_allclose(found.token_log_probs, wanted, atol=1e-5)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "kind", [("lstm",), ("transformer", "window"), ("transformer", "gated_delta")], ids=str
 )
@@ -72,6 +74,7 @@ def test_a_model_with_a_fixed_state_reads_on_past_the_window(kind):
     np.testing.assert_allclose(found.token_log_probs, wanted, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_each_hypothesis_of_a_beam_slides_its_own_window():
     model, after = _model("transformer")
     # Beside prompts whose windows fill at other steps.

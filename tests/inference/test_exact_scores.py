@@ -33,6 +33,7 @@ def test_is_greedy():
     assert [x.is_greedy for x in own.score(["a b c"] * 2, ["c b a", "c a b"])] == [True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_distilgpt2_gives_the_sums_of_transformers(tmp_path):
     require_hub_model("distilbert/distilgpt2", "tokenizer.json")

@@ -155,6 +155,7 @@ def _families():
     return _in_turn(encoders[1:] + encoders[:1], decoders)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("encoder", "decoder"), _families())
 def test_every_family(monkeypatch, encoder, decoder):
     """Without a kernel, one trace serves both platforms."""
@@ -162,6 +163,7 @@ def test_every_family(monkeypatch, encoder, decoder):
     _lower(_graph(encoder, decoder), *KERNELS)
 
 
+@pytest.mark.slow
 def test_a_transformer_decoder_fuses_its_attention_to_convs2s(platform):
     assert {"training", "scoring"} <= _lower(_graph("convs2s", "transformer"), platform)
 
@@ -170,6 +172,7 @@ def test_a_transformer_decoder_fuses_its_attention_to_convs2s(platform):
 UNFUSED = {"gated_linear", "gated_delta", "forgetting", "block_sparse"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mixer", "positions"),
     _in_turn(MIXERS.names(), [kind for kind in POSITIONS if kind not in ("relative", "alibi")]),
@@ -182,6 +185,7 @@ def test_every_mixer(platform, mixer, positions):
     assert with_kernel == (set() if mixer in UNFUSED else {"training", "scoring"} | prefill)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("normaliser", "positions"), _in_turn(NORMALISERS.names(), ["relative", "alibi"])
 )
@@ -204,6 +208,7 @@ def test_a_mixer_that_turns_float32_is_found(platform, own_registries):
         _lower(_graph("none", "transformer", decoder__mixers="wide"), platform)
 
 
+@pytest.mark.slow
 def test_scoring_in_float32_asks_for_the_highest_precision(platform):
     programs = dict(_programs(_graph("transformer", "transformer"), "float32"))
     texts = {n: p.lower(lowering_platforms=(platform,)).as_text() for n, p in programs.items()}

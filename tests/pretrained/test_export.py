@@ -30,6 +30,7 @@ TOKENIZER_CONFIG = {"padding_side": "left", "chat_template": "{{ messages }}"}
 GENERATION_CONFIG = {"do_sample": True, "temperature": 0.6}
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("folder", FOLDERS.values(), ids=FOLDERS)
 def test_an_export_has_the_tensors_that_transformers_wrote(cli, tmp_path, folder):
     import_model(str(folder), tmp_path / "run")
@@ -49,6 +50,7 @@ def test_an_export_has_the_tensors_that_transformers_wrote(cli, tmp_path, folder
     assert "no empty folder" in cli(*flags).refusal
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workdir", "flags", "reason"),
     [
@@ -88,6 +90,7 @@ def _export(cli, workdir, *flags):
     return output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FOLDERS)
 def test_all_that_fine_tuning_did_not_change_is_the_parents(cli, tmp_path, name):
     padding = {"pad_token": "<pad>" if "t5" in name else "<a>"}
@@ -121,6 +124,7 @@ def test_all_that_fine_tuning_did_not_change_is_the_parents(cli, tmp_path, name)
     assert not np.array_equal(tuned["target_table"], first["target_table"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "values", "changed_keys"),
     [
@@ -145,6 +149,7 @@ def test_what_fine_tuning_changed_is_exported(cli, tmp_path, name, values, chang
     np.testing.assert_allclose(again.logits("bad cafe"), tuned.logits("bad cafe"), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_stored_import_without_its_files_keeps_its_positions(cli, tmp_path):
     _fine_tune(LLAMA, tmp_path / "tuned")
     config = read_json(_export(cli, tmp_path / "tuned") / "config.json")
@@ -158,6 +163,7 @@ def test_a_saved_model_keeps_the_imported_files(cli, tmp_path):
     assert read_json(_export(cli, tmp_path / "saved") / "tokenizer_config.json") == TOKENIZER_CONFIG
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exists", [False, True])
 @pytest.mark.parametrize("failing", ["pathlib.Path.write_bytes", "safetensors.numpy.save_file"])
 def test_a_full_disk_leaves_nothing_of_an_export(cli, tmp_path, monkeypatch, failing, exists):

@@ -31,6 +31,7 @@ def _tuning(parent, preset="language_model", **values):
     return attnlab.load_config(preset, own)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("is_stored", [False, True], ids=["new", "stored"])
 @pytest.mark.parametrize("folder", REFERENCE)
 def test_an_import_trains_as_it_does_in_transformers(tmp_path, folder, is_stored):
@@ -76,6 +77,7 @@ def test_another_tokenizer_is_refused(own):
         configure(_tuning(GPT2, **own))
 
 
+@pytest.mark.slow
 def test_the_parent_may_stay_the_best_and_may_move(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "book.txt").write_text("bad cafe head\n" * 100)
@@ -110,6 +112,7 @@ def test_fine_tuning_has_the_dropout_of_the_imported_config(tmp_path, name, chan
     assert (model.dropout, model.attention.dropout, model.transformer.inner_dropout) == rates
 
 
+@pytest.mark.slow
 def test_t5_has_dropout_in_every_place_where_transformers_has_it(tmp_path, monkeypatch):
     import_model(str(FOLDERS["gated_t5"]), tmp_path)
     widths = []
@@ -141,6 +144,7 @@ def _fine_tune(cli, tmp_path, parent=GPT2, **values):
     return outcome, rows, workdir
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [{"model__tie_output": False}, {"model__transformer__max_positions": 80}]
 )
@@ -154,6 +158,7 @@ def test_a_model_that_only_gains_freedom_starts_with_the_parents_score(cli, tmp_
         assert not np.array_equal(trained["output_table"], trained["target_table"])
 
 
+@pytest.mark.slow
 def test_a_changed_model_is_shown_beside_its_parent(cli, tmp_path):
     parent = IMPORTS / "imported_llama"
     _, unchanged, _ = _fine_tune(cli, tmp_path, parent=parent)

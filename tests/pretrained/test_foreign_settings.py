@@ -120,6 +120,7 @@ def test_a_models_beam_is_the_default_and_a_recipe_for_sampling_is_passed_on(cli
     assert "--temperature=0.7" in outcome.err and "repetition_penalty=1.1" in outcome.err
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_distilgpt2_has_the_dropout_and_the_parameters_of_its_files(tmp_path):
     require_hub_model(name := "distilbert/distilgpt2", "tokenizer.json")

@@ -65,6 +65,7 @@ def test_shards_in_bfloat16_and_a_tokenizer_in_json(bring, folder, tmp_path):
     assert tokenizer.decode(ids) == "<extra_id_0> abc de <extra_id_93>"
 
 
+@pytest.mark.slow
 def test_the_other_commands_work_on_it(cli, bring, tmp_path):
     bring(TINY_T5 / "tied")
     workdir, corpus = f"--workdir={tmp_path}/run", write_reversals(tmp_path / "a.tsv", 20)
@@ -102,6 +103,7 @@ def test_damaged_and_missing_files(bring, folder, name):
     assert name in bring(folder).refusal
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_t5_small_from_the_hub(cli, bring, tmp_path):
     require_hub_model("google-t5/t5-small", "spiece.model", "tokenizer.json")

@@ -21,6 +21,7 @@ def llama(tmp_path_factory):
     return workdir
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", ["gpt2", "llama", "mistral", "qwen2", "qwen3"])
 def test_log_probabilities_and_greedy_output_equal_those_of_transformers(tmp_path, name):
     import_model(str(TINY / name), tmp_path)
@@ -75,6 +76,7 @@ def _changed(name, folder, file="config.json", **change):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(len(REFERENCE["variations"])))
 def test_variations_of_a_config_are_read_as_transformers_reads_them(tmp_path, number):
     name, change, wanted = REFERENCE["variations"][number]
@@ -83,6 +85,7 @@ def test_variations_of_a_config_are_read_as_transformers_reads_them(tmp_path, nu
     np.testing.assert_allclose(found[: len(wanted)], wanted, atol=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
 def test_generation_stops_at_every_end_token(tmp_path, file):
     written = np.load(TINY / "llama/expected.npz")["greedy_0"].tolist()
@@ -134,6 +137,7 @@ def test_overrides_run_the_weights_under_other_settings(llama):
         attnlab.load(llama, overrides={"data.vocab_size": 50})
 
 
+@pytest.mark.slow
 def test_a_new_part_is_trained_beside_frozen_weights(llama, tmp_path):
     (text := tmp_path / "text.txt").write_text("bad cafe.\n\n" * 200)
     config = tiny_config(

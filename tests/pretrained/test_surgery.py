@@ -9,6 +9,7 @@ from tests.support import IMPORTED, TRANSFORMER, model, stored_params
 LLAMA, MIXER = IMPORTED / "imported_llama", "decoder.stack.layers.1.self_attention"
 
 
+@pytest.mark.slow
 def test_a_linear_mixer_takes_the_parents_projections(cli, tmp_path):
     (text := tmp_path / "a.txt").write_text("bad cafe head ace bee\n" * 40)
     own = {"data.train": text, "train.init_from": LLAMA, "train.steps": 1, "data.window": 16}

@@ -39,6 +39,7 @@ def _upload(folder, address):
     return address
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_equals_one_on_a_disk(cli, bucket, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     corpus, remote = write_reversals(tmp_path / "pairs.tsv", longest=2), f"{bucket}/my run [1]"

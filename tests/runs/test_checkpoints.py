@@ -44,6 +44,7 @@ def test_an_average_is_refused_if_better_checkpoints_are_gone(workdir, caplog):
         checkpoints.load_params(workdir, SHAPES, "best", 3)
 
 
+@pytest.mark.slow
 def test_an_average_of_the_last_checkpoints_has_no_gap_and_results_name_it(cli, tmp_path):
     settings = {"train__steps": 8, "train__keep": 2, "train__keep_best": 1}
     # Without learning, the first evaluation stays the best.

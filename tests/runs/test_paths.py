@@ -73,6 +73,7 @@ def test_a_pattern_in_such_a_folder_of_a_bucket(bucket):
     assert read(f"{bucket}/lr[3e-4]/*/*.tsv") == read(f"{bucket}/lr[3e-4]/**/1.tsv") == [("a", "x")]
 
 
+@pytest.mark.slow
 def test_training_resuming_translating_and_importing(cli, tmp_path):
     (folder := tmp_path / ALL_MARKS).mkdir()
     write_reversals(folder / "pairs.tsv")

@@ -29,6 +29,7 @@ def test_every_earlier_format_has_stored_workdirs():
 
 @pytest.mark.parametrize("workdir", WORKDIRS, ids=lambda path: f"{path.parent.name}-{path.name}")
 class TestStored:
+    @pytest.mark.quick_cases(5)
     def test_says_what_it_said(self, workdir, own_registries):
         said = json.loads(workdir.with_suffix(".json").read_text())
         assert says(model(workdir), list(said)) == {
@@ -36,6 +37,7 @@ class TestStored:
             for given, (text, log_prob) in said.items()
         }
 
+    @pytest.mark.quick_cases(3)
     def test_trains_on_as_its_release_did(self, workdir, tmp_path, monkeypatch, own_registries):
         if workdir.name.startswith(("imported", "saved")):
             pytest.skip("An imported or saved model has no training to go on with.")
@@ -59,6 +61,7 @@ def test_those_losses_would_show_a_lost_optimizer_state(tmp_path, monkeypatch):
     assert next_losses(TRANSFORMER) != pytest.approx(wanted, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_a_resumed_workdir_takes_the_new_format_and_keeps_its_meaning(tmp_path, own_registries):
     copy = shutil.copytree(STORED / "rotary_plugin", tmp_path / "run")
     given = {"plugins": [copy / "plugins/0_cool.py"], "train.steps": 601, "search.beam_size": 1}
@@ -74,6 +77,7 @@ def test_a_resumed_workdir_takes_the_new_format_and_keeps_its_meaning(tmp_path, 
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("release", "name"),
     [
@@ -118,6 +122,7 @@ def _scores_by_seed(study):
     return [(row["variant"], row["test"], row["scores"]) for row in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["format_2", "format_3"])
 def test_a_stored_study_gives_its_table_without_training(cli, tmp_path, monkeypatch, release):
     monkeypatch.chdir(tmp_path)
@@ -137,6 +142,7 @@ def test_a_stored_scorecard_gives_its_table_without_training(cli, tmp_path, monk
     assert _scores_by_seed(tmp_path / "scorecard" / probe) == _scores_by_seed(stored / probe)
 
 
+@pytest.mark.slow
 def test_a_saved_model_can_be_fine_tuned(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_inputs()

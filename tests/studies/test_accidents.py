@@ -83,6 +83,7 @@ def finished(cli, study, jobs, unchanging_code, tmp_path, tmp_path_factory):
     return command, results_in(tmp_path / "out"), trial, seeds
 
 
+@pytest.mark.slow
 def test_an_accident_at_any_stage_of_a_trial_or_a_seed_changes_no_result(
     cli, finished, jobs, tmp_path
 ):
@@ -111,6 +112,7 @@ def with_formula(study, tmp_path):
     return *study(variants={"plain": {}, "mine": mine}, seeds=[0, 1]), *FLAGS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_a_library", [False, True])
 def test_seeds_of_old_and_new_code_are_never_pooled(
     cli, with_formula, jobs, tmp_path, monkeypatch, in_a_library
@@ -143,6 +145,7 @@ def test_an_edit_of_attnlab_itself_is_noticed(cli, with_formula, jobs, monkeypat
     assert "has changed since the study began" in cli(*with_formula).refusal
 
 
+@pytest.mark.slow
 def test_stale_scores_and_a_stale_divergence_are_not_counted(cli, with_formula, jobs, tmp_path):
     command, formula = (*with_formula, "--seeds=0"), tmp_path / "formula.py"
     formula.write_text("SCALE = float('nan')\n")
@@ -175,6 +178,7 @@ if "worker" in sys.argv[0]:
 """
 
 
+@pytest.mark.slow
 def test_a_real_worker_that_is_killed_or_meets_a_lock_runs_its_trial_again(
     cli, study, tmp_path, monkeypatch, own_registries
 ):

@@ -29,6 +29,7 @@ def plugins(own_registries):
         run_plugin(ROOT / "experiments/plugins" / name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_they_conform(name):
     """A normaliser is called alike in all models, so the cheapest stands for them."""
@@ -39,7 +40,8 @@ def test_they_conform(name):
     ]
     passed = {check for check, outcome in outcomes if outcome == "passed"}
     assert passed >= {"step_equals_full_pass", "ignores_padding_and_neighbours"}
-    assert {check for check, _ in outcomes} - passed <= {"blocks_equal_the_plain_path"}
+    may_be_skipped = {"blocks_equal_the_plain_path", "packed_equals_unpacked", "can_be_built"}
+    assert {check for check, _ in outcomes} - passed <= may_be_skipped
 
 
 @pytest.mark.parametrize("name", FILES.values())

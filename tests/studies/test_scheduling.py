@@ -41,6 +41,7 @@ def test_trials_come_first_and_nothing_runs_twice(cli, finished, jobs):
     assert [row[1:3] for row in results] == [[f"learning_rate={BEST_RATE}", "90 89"]] * 2
 
 
+@pytest.mark.slow
 def test_a_winner_at_the_edge_widens_the_grid_three_times_at_most(cli, tuned):
     command = tuned(1e-7, 1e-6)
     assert "lies at the edge" in " ".join(cli(*command).out.split())
@@ -50,6 +51,7 @@ def test_a_winner_at_the_edge_widens_the_grid_three_times_at_most(cli, tuned):
     assert names[10] == "narrow, learning_rate=0.001, seed 0"
 
 
+@pytest.mark.slow
 def test_a_trial_that_never_ends_rules_nothing_out(
     cli, finished, jobs, faults, tmp_path, monkeypatch
 ):
@@ -66,6 +68,7 @@ def test_a_trial_that_never_ends_rules_nothing_out(
     assert cli(*command).status == 0 and results_in(tmp_path / "out") == wanted
 
 
+@pytest.mark.slow
 def test_files_that_a_power_cut_left_short_are_made_again(cli, finished, tmp_path):
     command, wanted, trial, (seed, _) = finished
     (diverged, *_) = tmp_path.glob("out/runs/*/diverged.json")
@@ -75,6 +78,7 @@ def test_files_that_a_power_cut_left_short_are_made_again(cli, finished, tmp_pat
     assert "begun" not in states(cli, *command)
 
 
+@pytest.mark.slow
 def test_shards_end_as_the_whole_study_does_when_a_trial_diverges(cli, tuned, jobs, tmp_path):
     command = tuned(BEST_RATE, 1e30)  # the winner lies at the edge, so the grid widens too
     for shard in ("0/2", "1/2") * 2:

@@ -87,6 +87,7 @@ def test_mistakes_are_found_before_any_training(cli, tmp_path, flags, advice):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.figures
 def test_the_baseline_is_trained_once_for_a_workdir(cli, tmp_path, own_registries):
     (tmp_path / "mine.py").write_text(MINE)
@@ -132,6 +133,7 @@ def test_no_mixer_is_better_while_most_of_its_seeds_are_on_the_plateau():
     ]
 
 
+@pytest.mark.slow
 def test_parity_scores_only_the_positions_past_the_training_length(cli, tmp_path, jobs):
     settings = {
         "data.train": "parity/8:train",
@@ -147,7 +149,7 @@ def test_parity_scores_only_the_positions_past_the_training_length(cli, tmp_path
     command += "--seeds=0", "--json"
 
     def attention_score(design):
-        with mock.patch("attnlab.studies.probes.studies", return_value={"parity": design}):
+        with mock.patch("attnlab.commands.scorecard.studies", return_value={"parity": design}):
             return json.loads(cli(*command).lines[0])[0]["score"]
 
     # Scores of whole lines that the workdir holds are not reused, and nothing is trained again.

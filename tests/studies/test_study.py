@@ -64,6 +64,7 @@ def _planned(config, folder, tests=None):
     return run
 
 
+@pytest.mark.slow
 def test_it_resumes_goes_on_past_a_crash_and_skips_what_is_finished(
     cli, study, tmp_path, monkeypatch
 ):
@@ -95,6 +96,7 @@ def test_it_resumes_goes_on_past_a_crash_and_skips_what_is_finished(
     assert "parameter counts differ by over 10%: wide has" in " ".join(outcome.out.split())
 
 
+@pytest.mark.slow
 def test_tuning_on_dev_and_a_test_set_that_is_added_later(cli, study, tmp_path, jobs):
     fields = {
         "variants": TWO,
@@ -126,6 +128,7 @@ def test_tuning_on_dev_and_a_test_set_that_is_added_later(cli, study, tmp_path, 
     assert 0 <= int(rows[2]["state_bytes"]) - 4 * 2 * 16 * (13 + 13) < 200
 
 
+@pytest.mark.slow
 def test_variants_share_prepared_data_only_if_it_is_the_same(cli, study, tmp_path, jobs):
     variants = TWO | {"letters": {"data.tokenizer": "character"}}
     outcome = cli(*study(variants=variants, metric="accuracy"), "--config.train.steps=2")
@@ -136,6 +139,7 @@ def test_variants_share_prepared_data_only_if_it_is_the_same(cli, study, tmp_pat
     assert sizes["n"] == sizes["w"] != sizes["l"]
 
 
+@pytest.mark.slow
 @pytest.mark.figures
 def test_a_winner_at_the_edge_widens_the_grid_with_a_seed_that_is_not_judged(cli, study, tmp_path):
     command = study(variants=TWO, metric="accuracy", tune={"train.learning_rate": [1e-6, 1e-5]})
@@ -258,6 +262,7 @@ def test_what_a_study_does_unless_it_is_asked_otherwise(tmp_path):
     assert planned(data__test="", train__patience=5) == (False, 5)
 
 
+@pytest.mark.slow
 def test_a_parents_weights_are_part_of_a_runs_identity(tmp_path):
     def digest(parent):
         config = tiny_config(write_reversals(tmp_path / "pairs.tsv"), train__init_from=parent)
@@ -274,6 +279,7 @@ def test_a_parents_weights_are_part_of_a_runs_identity(tmp_path):
     assert digest(tmp_path / "a") == digest(tmp_path / "b") != digest(tmp_path / "c")
 
 
+@pytest.mark.slow
 def test_changed_code_warnings_and_foreign_plugins(cli, study, tmp_path, jobs, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "formula.py").write_text("SCALE = 1.0\n")
@@ -300,6 +306,7 @@ def test_changed_code_warnings_and_foreign_plugins(cli, study, tmp_path, jobs, m
     assert "--trust_code" in cli(*command).refusal
 
 
+@pytest.mark.slow
 def test_no_variant_is_touched_by_the_plugins_of_another(cli, study, tmp_path, own_registries):
     variants, find = {}, "import os, sys\nsys.path.insert(0, os.path.dirname(__file__))\n"
     for name, scale in {"a": 1, "b": 20}.items():
@@ -360,6 +367,7 @@ def test_mistakes_are_found_before_any_training(cli, study, tmp_path, fields, fl
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path",
     [path for path in ROOT.glob("experiments/*.py") if "def get_study" in path.read_text()],
@@ -380,6 +388,7 @@ def test_the_shipped_studies_are_sound(cli, tmp_path, own_registries, monkeypatc
     assert len(_listed(cli, "study", f"--config={path}", flag)) >= 6
 
 
+@pytest.mark.slow
 def test_trained_runs_are_compared_as_they_are(cli, tmp_path):
     flags = "study", f"--workdir={tmp_path}", f"--compare=good={TRANSFORMER}"
     assert cli(*flags, f"--compare=poor={STORED / 'bytenet'}").status == 0
@@ -408,6 +417,7 @@ def test_language_models_are_compared_in_bits_per_character(cli, tmp_path):
     assert "Loss by position" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_test_may_be_settings(cli, study, tmp_path, jobs):
     (book := tmp_path / "book.txt").write_text("\n".join(story(60)))
     own = {key: value for key, value in TINY.items() if not key.startswith(("model.enc", "search"))}
@@ -480,6 +490,7 @@ class Blanks(attnlab.Metric):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("corpus", ["parity/8:train", "pairs", "text"])
 def test_every_metric_works_with_tuning_or_is_refused_before_training(
     cli, study, tmp_path, jobs, corpus, monkeypatch
@@ -508,6 +519,7 @@ def test_every_metric_works_with_tuning_or_is_refused_before_training(
     assert ("sequence_error_rate" in worked) == (corpus == "pairs")
 
 
+@pytest.mark.slow
 def test_trained_language_models_take_a_needle_test_and_perplexity_with_one_tokenizer(
     cli, study, tmp_path, jobs
 ):

@@ -23,6 +23,7 @@ class Idle(Mixer):
 """
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("is_text", [False, True], ids=["pairs", "text"])
 def test_an_auxiliary_loss_is_measured_on_dev(cli, tmp_path, own_registries, is_text):
     (plugin := tmp_path / "idle.py").write_text(PLUGIN)

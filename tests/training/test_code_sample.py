@@ -64,6 +64,7 @@ def stored(tmp_path):
     jax.clear_caches()
 
 
+@pytest.mark.slow
 def test_every_edit_of_muons_formula_is_noticed(stored, monkeypatch):
     workdir, config = stored("default")
     monkeypatch.setattr(
@@ -76,6 +77,7 @@ def test_every_edit_of_muons_formula_is_noticed(stored, monkeypatch):
             assert computes_the_same(workdir, sample_code(config)) == (new == "[0] * 5"), new
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("preset", ["default", "transformer_lm"])
 def test_a_tpus_rounding_is_no_change(stored, monkeypatch, preset):
     workdir, config = stored(preset)
@@ -84,6 +86,7 @@ def test_a_tpus_rounding_is_no_change(stored, monkeypatch, preset):
         assert computes_the_same(workdir, sample_code(config))
 
 
+@pytest.mark.slow
 def test_a_muon_run_with_the_probe_of_format_3_resumes_and_is_watched_from_then_on(
     cli, tmp_path, monkeypatch
 ):

@@ -29,6 +29,7 @@ def _prepared(config, workdir):
         return run
 
 
+@pytest.mark.slow
 def test_what_the_user_gave_stays_until_they_give_another(cli, corpus, tmp_path):
     assert cli(*tiny_flags(corpus, tmp_path, train__keep=50)).status == 0
     command = "--config=transformer", f"--workdir={tmp_path}"
@@ -44,15 +45,17 @@ def test_a_refusal_names_only_what_the_user_gave(cli, corpus, finished):
     assert refusal.count("features") == 1
 
 
+@pytest.mark.slow
 def test_the_three_best_checkpoints_are_kept_and_averaged(corpus, tmp_path):
     own = {"train__learning_rate": 0, "train__steps": 14, "train__patience": 0}
     attnlab.train(
         tiny_config(corpus, train__keep_best=attnlab.base_config().train.keep_best, **own), tmp_path
     )
     best = load_history(Workdir(tmp_path)).ranked_steps()[:3]
-    assert attnlab.load(tmp_path, average=3).steps == (best,) == ([2, 4, 6],)
+    assert list(attnlab.load(tmp_path, average=3)._trained.steps) == [best] == [[2, 4, 6]]
 
 
+@pytest.mark.slow
 def test_a_run_does_not_go_on_under_another_formula(
     cli, corpus, tmp_path, monkeypatch, own_registries
 ):
@@ -84,6 +87,7 @@ def test_nor_does_a_run_of_an_earlier_format(tmp_path, monkeypatch):
         attnlab.train("language_model", "run")
 
 
+@pytest.mark.slow
 def test_learned_positions_follow_the_length_in_training(corpus, tmp_path):
     (book := tmp_path / "book.txt").write_text("\n".join(story(60)))
     own = {"model__transformer__positions": "learned"}
@@ -112,6 +116,7 @@ def test_a_generated_task_is_never_cut(tmp_path, own_registries):
         _prepared(tiny_config("long/250-300:train", data__max_length=280), tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_in_evaluation_the_limit_covers_the_reference_and_cuts_are_counted(cli, tmp_path):
     workdir = shutil.copytree(TRANSFORMER, tmp_path / "run")
     config = json.loads((workdir / "config.json").read_text())

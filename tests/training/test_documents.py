@@ -50,6 +50,7 @@ def test_every_character_is_kept(tmp_path, text, tokenizer):
     assert sum(summary.characters.values()) == len(text)
 
 
+@pytest.mark.slow
 def test_generate_writes_code_back_and_evaluate_scores_each_token_once(cli, tmp_path):
     (path := tmp_path / "code.txt").write_text(CODE * 100)
     own = {"train__steps": 120, "train__batch_tokens": 256, "train__learning_rate": 0.02}
@@ -125,6 +126,7 @@ def test_a_decoder_only_model_asks_what_a_tabbed_text_file_holds(tmp_path):
         attnlab.train(attnlab.load_config("transformer", own), tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_pretrained_tokenizer_keeps_its_ids(tmp_path):
     import tokenizers
 

@@ -43,6 +43,7 @@ def _wait_for(condition, process):
         time.sleep(0.002)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_the_same_command_goes_on(
     cli, corpus, tmp_path, undisturbed, monkeypatch, number
@@ -63,6 +64,7 @@ def test_a_signal_saves_and_the_same_command_goes_on(
     _assert_same_run(tmp_path, undisturbed)
 
 
+@pytest.mark.slow
 def test_kills_while_preparing_saving_and_evaluating(corpus, tmp_path, undisturbed):
     """experiments/kills.py does this at 20 random moments."""
     workdir, draw = tmp_path / "run", random.Random(0)
@@ -93,6 +95,7 @@ def _flip_bits(content):
     return bytes(byte ^ (at % 97 == 0) for at, byte in enumerate(content))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "damage",
     [
@@ -120,6 +123,7 @@ def test_nothing_is_touched_if_every_checkpoint_is_damaged(cli, corpus, finished
     assert Workdir(finished).steps() == [2, 4, 6]
 
 
+@pytest.mark.slow
 def test_a_cut_checkpoint_gets_one_warning_that_names_the_step_used(finished):
     _damage_arrays(finished / "checkpoints/6/params", lambda content: content[:64])
     out, log = finish(start("translate", f"--workdir={finished}", "--checkpoint=last"), "a b\n")
@@ -130,6 +134,7 @@ def test_a_cut_checkpoint_gets_one_warning_that_names_the_step_used(finished):
     ]
 
 
+@pytest.mark.slow
 def test_a_save_that_the_disk_refuses(cli, corpus, tmp_path, undisturbed, monkeypatch):
     flags = tiny_flags(corpus, tmp_path)
     shutil.copytree(undisturbed, tmp_path, dirs_exist_ok=True)
@@ -164,6 +169,7 @@ def test_a_non_finite_loss_never_reaches_a_checkpoint(cli, corpus, tmp_path):
     assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_beside_a_running_trainer(cli, tmp_path):
     """It keeps replacing its only checkpoints, and runs on four devices."""
     corpus = write_reversals(tmp_path / "pairs.tsv", longest=2)  # one shape to compile

@@ -100,6 +100,7 @@ def one_device(corpus, tmp_path_factory):
     return workdir
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [{"train__parallelism": "pmap"}, {"train__shard_state": True}])
 def test_they_match_one_device(pair, corpus, tmp_path, one_device, how):
     (out, log), second = pair.run(*tiny_flags(corpus, tmp_path, **DESCENT, **how))
@@ -119,6 +120,7 @@ def test_they_match_one_device(pair, corpus, tmp_path, one_device, how):
         assert results[key] == pytest.approx(alone[key], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_two_hosts_score_the_parent_of_a_changed_model(pair, corpus, tmp_path):
     values = {"train__init_from": TRANSFORMER, "model__tie_output": False, "train__steps": 2}
     (out, _), _ = pair.run(*tiny_flags(corpus, tmp_path, **values))
@@ -127,6 +129,7 @@ def test_two_hosts_score_the_parent_of_a_changed_model(pair, corpus, tmp_path):
     assert losses["dev"] == pytest.approx(losses["parent"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_language_models_carry_passes_through_two_hosts(pair, cli, tmp_path):
     (book := tmp_path / "book.txt").write_text("\n".join(story(40)))
     values = {"model__encoder__kind": "none", "model__decoder__kind": "gru", "data__window": 8}
@@ -144,6 +147,7 @@ def test_a_language_models_carry_passes_through_two_hosts(pair, cli, tmp_path):
         np.testing.assert_allclose(got[name], wanted[name], atol=1e-4, err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_signal_or_the_death_of_one_ends_both_and_the_restart_is_exact(
     pair, cli, tmp_path, tmp_path_factory, bucket
 ):
@@ -207,6 +211,7 @@ def test_a_mistake_on_one_host_is_told_on_both(pair, corpus, tmp_path):
         assert "There is no file" in log
 
 
+@pytest.mark.slow
 def test_one_of_two_hosts_times_out(corpus, tmp_path):
     flags = [*tiny_flags(corpus, tmp_path), "--join_seconds=1"]
     for process in [start(*flags, *_host_flags(number, _free_port())) for number in (0, 1)]:

@@ -21,6 +21,7 @@ def _examples(corpus):
     return [[side.split() for side in pair] for pair in built_in_pairs(corpus, "dev")[:100]]
 
 
+@pytest.mark.slow
 def test_each_task_follows_its_rule():
     for bits, labels in _examples("parity/1-9"):
         assert labels == [("even", "odd")[bits[: at + 1].count("1") % 2] for at in range(len(bits))]
@@ -51,6 +52,7 @@ def test_a_recurrent_model_learns_parity_and_labels_longer_lines(tagger):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixer", ["attention", "gated_delta"])
 def test_a_label_is_never_read_and_no_later_token(tmp_path, mixer):
     own = {k: v for k, v in SETTINGS.items() if k != "train.buckets"}

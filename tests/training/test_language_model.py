@@ -33,6 +33,7 @@ def _train(config, workdir):
     return [row["loss"] for row in read_metrics(run.workdir) if row["split"] == "train"]
 
 
+@pytest.mark.slow
 def test_dev_and_test_are_the_end_of_the_text(book, tmp_path):
     results = attnlab.train(_config(book), tmp_path)
     dev, test = (
@@ -52,6 +53,7 @@ def test_a_resumed_run_keeps_its_carry(book, tmp_path):
     assert_identical(stored_params(tmp_path / "parts"), stored_params(tmp_path / "whole"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{"train__parallelism": "pmap"}, {"train__microbatches": 3}])
 def test_windows_add_up_to_one_long_pass_on_any_layout(book, tmp_path, layout):
     """With a rate of 0 the weights stay, so that only the carry links the steps."""
@@ -79,6 +81,7 @@ def test_mistakes(book, tmp_path, values, advice):
         attnlab.train(_config(book, **values), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_long_window_fits_and_what_exceeds_the_memory_is_refused(tmp_path, monkeypatch):
     """The weights of one head alone would take 1 GB."""
     (tmp_path / "book.txt").write_text("\n".join(story(700)))

@@ -40,12 +40,13 @@ def _model(kind, layers=1, **more):
     return config, build_graph(config, None, 9)
 
 
+@pytest.mark.slow
 def test_sharded_state_on_four_devices_and_restored_on_fewer(corpus, tmp_path, monkeypatch):
     four, plugin = {"JAX_NUM_CPU_DEVICES": "4"}, tmp_path / "measure.py"
     plugin.write_text(
         "import collections, jax\n"
         "from attnlab.training.loop import Trainer\n"
-        "def measured(trainer, profile, train=Trainer.train):\n"
+        "def measured(trainer, *options, train=Trainer.train):\n"
         "    reason, held = train(trainer), collections.Counter()\n"
         "    for array in (leaves := jax.tree.leaves(trainer._state)):\n"
         "        held.update({s.device: s.data.nbytes for s in array.addressable_shards})\n"
@@ -81,6 +82,7 @@ def test_sharded_state_on_four_devices_and_restored_on_fewer(corpus, tmp_path, m
         assert_identical(devices.fetch(trainer._state.params), got)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", ["transformer", "lstm", "convs2s", "bytenet", "neural_gpu"])
 def test_remat_keeps_less_and_gives_the_same_gradient(kind):
     batch, key, results = batch_of(PAIRS), jax.random.key(0), []
@@ -100,6 +102,7 @@ def test_remat_keeps_less_and_gives_the_same_gradient(kind):
         np.testing.assert_allclose(got[name], wanted[name], atol=1e-5, err_msg=name)
 
 
+@pytest.mark.slow
 def test_translating_in_bfloat16():
     exact, rough = (attnlab.load(TRANSFORMER, dtype=one) for one in ("float32", "bfloat16"))
     wanted, got = (model.search("a b c d", beam_size=2)[0] for model in (exact, rough))
@@ -160,6 +163,7 @@ class Wmt14Translate(tfds.core.GeneratorBasedBuilder, skip_registration=True):
         return ((n, {"de": f"Hund {split} {n}", "en": f"dog {split} {n}"}) for n in range(size))
 
 
+@pytest.mark.slow
 def test_wmt_base_takes_steps(cli, tmp_path):
     """Narrow and shallow, to save time."""
     builder = Wmt14Translate(data_dir=tmp_path, file_format="array_record")

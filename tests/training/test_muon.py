@@ -46,6 +46,7 @@ def test_kernels_follow_the_equation_and_the_rest_adamw():
         np.testing.assert_allclose(updates[Muon][name], wanted, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_it_resumes_with_sharded_state_and_frozen_parameters(tmp_path):
     corpus = write_reversals(tmp_path / "pairs.tsv")
     own = {"train__optimizer": "muon", "train__freeze": "encoder.*", "train__schedule": "constant"}

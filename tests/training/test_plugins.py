@@ -77,6 +77,7 @@ def test_convs2s_takes_a_stateful_score(plugin):
     assert {case.run() for case in chosen} == {"passed"}
 
 
+@pytest.mark.slow
 def test_a_workdir_with_plugins_loads_only_on_trust(cli, corpus, tmp_path, plugin, own_registries):
     workdir = tmp_path / "run"
     flags = [
@@ -179,6 +180,7 @@ class Faulty(Softmax):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "statement", "cause"),
     [
@@ -256,6 +258,7 @@ def test_a_mixer_a_task_a_metric_and_an_optimizer_of_ones_own(
     assert weights["decoder"].any(axis=(1, 2, 3)).tolist() == [False, True, False]
 
 
+@pytest.mark.slow
 def test_a_changed_copy_from_the_gallery_serves_only_those_who_name_it(tmp_path, own_registries):
     original = (ROOT / "attnlab/mechanisms/sigmoid.py").read_text()
     (copy := tmp_path / "copy.py").write_text(original.replace("return jax", "return 5 * jax"))

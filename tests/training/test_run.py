@@ -77,6 +77,7 @@ def test_a_corpus_may_move_and_be_saved_again_but_not_change(cli, corpus, finish
     assert "data.train has changed" in cli(*tiny_flags(changed, finished)).refusal
 
 
+@pytest.mark.slow
 def test_raising_the_steps_keeps_the_warm_up_and_logs_both_rates(cli, corpus, finished):
     outcome = cli(*tiny_flags(corpus, finished, train__steps=10, train__warmup_steps=None))
     assert "from 6 to 10, and the learning rate at step 6 from 0 to 0.0015" in outcome.err
@@ -100,6 +101,7 @@ def test_early_stopping_keeps_the_best_checkpoint(corpus, tmp_path):
     assert Workdir(tmp_path).steps() == [2, 8]
 
 
+@pytest.mark.slow
 def test_the_clock_stops_a_run_and_takes_checkpoints(corpus, tmp_path, undisturbed):
     results = attnlab.train(tiny_config(corpus, train__max_minutes=1e-9), tmp_path)
     assert (results["stopped_by"], results["step"]) == ("train.max_minutes", 1)
@@ -119,6 +121,7 @@ def test_pmap_trains_as_shard_map_does(corpus, tmp_path, undisturbed):
     assert got == pytest.approx(wanted, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_relative_workdir_with_a_space(cli, corpus, tmp_path, monkeypatch):
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
@@ -136,6 +139,7 @@ def test_fine_tuning_starts_from_the_other_run(corpus, tmp_path):
     assert 0 < max(np.abs(tuned[name] - parent[name]).max() for name in parent) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [{"model__attention__score": "mlp"}, {"model__encoder__kind": "transformer"}]
 )
@@ -161,6 +165,7 @@ def test_each_item_is_kept_and_evaluate_writes_the_same(cli, finished, tmp_path)
     assert (tmp_path / "a.jsonl").read_text() == (finished / "outputs.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_the_test_set_can_be_cut_or_skipped_and_the_command_is_recorded(cli, corpus, tmp_path):
     flags = tiny_flags(
         corpus,
@@ -178,6 +183,7 @@ def test_the_test_set_can_be_cut_or_skipped_and_the_command_is_recorded(cli, cor
     assert cli(*flags, "--config.train.test_items=0").lines[0].startswith("dev set")
 
 
+@pytest.mark.slow
 def test_bleu_chooses_no_checkpoint_among_single_words(cli, tmp_path):
     rows = write_reversals(corpus := tmp_path / "a.tsv").read_text().splitlines()
     corpus.write_text("".join(row[: row.index("\t") + 2] + "\n" for row in rows))
@@ -198,6 +204,7 @@ def test_a_damaged_file_of_the_workdir_is_named(cli, finished, name, content):
     assert f"{name} is missing or damaged" in cli("evaluate", f"--workdir={finished}").refusal
 
 
+@pytest.mark.slow
 def test_a_hybrid_on_recall_in_bfloat16(cli, tmp_path):
     mixers = {"model__decoder__mixers": "gated_delta,window,latent", "model__decoder__layers": 3}
     mixers |= {"model__encoder__kind": "none", "train__dtype": "bfloat16", "model__window__size": 3}

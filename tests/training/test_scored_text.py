@@ -109,6 +109,7 @@ WAYS = ["dev", "test", "leave_out", "another format", "several files", "pattern"
 WAYS += ["folder test", "folder valid", "folder test named"]
 
 
+@pytest.mark.quick_cases(6)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("kind", ["pairs", "lexicon", "documents", "book", "paragraphs"])
 def test_a_named_set_is_never_trained_on(prepare, kind, way):
@@ -237,6 +238,7 @@ def _as_an_earlier_release_left_it(workdir):
         (workdir / name).write_text(json.dumps(stored))
 
 
+@pytest.mark.slow
 def test_a_run_of_an_earlier_release_resumes_on_its_own_text(caplog):
     corpus = _hub_folder()
     _save("hub/copies.txt", DOCUMENTS)

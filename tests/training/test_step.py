@@ -39,6 +39,7 @@ def _gradient(graph, devices, batch, **options):
     return {name: first[name] - after.params[name] for name in first}
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("devices", "rows", "options"),
     [
@@ -63,6 +64,7 @@ def test_any_split_gives_the_gradient_of_all_ten_tokens(graph, devices, rows, op
         np.testing.assert_allclose(got, wanted[name], atol=1e-5, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["transformer", "lstm"])
 def test_bfloat16_keeps_float32_parameters_and_nearly_the_gradient(kind):
     config = config_of(
@@ -134,6 +136,7 @@ class Regularised(SelfAttention):
         return Mixed(mixed.output, mixed.state, losses=losses)
 
 
+@pytest.mark.slow
 def test_loss_terms_and_token_weights_give_one_gradient_on_any_split(own_registries):
     register_mixer("regularised")(Regularised)
     config = config_of(
