@@ -16,6 +16,7 @@ import pytest
 import attnlab
 from attnlab.batch import Batch, fill_rows
 from attnlab.config.layers import override
+from attnlab.data import corpora
 from attnlab.data.corpora import open_corpus
 from attnlab.data.tokenizers import SymbolTokenizer
 from attnlab.data.vocabulary import Vocabulary
@@ -151,6 +152,13 @@ def finish(process, stdin=None, status=0):
     assert process.returncode == status, err
     assert "Traceback" not in err, err
     return out, err
+
+
+def open_documents(corpus, data):
+    """Yields each document of a corpus in pieces, as training's reader does."""
+    return corpora.read_documents(
+        corpus, corpora._document_sources(corpus, data, corpora.TEST_FILES), data
+    )
 
 
 @functools.cache

@@ -333,11 +333,6 @@ def _document_sources(corpus: str, data: ConfigDict, part: FolderPart) -> Sequen
     return [path for (path,) in _parts_to_read(corpus, data, part)]
 
 
-def open_documents(corpus: str, data: ConfigDict) -> Iterator[Document]:
-    """Yields a corpus's documents, and holds only one row or one piece of a file at a time."""
-    return read_documents(corpus, _document_sources(corpus, data, TEST_FILES), data)
-
-
 def holds_documents(corpus: str, data: ConfigDict) -> bool | None:
     """Returns True for a corpus of documents, False for pairs, and None if it is unclear.
 

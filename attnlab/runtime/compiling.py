@@ -14,7 +14,8 @@ from attnlab.runtime.process import release_freed_memory
 Purpose = Literal["training", "inference", "single_call"]
 
 # With this preset, XLA optimises a function that is called several times, such as a layer, only
-# once. It shortens compilation by about half, and slows a training step by about 3%.
+# once. A first run of a Transformer with 16 layers then waits 13% less, and its steps are about 3%
+# slower.
 _FAST_COMPILATION = {
     "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
     "xla_backend_optimization_level": 1,

@@ -15,11 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attnlab.config.layers import override
-from attnlab.data.corpora import corpus_files, corpus_stamp, holds_documents, open_documents
+from attnlab.data.corpora import corpus_files, corpus_stamp, holds_documents
 from attnlab.data.readers import documents, formats
 from attnlab.errors import UserError
 from attnlab.runtime.storage import locate, write_atomically
-from tests.support import config_of, read
+from tests.support import config_of, open_documents, read
 
 DATA = config_of().data
 CODE = "def f(x):\n    if x:\n\t\treturn 'e\u0301\u2028\r\f\ufeff'  \n\n\n" * 3

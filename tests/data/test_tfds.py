@@ -13,10 +13,10 @@ from array_record.python.array_record_module import ArrayRecordReader
 from tensorflow_datasets.core.utils import gcs_utils
 
 from attnlab.config.layers import override
-from attnlab.data.corpora import holds_documents, open_documents
+from attnlab.data.corpora import holds_documents
 from attnlab.data.readers import multi30k
 from attnlab.errors import UserError
-from tests.support import config_of, read, tiny_flags
+from tests.support import config_of, open_documents, read, tiny_flags
 
 ROWS = [{"fr": f"phrase é {number}", "en": f"sentence {number}"} for number in range(20)]
 PAIRS = [(row["fr"], row["en"]) for row in ROWS]
