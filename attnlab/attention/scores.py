@@ -19,7 +19,7 @@ Scores = Float[Array, "*batch query key"]
 
 
 class Score(nnx.Module):
-    """A score function for one head. PyTree number of batch axes may lead its arguments."""
+    """A score function for one head. Any number of batch axes may lead its arguments."""
 
     # Set it if `__call__` is a dot product with keys that `prepare` has mapped. Rotary positions
     # then rotate the prepared keys, so that the score depends on the distance alone.

@@ -133,7 +133,7 @@ def test_attribution(kind, tmp_path):
         (lambda own: own.attribution(CLEAN, "ab", "a", "b"), "positions do not match"),
         (lambda own: own.attribution(CLEAN, CORRUPT, "ab", "b"), "one token"),
         (lambda own: own.intervene(patch={"decoder:0.mlp": np.ones((2, 3))}), r"\(positions, 8\)"),
-        (lambda own: own.logits(CLEAN * 3), "widen"),
+        (lambda own: own.logits(CLEAN * 3), "raise --config.data.window"),
     ],
 )
 def test_mistakes(call, advice):

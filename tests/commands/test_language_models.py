@@ -97,7 +97,7 @@ def test_inspect(cli, tmp_path):
         ("translate", LSTM_TEXT, "--beam_size=1", "Use generate"),
         ("generate", TRANSFORMER, "--prompt=a", "use translate"),
         ("generate", LSTM_TEXT, "--prompt=\udce9", "not utf-8"),
-        ("generate", LSTM_TEXT, f"--workdir={TRANSFORMER}", "no ensemble"),
+        ("generate", LSTM_TEXT, f"--workdir={TRANSFORMER}", "cannot be ensembled"),
         ("inspect", LSTM_TEXT, "--entropy", "lstm decoder has no attention"),
         ("inspect", TRANSFORMER_TEXT, "--alignments", "no cross attention"),
     ],

@@ -102,17 +102,17 @@ def read_test_set(
         if paths[1:] and (odd := sorted(places ^ sources.keys())):
             raise UserError(
                 f"{paths[0]} has {len(rows)} segments and {path} has {len(places)}, and {odd[0]} "
-                f"is in only segment of them. Check that they are of the same test set."
+                f"is in only one of them. Check that they are of the same test set."
             )
         for segment in references:
             rows.setdefault(segment.place, []).append(segment.text)
     complete = [rows[place] for place in sources if rows[place][1:]]
     if not complete:
-        raise UserError(f"{paths[0]} holds only segment side. Give both, as in src.sgm,ref.sgm.")
+        raise UserError(f"{paths[0]} holds only one side. Give both, as in src.sgm,ref.sgm.")
     if keep_every_row:
         return [rows[place] if rows[place][1:] else [*rows[place], ""] for place in sources]
     if left_out := len(rows) - len(complete):  # WMT's files hold test suites too
-        log.warning("%s: leaving out %d segments that have only segment side.", paths[0], left_out)
+        log.warning("%s: leaving out %d segments that have only one side.", paths[0], left_out)
     return complete
 
 
@@ -139,7 +139,7 @@ def _references(path: Path, segments: list[_Segment], data: ConfigDict) -> list[
         segment for segment in references if segment.translator == (data.target_column or None)
     ] or references
     if len(languages := sorted({segment.language for segment in references})) > 1:
-        raise UserError(f"{path} has references in {languages}. Set data.target_lang to segment.")
+        raise UserError(f"{path} has references in {languages}. Set data.target_lang to one.")
     return references
 
 
