@@ -1,7 +1,7 @@
 """attnlab study --config=experiments/state_size.py
 
 The scorecard's `recall`, trained four times as long. More heads of one total width have about the
-same parameters, and a smaller state: 32 x 32 numbers a layer with one head, 4 x 8 x 8 with four.
+same parameters, and a smaller state: 24 x 48 numbers a layer with one head, 4 x 6 x 12 with four.
 """
 
 import attnlab

@@ -58,6 +58,8 @@ FORWARD, STEPS = ("full_pass", "unpacked", "causal"), ("full_pass",)
 ALL = (*FORWARD, "neighbours", "finite_gradients", "plain_path", "reverse", "look_back")
 WITH_MEMORY_SAVERS = (*ALL, "keeps_the_gradients", "bfloat16")  # other tests try each family's
 GALLERY = "value_residual,value_residual,shared_kv,shared_kv,forgetting,differential,block_sparse"
+GROUPED = {"model__attention__heads": 4, "model__attention__key_value_heads": 2}
+LINEAR = "gated_linear,gated_delta", "mamba2,kda", "rwkv7,delta_product,rwkv7"
 NORMALISERS = settings(
     model__attention__normaliser="sigmoid", model__attention__self_normaliser="stick_breaking"
 )
@@ -68,7 +70,7 @@ MODELS = [
     (_pair("gru", "gru", model__attention__score="none"), ALL),
     (_pair("lstm", "lstm", model__attention__score="mlp"), ALL),
     (_pair("transformer", "transformer"), ALL),
-    (_mixers(None, GALLERY, model__attention__key_value_heads=1, **OPTIONS), WITH_MEMORY_SAVERS),
+    (_mixers(None, f"{GALLERY},cope", **GROUPED, **OPTIONS), WITH_MEMORY_SAVERS),
     (_mixers("attention", "window") | NORMALISERS, ALL),
     (_transformer(score="bilinear", positions="rotary", gated=True, activation="silu"), ALL),
     *((_pair(kind, kind), ALL) for kind in ("convs2s", "bytenet", "neural_gpu")),
@@ -82,7 +84,20 @@ MODELS = [
         ALL,
     ),
     (_mixers(None, "window,latent", model__attention__qk_norm=True, **OPTIONS), ALL),
-    (_mixers(None, "gated_linear,gated_delta", model__transformer__positions="none"), ALL),
+    *(
+        (_mixers(None, mixers, model__transformer__positions="none"), WITH_MEMORY_SAVERS)
+        for mixers in LINEAR
+    ),
+    (
+        _mixers(
+            "cope,differential,mamba2,kda,delta_product,rwkv7",
+            "attention",
+            model__transformer__positions="rotary",
+            model__transformer__rotary_fraction=0.5,
+            model__transformer__parallel_residual=True,
+        ),
+        (*FORWARD, "neighbours", "plain_path"),
+    ),
     (
         _mixers(
             "window,latent,gated_linear,gated_delta",
@@ -129,9 +144,7 @@ def test_built_in_parts(model, checks):
         or model.get("model.attention.score") == "none"
     ):
         may_be_skipped.add("packed_equals_unpacked")
-    if not halves <= {"transformer", "none"} or "gated_" in str(model):
-        may_be_skipped.add("blocks_equal_the_plain_path")
-    if NORMALISERS.items() <= model.items():
+    if not halves <= {"transformer", "none"} or model.get("model.decoder.mixers") in LINEAR:
         may_be_skipped.add("blocks_equal_the_plain_path")
     assert outcomes.keys() - skipped
     assert skipped <= may_be_skipped

@@ -48,7 +48,7 @@ def test_python_examples_run(page, tmp_path, monkeypatch, own_registries):
 @pytest.mark.slow
 def test_the_tutorial(cli, tmp_path, monkeypatch, own_registries):
     monkeypatch.chdir(tmp_path)
-    mixer, study = _examples(TUTORIAL)
+    mixer, study, recurrence = _examples(TUTORIAL)
     (tmp_path / "smeared.py").write_text(mixer)
     (tmp_path / "smearing.py").write_text(study)
     assert len(cli("study", "--config=smearing.py", "--dry_run").lines) == 6
@@ -65,6 +65,8 @@ def test_the_tutorial(cli, tmp_path, monkeypatch, own_registries):
     for check in checks:
         with pytest.raises(AssertionError):
             wrong[check].run()
+    _run([recurrence])
+    assert {case.run() for case in conformance.cases("two_gates", quick=True)} == {"passed"}
 
 
 @pytest.mark.slow

@@ -130,8 +130,16 @@ class SentenceAttention:
         for name, index, count in (("layer", layer, layers), ("head", head, heads)):
             if index is not None and not 0 <= index < count:
                 raise UserError(f"There is no {name} {index}. Choose from 0 to {count - 1}.")
-        by_head = self.weights[kind][self.default_layer(kind) if layer is None else layer]
-        return by_head.mean(axis=0) if head is None else by_head[head]
+        layer = self.default_layer(kind) if layer is None else layer
+        by_head = self.weights[kind][layer]
+        if head is not None:
+            return by_head[head]
+        return by_head.sum(axis=0) / self.head_counts(kind)[layer]
+
+    def head_counts(self, kind: str) -> list[int]:
+        """Counts each layer's heads. A layer with fewer than another is filled up with zeros."""
+        used_heads = (np.flatnonzero(layer.any(axis=(1, 2))) for layer in self.of_kind(kind))
+        return [int(heads.max(initial=0)) + 1 for heads in used_heads]
 
     def of_kind(self, kind: str) -> np.ndarray:
         if kind not in self.weights:

@@ -11,9 +11,15 @@ from attnlab.attention.core import Distances, Weights
 from attnlab.attention.dropout import dropout as apply_dropout
 from attnlab.attention.eviction import CachedKeys, Eviction, register_eviction
 from attnlab.attention.heads import Extras, HeadOutputs, Heads
-from attnlab.attention.kernels.linear_attention import linear_attention, linear_attention_recurrence
+from attnlab.attention.kernels.recurrence import (
+    Write,
+    linear_attention,
+    linear_attention_recurrence,
+)
+from attnlab.attention.kernels.rows import map_query_blocks
 from attnlab.attention.layer import AttentionLayer, States
-from attnlab.attention.masks import causal_mask, segment_mask
+from attnlab.attention.linear import LinearAttention
+from attnlab.attention.masks import Visibility, causal_mask, segment_mask
 from attnlab.attention.mixers import (
     Attend,
     Mixed,
@@ -62,6 +68,7 @@ __all__ = [
     "HeadOutputs",
     "Heads",
     "KeyValueCache",
+    "LinearAttention",
     "MLPScore",
     "Mask",
     "Mixed",
@@ -77,14 +84,17 @@ __all__ = [
     "Softmax",
     "StatefulScore",
     "States",
+    "Visibility",
     "Weights",
     "WindowAttention",
+    "Write",
     "apply_dropout",
     "causal_mask",
     "in_float32",
     "linear_attention",
     "linear_attention_recurrence",
     "make_mixer",
+    "map_query_blocks",
     "register_eviction",
     "register_mixer",
     "register_normaliser",

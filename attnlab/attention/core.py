@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from attnlab.attention.dependence import is_pairwise, mixes_key_heads
+from attnlab.attention.dependence import is_pairwise, is_rowwise, mixes_key_heads
 from attnlab.attention.dropout import DropoutKey, dropout
 from attnlab.attention.heads import Extras, Heads, WithExtras, weighted_sum
-from attnlab.attention.kernels import blocked, fused
+from attnlab.attention.kernels import blocked, fused, rows
 from attnlab.attention.masks import HIDDEN_SCORE, Visibility
 from attnlab.attention.normalisers import NORMALISERS, Normaliser, Softmax, normalise, soft_capped
 from attnlab.attention.scores import SCORES, DotScore, ScaledDotScore, Score, score_all_heads
@@ -40,6 +40,7 @@ class AttentionCore:
     dropout: float = 0.0
     dropout_key: DropoutKey = None
     fused: bool = True
+    is_self_attention: bool = False  # then the key at distance 0 is the query's own
     score_mod: ScoreMod | None = None  # as a pytree, if it has parameters
     query_extras: Extras = dataclasses.field(default_factory=dict)  # for `score_mod`
     key_extras: Extras = dataclasses.field(default_factory=dict)
@@ -66,6 +67,8 @@ class AttentionCore:
     def _normalised(self, scores: Weights, mask: Array, distance: Distances) -> Weights:
         if self.score_mod:  # it hides a key with -inf
             mask &= ~(scores < HIDDEN_SCORE / 2)
+        if self.is_self_attention and self.normaliser.hides_own_key:
+            mask &= distance[:, None] != 0
         return normalise(self.normaliser, scores, mask, distance[:, None], self.sink)
 
     def _weights_by_head(self, q: WithExtras, k: WithExtras, visibility: Visibility) -> Weights:
@@ -88,7 +91,7 @@ class AttentionCore:
         return by_key_head[:, jnp.arange(heads) // (heads // key_heads), jnp.arange(heads)]
 
     def _is_pairwise(self, q: WithExtras, k: WithExtras) -> bool:
-        if not self.score_mod and type(self.score) in SCORES.built_in().values():
+        if self._has_built_in_scores():
             return True
 
         def scores(parts: Parts, q: WithExtras, k: WithExtras, distance: Distances) -> Weights:
@@ -96,15 +99,19 @@ class AttentionCore:
 
         return is_pairwise(scores, (self.score, self.normaliser, self.score_mod), q, k)
 
+    def _is_rowwise(self, q: WithExtras, k: WithExtras) -> bool:
+        is_built_in = type(self.normaliser) in NORMALISERS.built_in().values()
+        if is_built_in and self._has_built_in_scores():
+            return True
+        return is_rowwise(_weights_of, (self.score, self.normaliser, self.score_mod), q, k)
+
+    def _has_built_in_scores(self) -> bool:
+        return not self.score_mod and type(self.score) in SCORES.built_in().values()
+
     def _mixes_key_heads(self, q: WithExtras, k: WithExtras) -> bool:
         if not self.score_mod and type(self.normaliser) in NORMALISERS.built_in().values():
             return False
-
-        def weights(parts: Parts, q: WithExtras, k: WithExtras, distance: Distances) -> Weights:
-            core = _core_of(parts)
-            return core._normalised(core.scores(q, k, distance), distance[:, None] <= 0, distance)
-
-        return mixes_key_heads(weights, (self.score, self.normaliser, self.score_mod), q, k)
+        return mixes_key_heads(_weights_of, (self.score, self.normaliser, self.score_mod), q, k)
 
     def attend(
         self,
@@ -137,9 +144,9 @@ class AttentionCore:
             q.vectors,
             k.vectors,
         )
-        obstacles_to_both = {
+        is_softmax = type(self.normaliser) is Softmax
+        obstacles_to_all = {
             "fused attention is turned off": not self.fused,
-            "the normaliser is not softmax": type(self.normaliser) is not Softmax,
             "the scores have a bias for each query and key": self.bias is not None,
         }
         obstacles_to_kernel = {
@@ -150,7 +157,8 @@ class AttentionCore:
             "there is a sink or a soft cap": self.sink is not None or self.soft_cap > 0,
         }
         reason = _first_obstacle(
-            obstacles_to_both
+            obstacles_to_all
+            | {"the normaliser is not softmax": not is_softmax}
             | fused.obstacles(queries, keys, values, visibility)
             | obstacles_to_kernel
         )
@@ -160,18 +168,23 @@ class AttentionCore:
             return fused.attend(queries, keys, values, visibility, scale)
 
         is_long = blocked.is_worthwhile(queries.shape[2], keys.shape[2], visibility.window)
-        if is_long and not (reason := _first_obstacle(obstacles_to_both)):
-            if self._is_pairwise(q, k):
+        if is_long and not (reason := _first_obstacle(obstacles_to_all)):
+            drop = self.dropout, self.dropout_key
+            if is_softmax and self._is_pairwise(q, k):
                 paths.add("in blocks")
                 is_product = issubclass(score_class, DotScore) or score_class.rotates_prepared_keys
-                drop = self.dropout, self.dropout_key
                 heads, log_sum = blocked.attend(
                     self.scores, q, k, values, visibility, *drop, is_product
                 )
                 if self.sink is not None:  # the keys' share is sum / (sum + exp(sink))
                     heads *= jax.nn.sigmoid(log_sum - self.sink[:, None])[..., None]
                 return jnp.asarray(heads, values.dtype)
-            reason = "the score depends on more than its own query and key"
+            if self._is_rowwise(q, k):
+                paths.add("in blocks of whole rows")
+                return rows.attend(
+                    lambda block, seen: self.weights(block, k, seen), q, values, visibility, *drop
+                )
+            reason = "a query's weights depend on the other queries"
         paths.add(f"plain, because {reason}")
         return None
 
@@ -179,6 +192,12 @@ class AttentionCore:
 def _core_of(parts: Parts) -> AttentionCore:
     score, normaliser, score_mod = parts
     return AttentionCore(score, normaliser, score_mod=score_mod)
+
+
+def _weights_of(parts: Parts, q: WithExtras, k: WithExtras, distance: Distances) -> Weights:
+    """Computes the weights that these parts give, with some keys on each side of a query seen."""
+    core = _core_of(parts)
+    return core._normalised(core.scores(q, k, distance), distance[:, None] <= 8, distance)
 
 
 def _modified_in_order(

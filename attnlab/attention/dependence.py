@@ -49,6 +49,28 @@ def is_pairwise(scores: Part[Tree], parameters: Tree, q: WithExtras, k: WithExtr
             return False
 
 
+def is_rowwise(weights: Part[Tree], parameters: Tree, q: WithExtras, k: WithExtras) -> bool:
+    """Tests whether a query's weights are the same without the other queries beside it.
+
+    The first and the last queries are each computed alone, and compared with their rows among all.
+    """
+    key_count = min(max(k.vectors.shape[2], _FEWEST_KEYS), _MOST_KEYS)
+    with _computed_now():
+        parameters, q, k, distance = _random_inputs(parameters, q, k, key_count)
+
+        def block_equals_its_rows(whole: Array, rows: slice) -> bool:
+            q_block = jax.tree.map(lambda x: x[:, :, rows], q)
+            block = weights(parameters, q_block, k, distance[:, rows])
+            return np.allclose(block, whole[:, :, rows], rtol=1e-3, atol=1e-5 * np.abs(whole).max())
+
+        try:
+            whole = weights(parameters, q, k, distance)
+            halves = slice(_QUERIES // 2), slice(_QUERIES // 2, None)
+            return all(block_equals_its_rows(whole, rows) for rows in halves)
+        except (TypeError, ValueError):  # the part needs square scores, or rows of some length
+            return False
+
+
 def mixes_key_heads(weights: Part[Tree], parameters: Tree, q: WithExtras, k: WithExtras) -> bool:
     """Whether the keys of one key-value head change the weights of another, as in talking heads."""
     group_size = q.vectors.shape[1] // k.vectors.shape[1]

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from attnlab.attention.bounded_cache import BoundedCache
 from attnlab.attention.cache import AttentionCache, AttentionMemory, KeyValueCache
-from attnlab.attention.call import Call
+from attnlab.attention.call import Call, positions_in
 from attnlab.attention.core import PositionBias, Weights
 from attnlab.attention.dropout import DropoutKey
 from attnlab.attention.eviction import Eviction
@@ -38,6 +38,7 @@ class MixerSpec:
     attention: AttentionSpec
     use_bias: bool = True  # model.transformer.bias
     rotary_base: Base | None = None  # for `rotate`; None unless positions are rotary
+    layers: int = 1  # the number of layers in the stack
 
     @property
     def heads(self) -> int:
@@ -132,9 +133,7 @@ def _mix_sequences(
 ) -> tuple[States, dict[str, PyTree]]:
     context = MixerContext(key, packed=segments is not None, shared=shared)
     segments = jnp.ones(x.shape[:2], jnp.int32) if segments is None else segments
-    slots = jnp.arange(x.shape[1])
-    starts = jax.lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), slots, 0), axis=1)
-    return mixer.mix(x, segments, slots - starts, None, context).output, shared
+    return mixer.mix(x, segments, positions_in(segments), None, context).output, shared
 
 
 MIXERS = Registry(Mixer)
@@ -279,8 +278,9 @@ class SelfAttention(AttentionLayer, Mixer):
     ) -> Weights:
         """Changes the scores, after any cap and position bias. A score of -inf hides its key.
 
-        If each result depends on its own query and key alone, long rows are computed in blocks.
-        If it reads a whole row, it gets whole rows with the keys in order, hidden ones included.
+        Long sequences are computed in blocks. If each result depends on its own query and key
+        alone, it gets blocks of both. If it reads a query's whole row, it gets blocks of whole
+        rows, with the keys in order and the hidden ones included.
         No fused kernel runs if it is overridden.
 
         Args:
@@ -299,11 +299,7 @@ class SelfAttention(AttentionLayer, Mixer):
 
     def initial_state(self, batch: int, capacity: int, dtype: DTypeLike) -> PyTree:
         """Returns zeros for the cache, and for every array that the steps ask `call` to keep."""
-        below = _shared_below.get({})
-        x = jax.ShapeDtypeStruct((batch, 1, self.features), dtype)
-        state, shared = _first_step.eval_shape(self, x, below, capacity)
-        below.update(shared)
-        return jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), state)
+        return first_state(self, batch, capacity, dtype)
 
     def mix(
         self, x: States, segments: Tokens, positions: Tokens, state: PyTree, context: MixerContext
@@ -317,6 +313,7 @@ class SelfAttention(AttentionLayer, Mixer):
             key, number = context.dropout_key, next(numbers)
             core = dataclasses.replace(
                 self._core(),
+                is_self_attention=True,
                 position_bias=context.position_bias,
                 dropout_key=jax.random.fold_in(key, number) if number and key is not None else key,
                 score_mod=jax.tree_util.Partial(type(self).score_mod, self) if modifies else None,
@@ -345,10 +342,25 @@ class SelfAttention(AttentionLayer, Mixer):
 _shared_below: contextvars.ContextVar[dict[str, PyTree]] = contextvars.ContextVar("shared_below")
 
 
+class _InSteps(Protocol):
+    """A mixer whose steps get a `Call`."""
+
+    features: int
+
+    def _read(self, x: States, call: Call) -> object: ...
+
+
+def first_state(mixer: _InSteps, batch: int, capacity: int, dtype: DTypeLike) -> PyTree:
+    """Traces a mixer's steps on one token, and returns zeros for all that they keep."""
+    below = _shared_below.get({})
+    x = jax.ShapeDtypeStruct((batch, 1, mixer.features), dtype)
+    state, shared = _first_step.eval_shape(mixer, x, below, capacity)
+    below.update(shared)
+    return jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), state)
+
+
 @partial(jax.jit, static_argnums=3)  # layers that are alike are then traced only once
-def _first_step(
-    mixer: SelfAttention, x: States, shared: dict[str, PyTree], capacity: int
-) -> PyTree:
+def _first_step(mixer: _InSteps, x: States, shared: dict[str, PyTree], capacity: int) -> PyTree:
     ones = jnp.ones(x.shape[:2], jnp.int32)
     call = Call(ones, 0 * ones, {}, shared, False, capacity)
     mixer._read(x, call)

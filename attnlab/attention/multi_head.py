@@ -80,6 +80,7 @@ class MultiHeadAttention(AttentionLayer):
             bias=bias,
             dropout_key=dropout_key,
             return_weights=return_weights,
+            is_self_attention=keys is None,
         )
         return MultiHeadOutput(output, cache, weights if return_weights else None)
 
@@ -119,11 +120,16 @@ class MultiHeadAttention(AttentionLayer):
         position_bias: PositionBias | None = None,
         dropout_key: DropoutKey = None,
         return_weights: bool = True,
+        is_self_attention: bool = False,
     ) -> tuple[Float[Array, "batch query features"], Weights | None]:
         """Attends to keys and values from `project`. Returns the output and the weights."""
         q = self._placed_queries(self.split_heads(self.query(queries)), positions)
         core = dataclasses.replace(
-            self._core(), position_bias=position_bias, bias=bias, dropout_key=dropout_key
+            self._core(),
+            position_bias=position_bias,
+            bias=bias,
+            dropout_key=dropout_key,
+            is_self_attention=is_self_attention,
         )
         heads, weights = core.attend(q, keys, values, visibility, return_weights)
         return self._joined(heads, queries, positions), weights

@@ -16,6 +16,9 @@ Distance = Int[Array, "*#batch query key"]
 class Normaliser(nnx.Module):
     """Turns each query's scores into weights over the keys."""
 
+    # If it is True, self-attention hides each query's own key from it. Cross-attention has none.
+    hides_own_key: bool = False
+
     def __init__(self, *, rngs: nnx.Rngs) -> None:
         """A subclass's further keyword-only arguments are its settings."""
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 @dataclasses.dataclass(frozen=True)
 class ScaledBase:
-    """A base whose wavelengths are stretched by `factor`, for a longer context.
+    """A base whose wavelengths are stretched by `factor`, or that rotates a part of each head.
 
     "linear" stretches all. "llama3" and "yarn" (Peng et al., 2023) stretch those that turn less
     than `turns[0]` times in `length` positions, keep those that turn more than `turns[1]` times,
@@ -25,6 +25,7 @@ class ScaledBase:
     length: int = 1
     turns: tuple[float, float] = (1, 4)
     gain: float = 1.0  # multiplies what is rotated
+    fraction: float = 1.0  # the share of the features that is rotated, counted from the first
 
     def frequencies(self, pairs: int) -> np.ndarray:
         index, kept = np.arange(pairs), np.zeros(pairs)
@@ -77,9 +78,17 @@ def rotate(
         return inputs
     if message := _refusal.get():
         raise ValueError(message)
-    angles = position_angles(positions, inputs.shape[-1] // 2, base)[:, None]
+    size = inputs.shape[-1]
+    rotated_size = int(size * base.fraction) if isinstance(base, ScaledBase) else size
+    if rotated_size % 2 or not rotated_size:
+        raise ValueError(
+            f"Rotary positions turn pairs of features, and cannot turn {rotated_size} of {size}. "
+            f"Change the head size or model.transformer.rotary_fraction."
+        )
+    angles = position_angles(positions, rotated_size // 2, base)[:, None]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     if isinstance(base, ScaledBase):
         cos, sin = base.gain * cos, base.gain * sin
-    x, y = jnp.split(inputs, 2, axis=-1)
-    return jnp.concatenate([x * cos - y * sin, x * sin + y * cos], axis=-1).astype(inputs.dtype)
+    x, y, unrotated = jnp.split(inputs, [rotated_size // 2, rotated_size], axis=-1)
+    parts = [x * cos - y * sin, x * sin + y * cos, unrotated]
+    return jnp.concatenate(parts, axis=-1).astype(inputs.dtype)

@@ -23,6 +23,7 @@ def make_mixer(
     *,
     causal: bool = True,
     layer: int = 0,
+    layers: int = 1,
     rotary_base: float | None = None,
     use_bias: bool = True,
     score: str = "scaled_dot",
@@ -35,6 +36,7 @@ def make_mixer(
     Args:
         name: a mixer's name. A normaliser's name gives attention with that normaliser.
         layer: the layer's place in your stack, from 0.
+        layers: the number of layers in your stack. The first values of `rwkv7` depend on it.
         rotary_base: gives rotary positions, as with 10000.
         settings: those of the mixer, the score and the normaliser, such as `size`, and those under
             `model.attention`, such as `key_value_heads`.
@@ -75,7 +77,7 @@ def make_mixer(
         with_settings(normaliser_class),
         **attention_values,  # type: ignore[arg-type]
     )
-    spec = MixerSpec(causal, layer, attention, use_bias, rotary_base)
+    spec = MixerSpec(causal, layer, attention, use_bias, rotary_base, layers)
     return with_settings(mixer_class)(features, spec, rngs=rngs)
 
 

@@ -40,8 +40,27 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
 
 
 def _check_parts(files: list[str], overrides: dict[str, str]) -> None:
+    """Runs a quick pass and, if that finds no fault, all the other checks."""
+    names, settings = _parts_in(files), parse_overrides(overrides)
+    quick_cases = conformance.cases(*names, settings=settings, quick=True)
+    counts = _run_cases(quick_cases)
+    if not counts["FAILED"]:
+        print("The quick pass found no fault. The other checks take a few minutes.", flush=True)
+        done = set(map(str, quick_cases))
+        all_cases = conformance.cases(*names, settings=settings)
+        counts += _run_cases([case for case in all_cases if str(case) not in done])
+    print(f"{counts['passed']} passed, {counts['skipped']} skipped, {counts['FAILED']} failed")
+    if counts["FAILED"]:
+        raise UserError(
+            f"{counts['FAILED']} of the checks failed. Mend the part before you train it. For a "
+            f"traceback, run the cases of attnlab.conformance.cases in Python."
+        )
+
+
+def _run_cases(cases: list[conformance.Case]) -> collections.Counter[str]:
+    """Prints each outcome under its model's name. Counts the passed, skipped and failed."""
     counts, model = collections.Counter[str](), None
-    for case in conformance.cases(*_parts_in(files), settings=parse_overrides(overrides)):
+    for case in cases:
         if case.model != model:
             print(model := case.model)
         try:
@@ -50,12 +69,7 @@ def _check_parts(files: list[str], overrides: dict[str, str]) -> None:
             outcome = f"FAILED: {_described(error)}"
         counts[outcome.partition(":")[0]] += 1
         print(f"  {case.check:<32}{outcome}", flush=True)
-    print(f"{counts['passed']} passed, {counts['skipped']} skipped, {counts['FAILED']} failed")
-    if counts["FAILED"]:
-        raise UserError(
-            f"{counts['FAILED']} of the checks failed. Mend the part before you train it. For a "
-            f"traceback, run the cases of attnlab.conformance.cases in Python."
-        )
+    return counts
 
 
 def _described(error: Exception) -> str:

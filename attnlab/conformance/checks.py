@@ -179,11 +179,11 @@ def blocks_equal_the_plain_path(subject: Subject) -> None:
     batch, bind = subject.unpacked(subject.pairs), subject.graph.bind
     with jax.default_matmul_precision("highest"), blocks_of(8), paths_taken() as paths:
         traced = jax.jit(lambda params: bind(params)(batch)).trace(subject.params)
-    if "in blocks" not in paths:
+    if not any(path.startswith("in blocks") for path in paths):
         reasons = sorted(path.removeprefix("plain, because ") for path in paths)
         raise DoesNotApply(f"no block ran: {(reasons or ['no layer uses the kernels'])[0]}")
     got, real = traced.lower().compile()(subject.params), batch.target.segments != 0
-    fault = "A score depends on more than its own query and key."
+    fault = "A score depends on more than its own query and key, or than its own row."
     _require_close(np.asarray(got)[real], subject.logits(batch)[real], fault)
 
 

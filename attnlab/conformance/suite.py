@@ -18,7 +18,9 @@ from attnlab.conformance.checks import (
     DoesNotApply,
     Subject,
     blocks_equal_the_plain_path,
+    has_finite_gradients,
     ignores_padding_and_neighbours,
+    is_causal,
     learning_check,
     packed_equals_unpacked,
     step_equals_full_pass,
@@ -50,6 +52,8 @@ _FOR_VARIANTS = (
     ignores_padding_and_neighbours,
     blocks_equal_the_plain_path,
 )
+# These share three compiled programs, and find most faults.
+_QUICK = (step_equals_full_pass, packed_equals_unpacked, is_causal, has_finite_gradients)
 _SHORTEST, _LONGEST = 24, 600
 _SHORTEST_FOR_MIXERS = 70  # past two chunks of linear attention
 
@@ -79,31 +83,52 @@ class _Model(NamedTuple):
     checks: tuple[Check, ...] | None = None  # None: all
 
 
-def cases(*names: str, settings: Mapping[str, object] | None = None) -> list[Case]:
+def cases(
+    *names: str, settings: Mapping[str, object] | None = None, quick: bool = False
+) -> list[Case]:
     """Returns the cases for the parts registered under these names, or for all parts.
 
-    `settings` maps dotted config keys to the values with which to build the models.
+    `settings` maps dotted config keys to the values with which to build the models. With `quick`,
+    each part gets only the four checks that find most faults, on one model.
     """
     known = {"none", *(name for registry in CHOICES.values() for name in registry.names())}
     if unknown := set(names) - known:
         raise UserError(f"No part is registered as {min(unknown)!r}. Import its file first.")
+    cases_of_part = _quick_cases if quick else _all_cases
     cases_by_name: dict[str, Case] = {}
     for name in names or sorted(known):
-        refusals, models = [], list(_models_around(name))
-        for choice, checks in models:
-            chosen = {**choice, **(settings or {})}
-            try:
-                model_cases = cases_of_model(chosen, checks)
-            except Exception as error:  # a user's part may raise anything
-                model_cases = [_unbuilt(chosen, error)]
-                if _is_refusal(error):
-                    refusals.append(error)
-            cases_by_name = {str(case): case for case in model_cases} | cases_by_name
-        if len(refusals) == len(models):
-            raise refusals[0]
+        for case in cases_of_part(name, settings or {}):
+            cases_by_name.setdefault(str(case), case)
     return sorted(
         cases_by_name.values(), key=lambda case: (case.model.startswith("none"), case.model)
     )
+
+
+def _all_cases(name: str, settings: Mapping[str, object]) -> Iterator[Case]:
+    refusals, models = [], list(_models_around(name))
+    for choice, checks in models:
+        chosen = {**choice, **settings}
+        try:
+            yield from cases_of_model(chosen, checks)
+        except Exception as error:  # a user's part may raise anything
+            yield _unbuilt(chosen, error)
+            if _is_refusal(error):
+                refusals.append(error)
+    if len(refusals) == len(models):
+        raise refusals[0]
+
+
+def _quick_cases(name: str, settings: Mapping[str, object]) -> Iterator[Case]:
+    """Yields the quick checks of the last model that the part accepts, which is the simplest."""
+    for choice in reversed([choice for choice, checks in _models_around(name) if checks is None]):
+        chosen = {**choice, **settings}
+        try:
+            yield from cases_of_model(chosen, _QUICK)
+        except Exception as error:  # a user's part may raise anything
+            if _is_refusal(error):
+                continue
+            yield _unbuilt(chosen, error)
+        return
 
 
 def _models_around(name: str) -> Iterator[_Model]:
@@ -148,7 +173,7 @@ def cases_of_model(
     parts, model = parts_of(config), config.model
     graph = build_graph(config, None, VOCAB, parts)
 
-    # object whole number among a part's own settings may be a window, which the lines must outgrow.
+    # Any whole number among a part's own settings may be a window, which the lines must outgrow.
     sizes = [flatten(config)[key] for key in parts.owners if key in parts.read]
     if "model.window.size" in parts.read:
         sizes.append(model.window.size)

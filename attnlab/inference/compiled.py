@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from attnlab.attention.call import keep_where
 from attnlab.batch import Batch, Rows
 from attnlab.errors import UserError
 from attnlab.inference import interventions
 from attnlab.models.graph import GraphDefinition, Params
 from attnlab.models.interfaces import DecoderState, Weights
-from attnlab.models.layers import keep_where
 from attnlab.models.seq2seq import Seq2Seq
 from attnlab.runtime.compiling import jit, with_memory_check
 from attnlab.runtime.devices import BY_ROWS, WHOLE, make_mesh, memory_errors, place

@@ -17,11 +17,14 @@ from attnlab.attention import (
     Call,
     Distances,
     Extras,
+    Heads,
     MixerSpec,
     SelfAttention,
     States,
+    Visibility,
     Weights,
     in_float32,
+    map_query_blocks,
     register_mixer,
     setting,
 )
@@ -47,12 +50,18 @@ class BlockSparse(SelfAttention):
             blocks = jnp.sort(key_blocks.mT)
             blocks = jnp.where(jnp.diff(blocks, prepend=-1) > 0, blocks, -1)  # each block once
         members = jnp.float32(key_blocks == blocks)  # (batch, heads, key, block)
-        seen, scores = memory.visibility.mask()[:, None], self.scores(call.queries, memory.keys)
-        with in_float32():
-            sums, counts = (scores * seen) @ members, jnp.float32(seen) @ members
-        means = jnp.where((counts > 0) & (blocks != query_blocks), sums / counts, -jnp.inf)
-        best = jax.lax.top_k(jax.lax.stop_gradient(means), min(self.top_k, blocks.shape[-1]))[1]
-        call.extras["best"] = jnp.take_along_axis(blocks, best, axis=-1)
+
+        def best_blocks(queries: tuple[Heads, Heads], visibility: Visibility) -> Heads:
+            (q, own_block), seen = queries, visibility.mask()[:, None]
+            scores = jax.lax.stop_gradient(self.scores(q, memory.keys))
+            with in_float32():
+                sums, counts = (scores * seen) @ members, jnp.float32(seen) @ members
+            means = jnp.where((counts > 0) & (blocks != own_block), sums / counts, -jnp.inf)
+            best = jax.lax.top_k(means, min(self.top_k, blocks.shape[-1]))[1]
+            return jnp.take_along_axis(blocks, best, axis=-1)
+
+        queries = call.queries, query_blocks
+        call.extras["best"] = map_query_blocks(best_blocks, queries, memory.visibility)
         return memory
 
     def score_mod(self, scores: Weights, q: Extras, k: Extras, distance: Distances) -> Weights:

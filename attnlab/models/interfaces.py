@@ -15,10 +15,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PyTree
 
+from attnlab.attention.call import keep_where
 from attnlab.attention.dropout import DropoutKey
 from attnlab.attention.registry import Registry
 from attnlab.attention.spec import AttentionSpec as AttentionSpec
-from attnlab.models.layers import keep_where
 
 # One array for each layer; None for a layer whose mixer gives no weights.
 Weights = tuple[Float[Array, "batch heads query key"] | None, ...]

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from attnlab.attention.dropout import DropoutKey, dropout
 from attnlab.attention.kernels.matmul import Linear
@@ -55,13 +55,6 @@ def mean_of_real(
     real = (segments != 0)[..., None]
     total = jnp.sum(states, axis=1, where=real, dtype=jnp.float32)
     return (total / jnp.maximum(real.sum(axis=1), 1)).astype(states.dtype)
-
-
-def keep_where(real: Bool[Array, "batch"], new: PyTree, old: PyTree) -> PyTree:
-    """Returns the new state for rows at a real token, and the old one for rows at padding."""
-    return jax.tree.map(
-        lambda a, b: jnp.where(real.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old
-    )
 
 
 def scan(

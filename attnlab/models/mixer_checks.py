@@ -10,6 +10,8 @@ from attnlab.attention.core import PositionBias
 from attnlab.errors import UserError, place_in_plugin
 from attnlab.models.transformer import Stack
 
+_LENGTH = 7  # no usual number of heads, so that an array with the two axes swapped is refused
+
 
 class MixerFailure(UserError):
     """A mixer was built, and then raised a ValueError when it ran."""
@@ -24,7 +26,7 @@ def check_mixers(model: nnx.Module) -> str | None:
     for _, stack in nnx.iter_modules(model):
         if isinstance(stack, Stack):
             shared: dict[str, PyTree] = {}
-            x = jax.ShapeDtypeStruct((1, 2, stack.features), jnp.float32)
+            x = jax.ShapeDtypeStruct((1, _LENGTH, stack.features), jnp.float32)
             mixers = [layer.self_attention for layer in stack.layers]
             is_usual = all(type(mixer) is SelfAttention for mixer in mixers)
             for mixer in mixers:
@@ -71,5 +73,5 @@ def _mix(
         return position_bias(distance)
 
     context = MixerContext(None, noted if position_bias else None, shared=shared)
-    mixer.mix(x, jnp.ones((1, 2), jnp.int32), jnp.arange(2)[None], None, context)
+    mixer.mix(x, jnp.ones((1, _LENGTH), jnp.int32), jnp.arange(_LENGTH)[None], None, context)
     return shared, calls

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from attnlab.attention.call import keep_where
 from attnlab.attention.dropout import DropoutKey, dropout, split_key
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.attention.registry import setting
@@ -26,7 +27,7 @@ from attnlab.models.interfaces import (
     register_decoder,
     register_encoder,
 )
-from attnlab.models.layers import Resize, keep_where, mean_of_real, scan
+from attnlab.models.layers import Resize, mean_of_real, scan
 from attnlab.models.unfolding import Unfolding, real_only
 
 # The memory, with the rows of each column side by side. The first row comes first.

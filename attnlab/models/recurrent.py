@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from attnlab.attention.call import keep_where
 from attnlab.attention.dropout import DropoutKey, dropout, split_key
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.attention.registry import setting
@@ -22,7 +23,7 @@ from attnlab.models.interfaces import (
     register_decoder,
     register_encoder,
 )
-from attnlab.models.layers import keep_where, scan
+from attnlab.models.layers import scan
 
 # (h,) or (h, c): the output comes first.
 CellState = tuple[Float[Array, "batch features"], ...]

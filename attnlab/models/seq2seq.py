@@ -6,6 +6,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from attnlab.attention.call import keep_where, positions_in
 from attnlab.attention.dropout import DropoutKey, split_key
 from attnlab.attention.kernels.matmul import transposed_product
 from attnlab.batch import PAD, UNKNOWN, Batch, Rows
@@ -20,7 +21,7 @@ from attnlab.models.interfaces import (
     Memory,
     MemorySpec,
 )
-from attnlab.models.layers import Resize, keep_where
+from attnlab.models.layers import Resize
 
 # A recurrent state that lasts from one batch to the next: arrays that lead with the batch axis.
 Carry = list[Array]
@@ -205,9 +206,8 @@ def _interleave(source: Inputs, target: Inputs) -> tuple[Inputs, Int[Array, "bat
     slots = jnp.arange(segments.shape[1])
     order = jnp.argsort(jnp.where(segments == 0, len(slots), segments), axis=1, stable=True)
     segments = jnp.take_along_axis(segments, order, axis=1)
-    starts = jax.lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), slots, 0), axis=1)
     vectors = jnp.take_along_axis(vectors, order[..., None], axis=1)
-    joined = Inputs(vectors, segments, jnp.where(segments != 0, slots - starts, 0))
+    joined = Inputs(vectors, segments, jnp.where(segments != 0, positions_in(segments), 0))
     return joined, jnp.argsort(order, axis=1)[:, source.segments.shape[1] :]
 
 

@@ -23,9 +23,9 @@ from attnlab.attention import (
     in_float32,
 )
 from attnlab.attention.bounded_cache import BoundedCache
+from attnlab.attention.call import keep_where, short_convolution
 from attnlab.attention.core import PositionBias
 from attnlab.attention.dropout import DropoutKey, dropout, split_key
-from attnlab.attention.gated_linear import short_convolution
 from attnlab.attention.heads import weighted_sum
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.attention.masks import Visibility
@@ -45,7 +45,7 @@ from attnlab.models.interfaces import (
     register_decoder,
     register_encoder,
 )
-from attnlab.models.layers import FeedForward, Resize, keep_where, mean_of_real
+from attnlab.models.layers import FeedForward, Resize, mean_of_real
 from attnlab.models.positions import AbsolutePositions, Alibi, MaxPositions, RelativeBias
 
 States = Float[Array, "batch length features"]
@@ -55,7 +55,8 @@ MakeMixer = Callable[..., Mixer]
 @dataclasses.dataclass(frozen=True)
 class TransformerSettings:
     feed_forward: Annotated[
-        int | None, setting("The feed-forward hidden size. None: 4 times the width.", at_least=1)
+        int | None,
+        setting("The feed-forward hidden size. None: 4 times the width. 0: no net.", at_least=0),
     ] = None
     activation: Annotated[
         Literal["relu", "gelu", "exact_gelu", "silu"],
@@ -72,6 +73,9 @@ class TransformerSettings:
         ),
     ] = 0
     norm: Annotated[Literal["pre", "post"], "Pre-norm or post-norm."] = "pre"
+    parallel_residual: Annotated[
+        bool, "The feed-forward net reads the layer's input, beside the mixer, as in GPT-NeoX."
+    ] = False
     norm_kind: Annotated[Literal["layer", "rms"], "LayerNorm or RMSNorm."] = "layer"
     norm_epsilon: Annotated[float, setting("A norm adds this to the variance.", at_least=1e-30)] = (
         1e-6
@@ -86,6 +90,9 @@ class TransformerSettings:
     rotary_base: Annotated[float, setting("The base of the rotary wavelengths.", at_least=1)] = (
         10000.0
     )
+    rotary_fraction: Annotated[
+        float, setting("The share of a head's features that is rotated.", at_least=1e-6, at_most=1)
+    ] = 1.0
     rotary_scaling: Annotated[
         Literal["none", "linear", "llama3", "yarn"],
         "How rotary positions stretch to a longer context.",
@@ -116,16 +123,16 @@ class TransformerSettings:
     ] = 128
 
     def rotary(self) -> Base:
-        base, kind = self.rotary_base, self.rotary_scaling
+        base, kind, fraction = self.rotary_base, self.rotary_scaling, self.rotary_fraction
         if kind == "none":
-            return base
+            return base if fraction == 1 else ScaledBase(base, "linear", 1, fraction=fraction)
         if kind == "linear":
-            return ScaledBase(base, kind, self.rotary_factor)
+            return ScaledBase(base, kind, self.rotary_factor, fraction=fraction)
         turns = self.rotary_slow_turns, self.rotary_fast_turns or (32.0 if kind == "yarn" else 4.0)
         if turns[0] >= turns[1]:
             raise ValueError("rotary_fast_turns must be more than rotary_slow_turns.")
         gain = self.rotary_gain or 1 + 0.1 * math.log(self.rotary_factor) if kind == "yarn" else 1.0
-        return ScaledBase(base, kind, self.rotary_factor, self.rotary_length, turns, gain)
+        return ScaledBase(base, kind, self.rotary_factor, self.rotary_length, turns, gain, fraction)
 
     def make_norm(self, features: int, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm:
         if self.norm_kind == "rms":
@@ -186,7 +193,7 @@ class Residual(nnx.Module):
 
 
 class Layer(nnx.Module):
-    """A mixer, cross-attention if there is a source to attend to, and a feed-forward net."""
+    """A mixer, cross-attention if there is a source to attend to, and any feed-forward net."""
 
     def __init__(
         self,
@@ -201,17 +208,23 @@ class Layer(nnx.Module):
         cross = None
         if memory:
             cross = spec.attention.cross_attention(features, memory, rngs, use_bias=spec.use_bias)
-        hidden = settings.feed_forward or 4 * features
+        hidden = 4 * features if settings.feed_forward is None else settings.feed_forward
+        self.is_parallel = hidden > 0 and settings.parallel_residual
+        if self.is_parallel and settings.norm == "post":
+            raise ValueError("parallel_residual needs pre-norm. Set model.transformer.norm=pre.")
         self.self_attention = make_mixer(features, spec, rngs=rngs)  # checkpoints use this name
         self.self_residual = Residual(features, rate, settings, rngs)
         self.cross_attention = cross
         self.cross_residual = Residual(features, rate, settings, rngs) if cross else None
-        self.feed_forward = FeedForward(
-            features, hidden, settings.activation, settings.gated, settings.bias, rngs
+        self.feed_forward = (
+            FeedForward(features, hidden, settings.activation, settings.gated, settings.bias, rngs)
+            if hidden
+            else None
         )
-        self.feed_forward_residual = Residual(features, rate, settings, rngs)
+        self.feed_forward_residual = Residual(features, rate, settings, rngs) if hidden else None
         self.inner_rate = rate if settings.inner_dropout else 0.0
-        self.to_mixer, self.to_mlp, self.to_stream = map(StreamSite, ("mixer", "mlp", "residual"))
+        self.to_mixer, self.to_stream = StreamSite("mixer"), StreamSite("residual")
+        self.to_mlp = StreamSite("mlp") if hidden else None
 
     def __call__(
         self,
@@ -244,8 +257,10 @@ class Layer(nnx.Module):
             )
             x = self.cross_residual.add(x, update, keys[3])
 
-        update = self.feed_forward(self.feed_forward_residual.before(x), self.inner_rate, keys[5])
-        x = self.feed_forward_residual.add(x, self.to_mlp.of(update, positions), keys[4])
+        if self.feed_forward and self.feed_forward_residual and self.to_mlp:
+            read = self.feed_forward_residual.before(inputs.vectors if self.is_parallel else x)
+            update = self.feed_forward(read, self.inner_rate, keys[5])
+            x = self.feed_forward_residual.add(x, self.to_mlp.of(update, positions), keys[4])
         x = self.to_stream.of(x, positions)
         return LayerOutput(x, mixed.state, mixed.weights, cross_weights, dict(mixed.losses), shared)
 
@@ -282,7 +297,9 @@ class Stack(nnx.Module):
         self.positions = AbsolutePositions(kind, features, rows, rngs, scaled)
         self.relative_bias = _position_bias(settings, attention, causal, rngs)
         base = settings.rotary() if kind == "rotary" else None
-        specs = [MixerSpec(causal, n, attention, settings.bias, base) for n in range(layers)]
+        specs = [
+            MixerSpec(causal, n, attention, settings.bias, base, layers) for n in range(layers)
+        ]
         self.layers = nnx.List(
             Layer(features, make_mixer, spec, memory, rate, settings, rngs)
             for spec, make_mixer in zip(specs, itertools.cycle(mixers))

@@ -32,6 +32,7 @@ from attnlab.trained.model import TrainedModel
 _THEIR_ACTIVATIONS = {"gelu": "gelu_new", "exact_gelu": "gelu"}
 # These change no logit, or only through the settings that follow them.
 _FREE = "features", "dropout", "remat", "fused", "tie_output", "without_parameters", "mixers"
+_IMPORT_ONLY = "gpt_neox", "mamba2", "qwen3_5_text"
 _POSITIONS = "max_position_embeddings"
 # Keys of config.json that depend on each other. If one of a group changes, all are written anew.
 _KEY_GROUPS = (
@@ -54,6 +55,12 @@ def export_model(model: TrainedModel, path: str | os.PathLike[str]) -> str:
         config = override(config, {"model.scale_output": False})
     files = dict(model.vocabulary.imported_files)
     imported = _imported_config(files)
+    if imported.get("model_type") in _IMPORT_ONLY:
+        raise UserError(
+            f"attnlab imports {imported['model_type']}, but exports only a GPT-2, a Llama or a T5."
+        )
+    if config.model.transformer.feed_forward == 0:
+        raise UserError("A model with model.transformer.feed_forward=0 cannot be exported.")
     if imported:
         theirs = _with_changes(imported, config, params, tokenizer.size)
     else:

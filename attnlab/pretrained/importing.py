@@ -13,13 +13,16 @@ from attnlab.errors import UserError
 from attnlab.models.build import build_graph
 from attnlab.pretrained import harmless_keys
 from attnlab.pretrained.generation import GENERATION_KEYS, search_settings
+from attnlab.pretrained.gpt_neox import convert_gpt_neox, gpt_neox_settings
 from attnlab.pretrained.language_models import (
     convert_gpt2,
     convert_llama,
     gpt2_settings,
     llama_settings,
 )
+from attnlab.pretrained.mamba2 import convert_mamba2, mamba2_settings
 from attnlab.pretrained.model_files import Conversion, ModelConfig, ModelFiles, Tensors
+from attnlab.pretrained.qwen3_5 import convert_qwen3_5, qwen3_5_settings
 from attnlab.pretrained.t5 import convert_t5, t5_settings
 from attnlab.runs.checkpoints import save_model
 from attnlab.runs.config import base_config, resolve
@@ -31,6 +34,9 @@ FAMILIES = {
     **dict.fromkeys(["t5", "mt5"], (t5_settings, convert_t5)),
     "gpt2": (gpt2_settings, convert_gpt2),
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], (llama_settings, convert_llama)),
+    "gpt_neox": (gpt_neox_settings, convert_gpt_neox),
+    "mamba2": (mamba2_settings, convert_mamba2),
+    "qwen3_5_text": (qwen3_5_settings, convert_qwen3_5),
 }
 _READ_WITH_TOKENIZER = "vocab_size", "tokenizer_class", "eos_token_id", "decoder_start_token_id"
 

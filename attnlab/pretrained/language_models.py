@@ -1,10 +1,12 @@
 """Converts GPT-2 (Radford et al., 2019) and the Llama family (Touvron et al., 2023).
 
+The other families of language models share its helpers.
+
 In this package, "our" names and ids are attnlab's, and "their" names and ids are those of the
 transformers library.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -19,15 +21,19 @@ ARCHITECTURES = {
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
+    "gpt_neox": "GPTNeoXForCausalLM",
+    "mamba2": "Mamba2ForCausalLM",
 }
-_BUFFERS = r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)"  # masks and constants
+# These tensors hold masks and constants.
+_BUFFERS = r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)"
 _ROPE_KEYS = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
     *("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
     *("beta_slow", "beta_fast", "attention_factor", "truncate", "mscale", "mscale_all_dim"),
     "finetuned",  # a note, which transformers does not read
 }
-_SHARED: Json = {
+SHARED: Json = {
     "data.running_text": True,
     "model.encoder.kind": "none",
     "model.dropout": 0.0,
@@ -48,7 +54,7 @@ _GPT2_NAMES = {
     "feed_forward.expand": "mlp.c_fc",
     "feed_forward.contract": "mlp.c_proj",
 }
-_LLAMA_NAMES = {
+LLAMA_NAMES = {
     "self_residual.norm": "input_layernorm",
     "self_attention.query": "self_attn.q_proj",
     "self_attention.key": "self_attn.k_proj",
@@ -63,7 +69,7 @@ _LLAMA_NAMES = {
 }
 
 
-def _require_plain_decoder(config: ModelConfig) -> None:
+def require_plain_decoder(config: ModelConfig) -> None:
     config.require("architectures", [ARCHITECTURES[config["model_type"]]])
     config.require("is_causal", True)
     config.require("is_encoder_decoder", False)
@@ -71,14 +77,14 @@ def _require_plain_decoder(config: ModelConfig) -> None:
 
 
 def gpt2_settings(config: ModelConfig) -> Json:
-    _require_plain_decoder(config)
+    require_plain_decoder(config)
     config.require("scale_attn_by_inverse_layer_idx", False)
     dropout = config.get("resid_pdrop", 0.1)
     if config.get("embd_pdrop", dropout) != dropout:
         advice = "Embeddings and layers share one dropout rate here, that of resid_pdrop."
         raise config.refusal("embd_pdrop", advice, can_be_ignored=True)
     is_scaled = config.get("scale_attn_weights", True)
-    return _SHARED | {
+    return SHARED | {
         "data.window": config.size("n_positions"),
         "model.features": config.size("n_embd"),
         "model.dropout": dropout,
@@ -97,8 +103,8 @@ def gpt2_settings(config: ModelConfig) -> Json:
 
 def llama_settings(config: ModelConfig) -> Json:
     kind, epsilon = config["model_type"], config.get("rms_norm_eps", 1e-6)
-    _require_plain_decoder(config)
-    scaling = _rotary_scaling(config)
+    require_plain_decoder(config)
+    rotary = rotary_settings(config)
     config.require("partial_rotary_factor", 1)
     config.require("rope_interleaved", False)
     config.require("use_sliding_window", False)
@@ -109,11 +115,11 @@ def llama_settings(config: ModelConfig) -> Json:
         config.require("use_mrope", False)
     if kind == "qwen3":
         config.require("rms_norm_eps", 1e-6)  # attnlab's QK-norm always has this epsilon
-    biased = {name: _has_bias(config, theirs) for name, theirs in _LLAMA_NAMES.items()}
+    biased = {name: _has_bias(config, theirs) for name, theirs in LLAMA_NAMES.items()}
     has_bias = any(biased.values())
     absent = [f"*.{name}.bias" for name, has in biased.items() if has_bias and has is False]
-    return _SHARED | {
-        "model.without_parameters": [*_SHARED["model.without_parameters"], *absent],
+    return SHARED | {
+        "model.without_parameters": [*SHARED["model.without_parameters"], *absent],
         "data.window": min(config.size("max_position_embeddings"), MAX_TOKENS),
         "model.features": config.size("hidden_size"),
         "model.decoder.layers": config.size("num_hidden_layers"),
@@ -130,13 +136,25 @@ def llama_settings(config: ModelConfig) -> Json:
         "model.transformer.bias": has_bias,
         "model.transformer.norm_kind": "rms",
         "model.transformer.norm_epsilon": epsilon,
+        **rotary,
+    }
+
+
+def rotary_settings(config: ModelConfig, harmless: Collection[str] = ()) -> Json:
+    """Returns the settings of rotary positions, apart from the fraction that is rotated.
+
+    It copies partial_rotary_factor to the top level of `config`. The `harmless` keys may stand
+    among the others in rope_parameters.
+    """
+    scaling = _rotary_scaling(config, harmless)
+    return {
         "model.transformer.positions": "rotary",
         "model.transformer.rotary_base": config.get("rope_theta", 10000.0),
         **{f"model.transformer.rotary_{name}": value for name, value in scaling.items()},
     }
 
 
-def _rotary_scaling(config: ModelConfig) -> Json:
+def _rotary_scaling(config: ModelConfig, harmless: Collection[str]) -> Json:
     """Returns the settings that scale rotary positions, and copies their base into `config`."""
     # Transformers prefers the first key too.
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
@@ -144,7 +162,7 @@ def _rotary_scaling(config: ModelConfig) -> Json:
     kind = isinstance(rope, dict) and (rope.get("rope_type") or rope.get("type") or "default")
     if kind not in ("default", "linear", "llama3", "yarn"):
         raise config.refusal(key, "attnlab supports default, linear, llama3 and yarn.")
-    if unknown := rope.keys() - _ROPE_KEYS:
+    if unknown := rope.keys() - {*_ROPE_KEYS, *harmless}:
         raise config.refusal(key, f"attnlab cannot follow its {min(unknown)}.")
     # transformers ignores rope_parameters beside rope_scaling, and the length without scaling.
     config.mark_read("rope_parameters", "original_max_position_embeddings")
@@ -199,23 +217,23 @@ def convert_gpt2(
     def in_stack(ours: str) -> np.ndarray:
         if ours == "positions.table.embedding":
             return tensors[f"{root}wpe.weight"]
-        module, tensor = _their_name(ours, f"{root}h", _GPT2_NAMES, f"{root}ln_f")
+        module, tensor = their_name(ours, f"{root}h", _GPT2_NAMES, f"{root}ln_f")
         if module.endswith("c_attn"):  # the three projections side by side
             part = ["query", "key", "value"].index(ours.split(".")[-2])
             return np.array_split(tensors[f"{module}.{tensor}"], 3, axis=-1)[part]
         return tensors[f"{module}.{tensor}"]
 
-    return _conversion(config, settings, files, tensors, f"{root}wte.weight", in_stack)
+    return conversion(config, settings, files, tensors, f"{root}wte.weight", in_stack)
 
 
 def convert_llama(
     config: ModelConfig, settings: Json, files: ModelFiles, tensors: Tensors
 ) -> Conversion:
     def in_stack(ours: str) -> np.ndarray:
-        module, tensor = _their_name(ours, "model.layers", _LLAMA_NAMES, "model.norm")
+        module, tensor = their_name(ours, "model.layers", LLAMA_NAMES, "model.norm")
         return tensors[f"{module}.{tensor}"].T
 
-    return _conversion(config, settings, files, tensors, "model.embed_tokens.weight", in_stack)
+    return conversion(config, settings, files, tensors, "model.embed_tokens.weight", in_stack)
 
 
 def their_tensors(config: Json, params: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -230,13 +248,13 @@ def their_tensors(config: Json, params: dict[str, np.ndarray]) -> dict[str, np.n
     names = (
         ("transformer.h", _GPT2_NAMES, "transformer.ln_f")
         if is_gpt2
-        else ("model.layers", _LLAMA_NAMES, "model.norm")
+        else ("model.layers", LLAMA_NAMES, "model.norm")
     )
     for ours, array in params.items():
         if ours in whole:
             tensors[whole[ours]] = array
             continue
-        module, tensor = _their_name(ours.removeprefix("decoder.stack."), *names)
+        module, tensor = their_name(ours.removeprefix("decoder.stack."), *names)
         if module.endswith("c_attn"):
             mixer, _, leaf = ours.rsplit(".", 2)
             array = np.hstack([params[f"{mixer}.{x}.{leaf}"] for x in ("query", "key", "value")])
@@ -244,7 +262,7 @@ def their_tensors(config: Json, params: dict[str, np.ndarray]) -> dict[str, np.n
     return tensors
 
 
-def _their_name(ours: str, layers: str, names: dict[str, str], final: str) -> tuple[str, str]:
+def their_name(ours: str, layers: str, names: dict[str, str], final: str) -> tuple[str, str]:
     """Returns their name for a parameter's module, and for the tensor in that module."""
     module, _, leaf = ours.rpartition(".")
     tensor = "bias" if leaf == "bias" else "weight"
@@ -254,24 +272,36 @@ def _their_name(ours: str, layers: str, names: dict[str, str], final: str) -> tu
     return f"{layers}.{number}.{names[inner]}", tensor
 
 
-def _conversion(
+def part_of_each_head(joined: np.ndarray, heads: int, parts: int, part: int) -> np.ndarray:
+    """Takes one projection from a tensor whose rows hold several for each head in turn."""
+    if len(joined) % (heads * parts):
+        return joined[:0]  # the check of shapes refuses this
+    by_head = joined.reshape(heads, parts, -1, *joined.shape[1:])
+    return by_head[:, part].reshape(-1, *joined.shape[1:])
+
+
+def conversion(
     config: ModelConfig,
     settings: Json,
     files: ModelFiles,
     tensors: Tensors,
     embedding: str,
     in_stack: Callable[[str], np.ndarray],
+    output: str = "lm_head.weight",
 ) -> Conversion:
-    """Builds a conversion. `in_stack` gives each parameter of the decoder's stack."""
+    """Builds a conversion. `in_stack` gives each parameter of the decoder's stack.
+
+    `embedding` and `output` are their names for the tables of the input and of the output layer.
+    """
     tensors.require_rows(embedding, config)
     tokenizer = language_tokenizer(config, files)
     tied = settings["model.tie_output"]
-    if tied and "lm_head.weight" in tensors:
-        tied = np.array_equal(tensors["lm_head.weight"], tensors[embedding])
+    if tied and output in tensors:
+        tied = np.array_equal(tensors[output], tensors[embedding])
 
     def param(ours: str) -> np.ndarray:
         if ours.endswith("_table"):
-            table = tensors[embedding if ours == "target_table" else "lm_head.weight"]
+            table = tensors[embedding if ours == "target_table" else output]
             # A table of the wrong size becomes empty, and the caller's check of shapes refuses it.
             return (
                 table[list(tokenizer.public_ids())]

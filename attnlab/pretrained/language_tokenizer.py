@@ -1,4 +1,4 @@
-"""The tokenizer of a GPT-2 or a Llama: tokenizer.json, changed as tokenizer_config.json says."""
+"""The tokenizer of a language model: tokenizer.json, changed as tokenizer_config.json says."""
 
 import json
 
@@ -9,9 +9,16 @@ from attnlab.pretrained import harmless_keys
 from attnlab.pretrained.model_files import ModelConfig, ModelFiles
 from attnlab.runtime.storage import Json
 
-_BYTE_LEVEL_CLASSES = "GPT2Tokenizer", "Qwen2Tokenizer"
+_BYTE_LEVEL_CLASSES = "GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer"
 _CLASSES = *_BYTE_LEVEL_CLASSES, "LlamaTokenizer", "PreTrainedTokenizer", "TokenizersBackend"
-_DEFAULT_CLASSES = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
+_DEFAULT_CLASSES = {
+    "gpt2": "GPT2Tokenizer",
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3": "Qwen2Tokenizer",
+    "qwen3_5_text": "Qwen3_5Tokenizer",
+    "gpt_neox": "GPTNeoXTokenizer",
+    "mamba2": "GPTNeoXTokenizer",
+}
 _MATCHING_RULES = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 
 

@@ -86,6 +86,7 @@ def _data(sentence: SentenceAttention, kept: int, given: Scores) -> dict[str, ob
                 "axes": AXIS_NAMES[kind],
                 "layer": sentence.default_layer(kind),
                 "heads": weights.shape[1],
+                "headsByLayer": sentence.head_counts(kind),
                 "scores": {
                     name: np.ma.masked_invalid(x.round(3)).tolist() for name, x in scores.items()
                 },

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from attnlab.config.inherit import is_import
 from attnlab.config.layers import Config, Origin, flatten, nest, override, preset_of
 from attnlab.config.presets import preset_names
+from attnlab.config.resolve import names_in
 from attnlab.errors import UserError
 from attnlab.models.build import all_settings, build_graph
 from attnlab.models.positions import training_length
@@ -34,6 +35,18 @@ _PRESETS: dict[str, Json] = {
     "transformer": _TRANSFORMER,
     "multi30k": _TRANSFORMER,
 }
+# These parts are now their papers' methods. Each setting gives what its part was up to format 3.
+EARLIER_METHODS: Json = {
+    "model.gated_delta.block": "gated_linear",
+    "model.differential.all_heads": True,
+    "model.stick_breaking.own_key": True,
+}
+_KEYS_THAT_NAME_PARTS = (
+    "model.encoder.mixers",
+    "model.decoder.mixers",
+    "model.attention.normaliser",
+    "model.attention.self_normaliser",
+)
 
 
 def read_config(workdir: Workdir) -> Config:
@@ -47,6 +60,7 @@ def read_config(workdir: Workdir) -> Config:
         stored |= _from_format_2(config)
         stored |= _of_old_import(config, workdir) if is_import(config) else {}
         manifest |= _origins_in(workdir.commands())
+    stored = earlier_methods(stored) | stored
     stored.setdefault("data.legacy_reading", bool(stored.get("data.train")))
     config = with_defaults(nest(stored, dict.fromkeys(stored, Origin.STORED)))
     values, given = flatten(config), manifest.get("given", ())
@@ -59,11 +73,45 @@ def read_config(workdir: Workdir) -> Config:
     return nest(values, sources, manifest.get("preset"))
 
 
+def _named_parts(settings: Json) -> set[str]:
+    return {name for key in _KEYS_THAT_NAME_PARTS for name in names_in(settings.get(key, ""))}
+
+
+def earlier_methods(settings: Json) -> Json:
+    """Picks those of `EARLIER_METHODS` whose parts these settings choose."""
+    names = _named_parts(settings)
+    return {key: value for key, value in EARLIER_METHODS.items() if key.split(".")[1] in names}
+
+
+def _earlier_methods_kept_by(workdir: Workdir) -> Json:
+    """Finds the earlier methods that a run has for its age, and not by its user's choice."""
+    stored, given = flatten(workdir.stored_config()), workdir.manifest().get("given", ())
+    is_old = stored.get("data.legacy_reading", True)
+    return {
+        key: value
+        for key, value in earlier_methods(stored).items()
+        if key not in stored or (is_old and stored[key] == value and key not in given)
+    }
+
+
+def read_code_sample(workdir: Workdir) -> Json | list[float]:
+    """Reads the numbers that a run's code computed. The result is empty if they tell nothing.
+
+    They start from a model's first values, which a linear mixer of format 3 drew in another order.
+    """
+    sample = workdir.manifest().get("probe") or []
+    parts = _named_parts(flatten(workdir.stored_config()))
+    is_format_3 = isinstance(sample, list)
+    return [] if is_format_3 and parts & {"gated_linear", "gated_delta"} else sample
+
+
 def with_presets_of(config: ConfigDict, workdirs: Iterable[Workdir]) -> ConfigDict:
     """Resets a config's preset to what it was when these runs began, so that they compare."""
     workdirs = [workdir for workdir in workdirs if workdir.steps()]
     if any(flatten(run.stored_config()).get("data.legacy_reading", True) for run in workdirs):
         config = override(config, {"data.legacy_reading": True}, Origin.PRESET)
+    for workdir in workdirs:
+        config = override(config, _earlier_methods_kept_by(workdir), Origin.PRESET)
     old_preset = _PRESETS.get(preset_of(config) or "")
     if old_preset and any(workdir.manifest()["format_version"] < 3 for workdir in workdirs):
         return override(config, old_preset, Origin.PRESET)

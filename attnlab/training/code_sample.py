@@ -24,7 +24,7 @@ from attnlab.models.build import build_graph
 from attnlab.models.graph import GraphDefinition, Params
 from attnlab.runs.checkpoints import load_history, load_params
 from attnlab.runs.config import parts_of, resolve_stored
-from attnlab.runs.migrations import read_config
+from attnlab.runs.migrations import read_code_sample, read_config
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.compiling import jit
 from attnlab.trained.model import TrainedModel
@@ -161,7 +161,7 @@ def _largest_first(graph: GraphDefinition) -> list[str]:
 
 def computes_the_same(workdir: Workdir, now: CodeSample) -> bool:
     """Whether today's code, whose sample is `now`, computes what a stored run's code did."""
-    then = workdir.manifest().get("probe")
+    then = read_code_sample(workdir)
     if isinstance(then, Mapping):
         return _are_close(then["outputs"] + then["updates"], now["outputs"] + now["updates"])
     config = resolve_stored(read_config(workdir), CHOICES)
@@ -176,12 +176,16 @@ def computes_the_same(workdir: Workdir, now: CodeSample) -> bool:
 
 def trained_by_the_same_code(first: Workdir, second: Workdir) -> bool:
     """Compares the stored samples of two runs of one config, as far as their formats allow."""
-    samples = [workdir.manifest().get("probe", []) for workdir in (first, second)]
+    samples = [read_code_sample(workdir) for workdir in (first, second)]
     if not all(samples):
         return True
-    if all(isinstance(stored, Mapping) for stored in samples):
-        return all(_are_close(samples[0][part], samples[1][part]) for part in samples[0])
-    return _are_close(*(x["outputs"] if isinstance(x, Mapping) else x[:-2] for x in samples))
+    one, other = samples
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return all(_are_close(one[part], other[part]) for part in one)
+    first_outputs, second_outputs = (
+        sample["outputs"] if isinstance(sample, Mapping) else sample[:-2] for sample in samples
+    )
+    return _are_close(first_outputs, second_outputs)
 
 
 def _are_close(then: Sequence[float], now: Sequence[float], tolerance: float = _TOLERANCE) -> bool:
@@ -204,7 +208,7 @@ def _format_3_update_sizes(config: ConfigDict) -> list[float]:
 
 
 def _scores_the_same(workdir: Workdir, config: ConfigDict) -> bool:
-    """Formats 1 and 2 stored no sample, so this compares a checkpoint's perplexity on dev."""
+    """For a run without a sample, this compares a checkpoint's perplexity on dev."""
     rows = [row for row in load_history(workdir).evaluations if row["step"] in workdir.steps()]
     if not rows:
         return True

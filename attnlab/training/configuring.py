@@ -8,7 +8,8 @@ from ml_collections import ConfigDict
 
 from attnlab.attention.multi_head import depends_on_distance_alone
 from attnlab.config import inherit
-from attnlab.config.layers import Origin, layer, origins, override, with_origin
+from attnlab.config.layers import Origin, flatten, layer, origins, override, with_origin
+from attnlab.config.resolve import names_in
 from attnlab.config.settings import corpus_kind
 from attnlab.data.pairs import Pair
 from attnlab.errors import UserError
@@ -19,7 +20,7 @@ from attnlab.models.build import all_settings, build_graph
 from attnlab.models.graph import Params
 from attnlab.runs.checkpoints import load_history
 from attnlab.runs.config import parts_of, require_effect, resolve, resolve_stored, with_defaults
-from attnlab.runs.migrations import read_config, read_params, with_presets_of
+from attnlab.runs.migrations import earlier_methods, read_config, read_params, with_presets_of
 from attnlab.runs.plugins import restore_gallery, run_plugin
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import locate
@@ -54,6 +55,7 @@ def configure(
         require_effect(config, CHOICES)
     _warn_of_absolute_positions(config)
     _warn_of_legacy_reading(config)
+    _warn_of_earlier_methods(config)
     if config.train.metric not in (offered := metrics_for(corpus_kind(config))):
         raise UserError(
             f"For this kind of corpus, train.metric must be one of {', '.join(offered)}, not "
@@ -109,6 +111,15 @@ def _warn_of_legacy_reading(config: ConfigDict) -> None:
         )
 
 
+def _warn_of_earlier_methods(config: ConfigDict) -> None:
+    for key, value in earlier_methods(flatten(config)).items():
+        if config[key] == value and origins(config)[key] != Origin.USER:
+            log.warning(
+                "This run has %s=%s, as earlier releases had. So its %s is not the paper's method.",
+                *(key, value, key.split(".")[1]),
+            )
+
+
 def _require_its_plugins(config: ConfigDict, workdir: Workdir) -> None:
     workdir.require_trained()
     if workdir.plugin_copies() and not config.plugins:
@@ -126,6 +137,7 @@ def _fine_tuned(config: ConfigDict, workdir: Workdir) -> ConfigDict:
     stored = read_config(workdir)
     parent = with_origin(resolve_stored(stored), layer(stored), Origin.USER)
     config = resolve(inherit.fine_tuning(config, parent, all_settings()), CHOICES)
+    config = _with_room_for_projections(config, parent)
     inherit.require_same_tokenizer(config, parent, parts_of(config, CHOICES).known())
     changed = ", ".join(key for key in layer(config) if key.startswith("model."))
     log.info(
@@ -133,6 +145,21 @@ def _fine_tuned(config: ConfigDict, workdir: Workdir) -> ConfigDict:
         *(workdir, f" with your {changed}" if changed else "", config.train.learning_rate),
     )
     return config
+
+
+def _with_room_for_projections(config: ConfigDict, parent: ConfigDict) -> ConfigDict:
+    """Gives a swapped-in `gated_delta` attention's head size, so that the parent's weights fit."""
+    halves = [
+        half
+        for half in ("encoder", "decoder")
+        if "gated_delta" in names_in(config.model[half].mixers)
+    ]
+    if not halves or any("gated_delta" in names_in(parent.model[half].mixers) for half in halves):
+        return config
+    attention = config.model.attention
+    size = attention.head_features or config.model[halves[-1]].features // attention.heads
+    sizes = {f"model.gated_delta.{name}_size": size for name in ("key", "value")}
+    return override(config, sizes, Origin.PARENT).lock()
 
 
 def parent_params(parent: Workdir) -> Params:

@@ -85,6 +85,8 @@ def swapped_projections(parent: Params, missing: Shapes) -> tuple[dict[str, np.n
     for mixer in {name.rsplit(".", 2)[0] for name in missing}:
         separate = [f"{mixer}.{part}.kernel" for part in ("query", "key", "value")]
         joined, head_norm, taps = (f"{mixer}.{x}" for x in ("inputs.kernel", "norm.scale", "taps"))
+        if f"{mixer}.output.kernel" in missing:  # the two mixers' values differ in size
+            continue
         if missing.keys() >= {joined, head_norm} and parent.keys() >= {*separate}:
             query, key, value = (np.asarray(parent[name]) for name in separate)
             kernel = _side_by_side(query, key, value, head_size=missing[head_norm].size)

@@ -18,7 +18,8 @@ def flops_per_text_token(config: ConfigDict, matrix_parameters: int) -> float:
     """
     model = config.model
     if model.decoder.mixers == "gated_delta":
-        mixing = 3 * model.features**2 // model.attention.heads
+        # Its keys total 3/4 of the width, and its values 3/2.
+        mixing = 3 * (9 * model.features**2 // 8) // model.attention.heads
     else:
         mixing = model.features * (config.data.window + 1)
     return 6 * (matrix_parameters + model.decoder.layers * mixing)

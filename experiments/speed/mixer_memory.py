@@ -15,7 +15,7 @@ from attnlab.attention import make_mixer
 WIDTH, HEADS = 256, 4
 NAMES = (
     "attention,window,latent,forgetting,differential,value_residual,shared_kv,block_sparse,"
-    "sigmoid,stick_breaking"
+    "cope,sigmoid,stick_breaking,gated_linear,gated_delta,kda,mamba2,delta_product,rwkv7"
 )
 
 

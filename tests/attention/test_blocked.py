@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from attnlab.attention import MultiHeadAttention, Normaliser, Score
+from attnlab.attention import MultiHeadAttention, Normaliser, Score, make_mixer
 from attnlab.attention.core import paths_taken
 from attnlab.attention.kernels.blocked import blocks_of, key_block_ranges
 from attnlab.attention.masks import Visibility
@@ -36,6 +36,13 @@ class ByIndex(Distance):
 class Sigmoid(Normaliser):
     def __call__(self, scores, mask, distance):
         return jax.nn.sigmoid(scores)
+
+
+class Sinkhorn(Normaliser):
+    """It normalises each key's column too, so a query's weights depend on the other queries."""
+
+    def __call__(self, scores, mask, distance):
+        return jax.nn.softmax(jax.nn.log_softmax(scores, axis=-2), axis=-1)
 
 
 def _results(options, rules, fused):
@@ -76,16 +83,28 @@ def test_outputs_and_gradients_equal_the_plain_path(options, rules):
 
 
 @pytest.mark.parametrize(
-    ("options", "reason"),
-    [({"score": ByIndex}, "more than its own query and key"), ({"normaliser": Sigmoid}, "softmax")],
+    ("options", "rules"),
+    [
+        ({"score": ByIndex, "key_value_heads": 2, "sink": True}, {"causal": True}),
+        ({"normaliser": Sigmoid, "dropout": 0.3}, {"window": 6}),
+        (
+            {"normaliser": "stick_breaking"},
+            {"allowed": np.random.default_rng(0).random((1, 37, 37)) < 0.7},
+        ),
+    ],
 )
-def test_what_cannot_go_in_blocks_keeps_the_plain_path_with_a_note(options, reason):
-    layer = MultiHeadAttention(16, 4, **options, rngs=nnx.Rngs(0))
+def test_a_part_that_reads_whole_rows_gets_them_in_blocks(options, rules):
+    (got, paths), (wanted, _) = (_results(options, rules, fused) for fused in (True, False))
+    assert paths == {"in blocks of whole rows"}
+    for ours, plain in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(ours, plain, atol=5e-5, rtol=1e-4, equal_nan=False)
+
+
+def test_a_part_that_reads_columns_keeps_the_plain_path_with_a_note():
+    layer = MultiHeadAttention(16, 4, normaliser=Sinkhorn, rngs=nnx.Rngs(0))
     with blocks_of(8), paths_taken() as paths:
         jax.eval_shape(lambda layer: layer(X), layer)
-    (path,) = paths
-    assert path.startswith("plain")
-    assert reason in path
+    assert paths == {"plain, because a query's weights depend on the other queries"}
 
 
 @pytest.mark.parametrize(
@@ -100,13 +119,16 @@ def test_just_the_blocks_that_hold_a_visible_key_are_visited(rules):
     assert (np.diff(key_block_ranges(hidden, 4)) <= 0).all()
 
 
-def test_memory_is_linear_in_the_length():
-    layer = MultiHeadAttention(16, 2, rngs=nnx.Rngs(0))
-    gradient = jax.jit(jax.grad(lambda layer, x: layer(x, causal=True).output.sum()))
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize("name", ["attention", "cope", "stick_breaking", "block_sparse", "kda"])
+def test_memory_is_linear_in_the_length(name):
+    layer = make_mixer(name, 16, 2, rngs=nnx.Rngs(0))
+    gradient = jax.jit(jax.grad(lambda layer, x: layer(x).sum()))
     short, long = (
         gradient.lower(layer, jax.ShapeDtypeStruct((1, n, 16), "float32"))
         .compile()
         .memory_analysis()
         for n in (8192, 32768)
     )
-    assert long.temp_size_in_bytes < 4.1 * short.temp_size_in_bytes < 8192**2 * 4
+    assert long.temp_size_in_bytes < 4.5 * short.temp_size_in_bytes
+    assert short.temp_size_in_bytes < 8192**2 * 4 / 4

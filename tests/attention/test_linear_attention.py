@@ -50,3 +50,14 @@ def test_one_key_over_and_over_stays_exact_without_lapack():
     chunked = jax.jit(linear_attention)
     np.testing.assert_allclose(chunked(*inputs)[0], inputs[2] / 2, atol=1e-5)
     assert "lapack" not in chunked.lower(*inputs).as_text()
+
+
+def test_segments_restart_the_state_and_padding_keeps_it():
+    inputs = [GIVEN[name][:1, :50] for name in ("queries", "keys", "values", "log_decay_head")]
+    inputs.append(GIVEN["beta"][:1, :50])
+    segments = np.repeat([[1, 2, 0]], [20, 25, 5], axis=1)
+    outputs, last = linear_attention(*inputs, GIVEN["state"][:1], segments)
+    first = linear_attention_recurrence(*(x[:, :20] for x in inputs), GIVEN["state"][:1])
+    second = linear_attention_recurrence(*(x[:, 20:45] for x in inputs))
+    np.testing.assert_allclose(outputs[:, :45], np.hstack([first[0], second[0]]), atol=1e-5)
+    np.testing.assert_allclose(last, second[1], atol=1e-5)

@@ -47,8 +47,8 @@ def _output(p, heads):
     return np.hstack(list(heads)) @ p["output.kernel"]
 
 
-def _rms(x, gain):
-    return x / np.sqrt((x**2).mean(axis=-1, keepdims=True) + 1e-6) * gain
+def _rms(x, gain, epsilon=1e-6):
+    return x / np.sqrt((x**2).mean(axis=-1, keepdims=True) + epsilon) * gain
 
 
 def _rotated(x, base):
@@ -97,8 +97,8 @@ def test_latent_attention_equals_attention_over_expanded_keys_and_values():
     ("name", "decay", "causal", "more"),
     [
         ("gated_linear", "channel", False, {}),
-        ("gated_delta", "head", True, {}),
-        ("gated_delta", "head", True, {"negative_eigenvalues": True}),
+        ("gated_delta", "head", True, {"block": "gated_linear"}),
+        ("gated_delta", "head", True, {"block": "gated_linear", "negative_eigenvalues": True}),
     ],
 )
 def test_gated_linear_attention_and_the_weights_that_it_shows(name, decay, causal, more):
@@ -116,7 +116,9 @@ def test_gated_linear_attention_and_the_weights_that_it_shows(name, decay, causa
             for t in order:
                 s, u = decays[h, t][:, None] * s, v[h, t]
                 if name == "gated_delta":
-                    beta = (2 if more else 1) * _sigmoid(X[t] @ p["beta.kernel"])[h]
+                    beta = (2 if "negative_eigenvalues" in more else 1) * _sigmoid(
+                        X[t] @ p["beta.kernel"]
+                    )[h]
                     u = beta * (u - s.T @ k[h, t])
                 s = s + np.outer(k[h, t], u)
                 heads[h, t] += s.T @ q[h, t] / SIZE**0.5
@@ -126,7 +128,7 @@ def test_gated_linear_attention_and_the_weights_that_it_shows(name, decay, causa
     np.testing.assert_allclose(weights @ v, heads, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["window", "gated_linear", "gated_delta"])
+@pytest.mark.parametrize("name", ["window", "gated_linear", "gated_delta", "mamba2", "rwkv7"])
 def test_a_step_is_the_same_program_at_any_length(name):
     mixer, one = _mixer(name)[0], jnp.ones((1, 1), int)
 
@@ -180,7 +182,20 @@ def test_forgetting(causal):
 
 
 def test_differential():
+    """Attention's two heads make one head, with two maps of the full size."""
     mixer, p = _mixer("differential", base=50.0, layer=2)
+    (q, k, _), lambda_0 = _projected(p), 0.8 - 0.6 * np.exp(-0.6)
+    first, second = _softmax_over(DISTANCE <= 0, _rotated(q, 50) @ _rotated(k, 50).mT / SIZE**0.5)
+    a, b, c, d = p["lambdas"].reshape(4, SIZE)
+    weights = first - (np.exp(a @ b) - np.exp(c @ d) + lambda_0) * second
+    output, got = _mix(mixer)
+    np.testing.assert_allclose(got, weights[None], atol=1e-5)
+    head = _rms(weights @ X @ p["value.kernel"], p["norm.scale"], 1e-5) * (1 - lambda_0)
+    np.testing.assert_allclose(output, head @ p["output.kernel"], atol=2e-5)
+
+
+def test_differential_with_all_heads():
+    mixer, p = _mixer("differential", base=50.0, layer=2, all_heads=True)
     q, k, v = _projected(p)
     q, k, lambda_0 = _rotated(q, 50), _rotated(k, 50), 0.8 - 0.6 * np.exp(-0.6)
     halves = (q[..., n::2] @ k[..., n::2].mT / (SIZE / 2) ** 0.5 for n in (0, 1))
@@ -230,14 +245,90 @@ def test_sigmoid():
     _assert_attends(_mix(mixer), p, weights, v)
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_stick_breaking(causal):
-    mixer, p = _mixer("stick_breaking", causal)
+@pytest.mark.parametrize(("causal", "own_key"), [(False, False), (True, False), (True, True)])
+def test_stick_breaking(causal, own_key):
+    mixer, p = _mixer("stick_breaking", causal, own_key=own_key)
     q, k, v = _projected(p)
     shares, weights = _sigmoid(q @ k.mT / SIZE**0.5), np.zeros((HEADS, LENGTH, LENGTH))
     for i in range(LENGTH):
         stick = np.ones(HEADS)
-        for _, j in sorted((abs(j - i), j) for j in range(i + 1 if causal else LENGTH)):
+        keys = [j for j in range(i + 1 if causal else LENGTH) if own_key or j != i]
+        for _, j in sorted((abs(j - i), j) for j in keys):
             weights[:, i, j] = stick * shares[:, i, j]
             stick -= weights[:, i, j]
     _assert_attends(_mix(mixer), p, weights, v)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_cope(causal):
+    mixer, p = _mixer("cope", causal, positions=4)
+    q, k, v = _projected(p)
+    scores, by_count = q @ k.mT / SIZE**0.5, q @ p["position_vectors"]
+    gates = _sigmoid(scores)
+    for h, i, j in np.ndindex(HEADS, LENGTH, LENGTH):
+        count = gates[h, i, min(i, j) : max(i, j) + 1].sum()
+        scores[h, i, j] += np.interp(count, range(4), by_count[h, i])
+    _assert_attends(_mix(mixer), p, _softmax_over((DISTANCE <= 0) | (not causal), scores), v)
+
+
+def _unit(x):
+    return x / np.sqrt((x**2).sum(axis=-1, keepdims=True) + 1e-6)
+
+
+def _previous(x):
+    return np.pad(x, [(1, 0), (0, 0)])[:-1]
+
+
+def test_delta_product():
+    mixer, p = _mixer("delta_product", steps=3, kernel=2)
+    inputs = X @ p["inputs.kernel"]
+    mixed = p["taps"][0] * _previous(inputs) + p["taps"][1] * inputs
+    borders = np.cumsum([6, 6, 12, 6, 12, 6])  # keys have 3 features a head, and values 6
+    q, *keys_and_values = map(_heads, np.split(mixed * _sigmoid(mixed), borders, axis=1))
+    steps = np.logaddexp(0, X @ p["decay_down.kernel"] + p["decay_bias"])
+    decays = np.exp(-np.exp(p["log_rate"]) * steps)
+    betas, heads = _heads(2 * _sigmoid(X @ p["beta.kernel"])), np.zeros((HEADS, LENGTH, 6))
+    for h in range(HEADS):
+        s = np.zeros((3, 6))
+        for t in range(LENGTH):
+            s = decays[t, h] * s
+            for n, beta in enumerate(betas[h, t]):
+                k, v = _unit(keys_and_values[2 * n][h, t]), keys_and_values[2 * n + 1][h, t]
+                s = (np.eye(3) - beta * np.outer(k, k)) @ s + beta * np.outer(k, v)
+            heads[h, t] = s.T @ _unit(q[h, t]) / 3**0.5
+    gate = _heads(X @ p["gate.kernel"])
+    wanted = _output(p, _rms(heads, p["norm.scale"], 1e-5) * gate * _sigmoid(gate))
+    np.testing.assert_allclose(_mix(mixer)[0], wanted, atol=1e-4)
+
+
+def test_rwkv7():
+    """The state is the paper's: values by keys, multiplied from the right."""
+    (first, below), (mixer, p) = (_mixer("rwkv7", layer=n) for n in (0, 1))
+
+    def mixes(p, x):
+        return x + p["shift_gain"][:, None] * (_previous(x) - x)
+
+    def low_rank(name, x, f=lambda x: x):
+        return f(x @ p[f"{name}.down.kernel"]) @ p[f"{name}.up.kernel"] + p.get(f"{name}.bias", 0)
+
+    for_r, for_w, for_k, for_v, for_a, for_g = mixes(p, X)
+    r, k, v = for_r @ p["query.kernel"], for_k @ p["key.kernel"], for_v @ p["value.kernel"]
+    first_values = mixes(below, X[::-1])[3] @ below["value.kernel"]
+    v += (first_values - v) * _sigmoid(low_rank("first_share", for_v))
+    w = np.exp(-np.exp(-0.5) * _sigmoid(low_rank("decay", for_w, np.tanh)))
+    a = _sigmoid(low_rank("rate", for_a))
+    kappa, k = _unit(_heads(k * p["xi"])), k * (1 + (a - 1) * p["alpha"])
+    bonus = _heads(r * k * p["rho"]).sum(axis=-1, keepdims=True) * _heads(v)
+    (r, w, k, v, a), heads = map(_heads, (r, w, k, v, a)), np.zeros((HEADS, LENGTH, SIZE))
+    for h in range(HEADS):
+        s = np.zeros((SIZE, SIZE))
+        for t in range(LENGTH):
+            transition = np.diag(w[h, t]) - np.outer(kappa[h, t], a[h, t] * kappa[h, t])
+            s = s @ transition + np.outer(v[h, t], k[h, t])
+            heads[h, t] = s @ r[h, t]
+    centred = heads - heads.mean(axis=-1, keepdims=True)
+    normed = np.hstack(list(_rms(centred, p["head_norm.scale"].reshape(HEADS, 1, -1), SIZE * 1e-5)))
+    gated = (normed + p["head_norm.bias"] + np.hstack(list(bonus))) * low_rank(
+        "output_gate", for_g, _sigmoid
+    )
+    np.testing.assert_allclose(_mix(mixer, below=first)[0], gated @ p["output.kernel"], atol=2e-4)

@@ -99,6 +99,7 @@ def plugin(tmp_path, monkeypatch, own_registries):
 
 def test_a_plugin_is_checked(cli, plugin):
     assert [" ".join(line.split()) for line in cli("check", plugin).lines] == [
+        "The quick pass found no fault. The other checks take a few minutes.",
         "gru+gru+scaled_dot+mine",
         "packed_equals_unpacked skipped: this model takes one sequence a row",
         "ignores_padding_and_neighbours passed",
@@ -113,6 +114,13 @@ def test_a_faulty_plugin_fails(cli, plugin, fault, told):
     outcome = cli("check", plugin, f"--config.model.mine.fault={fault}")
     assert "1 of the checks failed" in outcome.refusal
     assert told in outcome.out
+
+
+def test_a_fault_in_the_quick_pass_ends_the_check(cli, tmp_path, own_registries):
+    (tmp_path / "mine.py").write_text(PLUGIN.replace("len(scores)", "scores.shape[-2]"))
+    outcome = cli("check", f"--plugins={tmp_path / 'mine.py'}", "--config.model.mine.fault=rows")
+    assert re.search("step_equals_full_pass +FAILED", outcome.out)
+    assert outcome.lines[-1] == "3 passed, 0 skipped, 1 failed"
 
 
 WRONG_SHAPES = """
@@ -135,7 +143,7 @@ def test_an_error_in_a_mixer_is_shown_whole_and_not_blamed_on_settings(
     for failure in failures:
         assert failure.startswith("FAILED: The mixer Mine fails when it runs.")
         assert failure.count("mine.py, line 8") == 1
-        assert failure.endswith("None, None].")
+        assert failure.endswith("None, None, None].")
 
 
 def test_a_file_without_a_part_is_refused(cli, tmp_path):

@@ -169,7 +169,8 @@ def test_a_transformer_decoder_fuses_its_attention_to_convs2s(platform):
 
 
 # No kernel computes these: they are not attention, or they change its scores.
-UNFUSED = {"gated_linear", "gated_delta", "forgetting", "block_sparse"}
+UNFUSED = {"gated_linear", "gated_delta", "kda", "mamba2", "delta_product", "rwkv7"}
+UNFUSED |= {"forgetting", "block_sparse", "cope"}
 
 
 @pytest.mark.slow

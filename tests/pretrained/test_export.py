@@ -26,12 +26,14 @@ from tests.support import (
 )
 
 LLAMA = IMPORTED / "imported_llama"
+ONLY_IMPORTED = "gpt_neox", "mamba2", "qwen3_5_text"
+EXPORTED = {name: folder for name, folder in FOLDERS.items() if name not in ONLY_IMPORTED}
 TOKENIZER_CONFIG = {"padding_side": "left", "chat_template": "{{ messages }}"}
 GENERATION_CONFIG = {"do_sample": True, "temperature": 0.6}
 
 
 @pytest.mark.quick_cases(1)
-@pytest.mark.parametrize("folder", FOLDERS.values(), ids=FOLDERS)
+@pytest.mark.parametrize("folder", EXPORTED.values(), ids=EXPORTED)
 def test_an_export_has_the_tensors_that_transformers_wrote(cli, tmp_path, folder):
     import_model(str(folder), tmp_path / "run")
     flags = "export", f"--workdir={tmp_path / 'run'}", f"--output={tmp_path / 'out'}"
@@ -70,6 +72,14 @@ def test_a_model_that_does_not_fit_is_not_exported(cli, tmp_path, workdir, flags
     assert not (tmp_path / "a").exists()
 
 
+@pytest.mark.parametrize("name", ONLY_IMPORTED)
+def test_a_family_that_is_only_imported_is_refused_by_name(cli, tmp_path, name):
+    import_model(str(FOLDERS[name]), tmp_path / "run")
+    flags = f"--workdir={tmp_path / 'run'}", f"--output={tmp_path / 'out'}"
+    assert name in cli("export", *flags).refusal
+    assert not (tmp_path / "out").exists()
+
+
 def _fine_tune(parent, workdir, **values):
     """Two steps, on pairs for a T5 and else on text in short windows."""
     if "t5" in parent.name:
@@ -91,7 +101,7 @@ def _export(cli, workdir, *flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FOLDERS)
+@pytest.mark.parametrize("name", EXPORTED)
 def test_all_that_fine_tuning_did_not_change_is_the_parents(cli, tmp_path, name):
     padding = {"pad_token": "<pad>" if "t5" in name else "<a>"}
     config = {"pad_token_id": 0} | ({"attention_dropout": 0.2} if name == "llama" else {})

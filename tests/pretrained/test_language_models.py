@@ -21,8 +21,10 @@ def llama(tmp_path_factory):
     return workdir
 
 
-@pytest.mark.quick_cases(2)
-@pytest.mark.parametrize("name", ["gpt2", "llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.quick_cases(5)
+@pytest.mark.parametrize(
+    "name", ["gpt2", "llama", "gpt_neox", "mamba2", "qwen3_5_text", "mistral", "qwen2", "qwen3"]
+)
 def test_log_probabilities_and_greedy_output_equal_those_of_transformers(tmp_path, name):
     import_model(str(TINY / name), tmp_path)
     model, expected = attnlab.load(tmp_path), np.load(TINY / name / "expected.npz")
@@ -59,6 +61,15 @@ def test_log_probabilities_and_greedy_output_equal_those_of_transformers(tmp_pat
         ("llama", {"mlp_bias": False}, "down_proj.bias"),
         ("llama", {"attention_bias": True}, "lacks the tensor"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("gpt_neox", {"hidden_act": "mish"}, "hidden_act='mish'"),
+        ("gpt_neox", {"num_attention_heads": 5}, "heads"),
+        ("mamba2", {"use_bias": True}, "use_bias"),
+        ("mamba2", {"time_step_limit": [0.01, 5]}, "time_step_limit"),
+        ("mamba2", {"num_heads": 3}, "num_heads"),
+        ("mamba2", {"state_size": 3}, "shape"),
+        ("qwen3_5_text", {"attention_bias": True}, "attention_bias"),
+        ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ("qwen3_5_text", {"num_experts": 8}, "num_experts"),
     ],
 )
 def test_a_feature_that_we_lack_is_refused_by_name(cli, tmp_path, name, change, named):

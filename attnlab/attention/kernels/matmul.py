@@ -1,4 +1,4 @@
-"""Flax's linear layer and a matrix product, made faster on a CPU."""
+"""Flax's linear layer and some products, made faster on a CPU."""
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +51,16 @@ def transposed_product(rows: Float[Array, "*shape inputs"], weights: Matrix, few
         columns = jax.lax.optimization_barrier(weights @ rows.reshape(count, -1).T)
         return columns.T.reshape(*rows.shape[:-1], -1)
     return jnp.einsum("...i,oi->...o", rows, weights, preferred_element_type=jnp.float32)
+
+
+def times(x: Array, factor: Array) -> Array:
+    """Multiplies x by a factor that has as many axes, and that is broadcast to x's shape.
+
+    The factor's gradient is a sum. On a CPU, XLA takes 20 times as long for a sum over an array
+    that has an axis of size 1, such as a batch of one row. So the product leaves those axes out.
+    """
+    ones = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+    return jnp.expand_dims(x.squeeze(ones) * factor.squeeze(ones), ones)
 
 
 @jax.custom_vjp

@@ -52,7 +52,7 @@ const zeros = (height, width) => range(height).map(() => new Float32Array(width)
 
 // The weights of one head, or the mean of a layer's heads, as rows of queries.
 function weightsOf(kind, layer, head) {
-  const heads = head === "mean" ? range(kind.heads) : [Number(head)];
+  const heads = head === "mean" ? range(kind.headsByLayer[layer]) : [Number(head)];
   const rows = zeros(kind.queries.length, kind.keys.length);
   for (const h of heads) forEachWeight(kind, layer, h, (query, key, weight) => { rows[query][key] += weight / heads.length; });
   return rows;
