@@ -11,6 +11,7 @@ from attnlab.attention.core import Distances, Weights
 from attnlab.attention.dropout import dropout as apply_dropout
 from attnlab.attention.eviction import CachedKeys, Eviction, register_eviction
 from attnlab.attention.heads import Extras, HeadOutputs, Heads
+from attnlab.attention.kernels.matmul import times
 from attnlab.attention.kernels.recurrence import (
     Write,
     linear_attention,
@@ -18,7 +19,7 @@ from attnlab.attention.kernels.recurrence import (
 )
 from attnlab.attention.kernels.rows import map_query_blocks
 from attnlab.attention.layer import AttentionLayer, States
-from attnlab.attention.linear import LinearAttention
+from attnlab.attention.linear import LinearAttention, unit_length
 from attnlab.attention.masks import Visibility, causal_mask, segment_mask
 from attnlab.attention.mixers import (
     Attend,
@@ -102,5 +103,7 @@ __all__ = [
     "rotate",
     "segment_mask",
     "setting",
+    "times",
+    "unit_length",
     "visible_keys",
 ]

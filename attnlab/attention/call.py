@@ -87,7 +87,8 @@ class Call:
             )
         taps = jnp.tile(taps.reshape(len(taps), -1), (1, heads * size // taps[0].size))
         zeros = jnp.zeros((len(x), len(taps) - 1, heads * size), x.dtype)
-        result, recent = short_convolution(channels, taps, self.segments, self.recall(name, zeros))
+        recent = self.recall(name, zeros)
+        result, recent = short_convolution(channels, taps, self.segments, self.positions, recent)
         self.keep(name, recent)
         return result if x.ndim == 3 else split_heads(result, size)
 
@@ -198,22 +199,28 @@ def keep_where(real: Bool[Array, "batch"], new: PyTree, old: PyTree) -> PyTree:
 
 
 def short_convolution(
-    x: Channels, taps: Float[Array, "kernel channels"], segments: Segments, recent: Array
+    x: Channels,
+    taps: Float[Array, "kernel channels"],
+    segments: Segments,
+    positions: Int[Array, "#batch length"],
+    recent: Float[Array, "batch kernel-1 channels"],
 ) -> tuple[Channels, Array]:
     """Applies a causal depthwise convolution within each sequence.
 
     Also returns the last real inputs, which are `recent` in the next call.
     """
-    length, history = x.shape[1], len(taps) - 1
+    history = len(taps) - 1
     extended = jnp.concatenate([recent, x], axis=1)
-    extended_segments = jnp.pad(segments, [(0, 0), (history, 0)], constant_values=1)
-    total = 0
-    for offset, tap in enumerate(taps):
-        same_sequence = extended_segments[:, offset : offset + length] == segments
-        shifted = jnp.where(same_sequence[..., None], extended[:, offset : offset + length], 0)
-        total += shifted.reshape(-1, len(tap)) * tap  # XLA sums a tap's gradient faster in 2-D
+    padded_positions = jnp.pad(positions, [(0, 0), (history, history)])[..., None]
+    total = jnp.zeros((), x.dtype)
+    for lag, tap in enumerate(taps[::-1]):
+        # XLA computes the gradients faster if each product is in 2-D, and is padded and not sliced.
+        weighted = (extended.reshape(-1, len(tap)) * tap).reshape(extended.shape)
+        delayed = jnp.pad(weighted, [(0, 0), (lag, history - lag), (0, 0)])
+        total += jnp.where(padded_positions >= lag, delayed, 0)
     last = jnp.count_nonzero(segments, axis=1)[:, None] + jnp.arange(history)
-    return jnp.reshape(total, x.shape), jnp.take_along_axis(extended, last[..., None], axis=1)
+    result = total[:, history : history + x.shape[1]]
+    return result, jnp.take_along_axis(extended, last[..., None], axis=1)
 
 
 def _as_state(name: str, step: Callable, first: PyTree, example: PyTree, batch: int) -> PyTree:

@@ -31,7 +31,7 @@ def is_pairwise(scores: Part[Tree], parameters: Tree, q: WithExtras, k: WithExtr
     that a rule such as "keep the best 256" shows.
     """
     key_count = min(max(k.vectors.shape[2], _FEWEST_KEYS), _MOST_KEYS)
-    with _computed_now():
+    with computed_now():
         parameters, q, k, distance = _random_inputs(parameters, q, k, key_count)
 
         def block_equals_its_place(whole: Array, first_key: int) -> bool:
@@ -55,7 +55,7 @@ def is_rowwise(weights: Part[Tree], parameters: Tree, q: WithExtras, k: WithExtr
     The first and the last queries are each computed alone, and compared with their rows among all.
     """
     key_count = min(max(k.vectors.shape[2], _FEWEST_KEYS), _MOST_KEYS)
-    with _computed_now():
+    with computed_now():
         parameters, q, k, distance = _random_inputs(parameters, q, k, key_count)
 
         def block_equals_its_rows(whole: Array, rows: slice) -> bool:
@@ -74,7 +74,7 @@ def is_rowwise(weights: Part[Tree], parameters: Tree, q: WithExtras, k: WithExtr
 def mixes_key_heads(weights: Part[Tree], parameters: Tree, q: WithExtras, k: WithExtras) -> bool:
     """Whether the keys of one key-value head change the weights of another, as in talking heads."""
     group_size = q.vectors.shape[1] // k.vectors.shape[1]
-    with _computed_now():
+    with computed_now():
         parameters, q, k, distance = _random_inputs(parameters, q, k, _FEWEST_KEYS)
         first_head_changed = k._replace(vectors=k.vectors.at[:, 0].multiply(-1))
         before, after = (
@@ -85,7 +85,8 @@ def mixes_key_heads(weights: Part[Tree], parameters: Tree, q: WithExtras, k: Wit
 
 
 @contextlib.contextmanager
-def _computed_now() -> Iterator[None]:
+def computed_now() -> Iterator[None]:
+    """Lets a trial compute its results, at full precision, while JAX traces the model."""
     with jax.ensure_compile_time_eval(), jax.default_matmul_precision("highest"):
         yield
 

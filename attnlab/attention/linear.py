@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
-from attnlab.attention.call import Call
+from attnlab.attention.call import Call, keep_where
 from attnlab.attention.core import Weights
 from attnlab.attention.heads import HeadOutputs, Heads, join_heads, split_heads
 from attnlab.attention.kernels.matmul import Linear, times
@@ -19,6 +19,7 @@ from attnlab.attention.layer import States
 from attnlab.attention.mixers import Mixed, Mixer, MixerContext, MixerSpec, Tokens, first_state
 from attnlab.attention.precision import Float32Param
 from attnlab.attention.registry import setting
+from attnlab.attention.spans import goes_in_spans, read_in_spans
 
 Decay = Annotated[Literal["head", "channel"], "One decay for each head, or for each key channel."]
 Kernel = Annotated[int, setting("The short convolution's kernel size. 1: none.", at_least=1)]
@@ -109,9 +110,28 @@ class LinearAttention(Mixer):
         """Draws the parameter A of each head's decay, with exp(A) uniform from `low` to `high`."""
         return Float32Param(jnp.log(_uniform(rngs, (self.heads,), max(low, 1e-4), high)))
 
+    def use_gated_linear_block(self, spec: MixerSpec, rngs: nnx.Rngs) -> None:
+        """Gives the layer the convolution, decay, norm and output bias of `gated_linear`."""
+        normal = nnx.initializers.normal(len(self.taps) ** -0.5)
+        self.taps = nnx.Param(normal(rngs.params(), self.taps.shape))
+        decays = len(self.decay_bias)
+        rank = min(decays, 16)
+        self.decay_down = Linear(self.features, rank, use_bias=False, rngs=rngs)
+        self.decay_up = Linear(rank, decays, use_bias=False, rngs=rngs) if rank < decays else None
+        # At first, memories last for 10 to 1,000 positions.
+        self.decay_bias = Float32Param(jnp.linspace(jnp.log(1e-3), jnp.log(1e-1), decays))
+        self.log_rate = None
+        self.norm.epsilon = 1e-6
+        all_values = self.heads * self.value_size
+        self.output = Linear(all_values, self.features, use_bias=spec.use_bias, rngs=rngs)
+
     def split_heads(self, x: Float[Array, "batch length heads*n"]) -> Heads:
         """Gives each head an equal share of the features: (batch, heads, length, n)."""
         return split_heads(x, x.shape[-1] // self.heads)
+
+    def join_heads(self, heads: Heads) -> Float[Array, "batch length heads*n"]:
+        """Undoes `split_heads`."""
+        return join_heads(heads)
 
     # The steps
 
@@ -141,7 +161,9 @@ class LinearAttention(Mixer):
         """
         shape = len(queries), self.heads, queries.shape[-1], writes[0].value.shape[-1]
         zeros = jnp.zeros(shape, jnp.promote_types(queries.dtype, jnp.float32))
-        heads, last = read_in_chunks(queries, writes, call.recall("matrices", zeros), call.segments)
+        is_new = (call.positions[:, 0] == 0) & (call.segments[:, 0] != 0)
+        first = keep_where(is_new, zeros, call.recall("matrices", zeros))
+        heads, last = read_in_chunks(queries, writes, first, call.segments)
         call.keep("matrices", last)
         return heads
 
@@ -189,7 +211,9 @@ class LinearAttention(Mixer):
         projected = call.once(self.inputs, x)[..., channels]
         convolved = call.convolve(f"inputs: {name}", projected, self.taps[:, channels])
         if self.taps_bias is not None:
-            convolved += self.taps_bias[channels]
+            convolved = (convolved.reshape(-1, size) + self.taps_bias[channels]).reshape(
+                convolved.shape
+            )
         return jax.nn.silu(convolved)
 
     # The bookkeeping
@@ -203,11 +227,16 @@ class LinearAttention(Mixer):
     ) -> Mixed:
         shared = {} if context.shared is None else context.shared
         call = Call(segments, positions, state, shared, context.packed, capacity=0)
-        heads, writes = self._read(x, call)
+        whole_rows = Call(segments, positions, None, dict(shared), context.packed, capacity=0)
+        if self.causal and goes_in_spans(self, x, call):
+            heads, writes = read_in_spans(self, x, call), None
+        else:
+            (heads, writes), whole_rows = self._read(x, call), call
         output = self.output(join_heads(self.head_outputs(heads, positions)))
         is_linear = type(self).recurrence is LinearAttention.recurrence
         if is_linear and state is None and context.dropout_key is None:
-            return Mixed(output, weights=self._weights(writes, call))
+            weights = self._weights(writes or self._read(x, whole_rows)[1], whole_rows)
+            return Mixed(output, weights=weights)
         return Mixed(output, call.state)
 
     def _read(self, x: States, call: Call) -> tuple[Heads, list[Write]]:

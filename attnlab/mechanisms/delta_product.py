@@ -9,6 +9,7 @@ The rest, and the sizes, are those of Gated DeltaNet.
 from typing import Annotated
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from attnlab.attention import (
@@ -20,9 +21,10 @@ from attnlab.attention import (
     register_mixer,
     setting,
 )
-from attnlab.attention.linear import Kernel
-from attnlab.mechanisms.gated_delta import KeySize, ValueSize
 
+KeySize = Annotated[int | None, setting("The size of a key. None: 3/4 of a head.", at_least=1)]
+ValueSize = Annotated[int | None, setting("The size of a value. None: two keys.", at_least=1)]
+Kernel = Annotated[int, setting("The short convolution's kernel size. 1: none.", at_least=1)]
 Steps = Annotated[int, setting("The steps of the delta rule that each token takes.", at_least=1)]
 
 
@@ -52,9 +54,7 @@ class DeltaProduct(LinearAttention):
         self.beta = nnx.Linear(features, self.heads * steps, use_bias=False, rngs=rngs)
 
     def writes(self, x: States, call: Call) -> list[Write]:
-        betas, writes = 2 * jax.nn.sigmoid(self.split_heads(self.beta(x))), []
-        for step in range(self.writes_per_token):
-            key, value, log_decay, _ = self.plain_write(x, call, step)
-            beta = betas[..., step, None]
-            writes.append(Write(key, beta * value, log_decay, erase=beta * key))
-        return writes
+        betas = jnp.split(
+            2 * jax.nn.sigmoid(self.split_heads(self.beta(x))), self.writes_per_token, -1
+        )
+        return [self.plain_write(x, call, n).with_delta_rule(beta) for n, beta in enumerate(betas)]

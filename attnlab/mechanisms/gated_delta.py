@@ -21,11 +21,14 @@ from attnlab.attention import (
     register_mixer,
     setting,
 )
-from attnlab.attention.gated_linear import use_plain_layer
-from attnlab.attention.linear import Decay, Epsilon, Kernel, KeyHeads, ValueHeads
 
 KeySize = Annotated[int | None, setting("The size of a key. None: 3/4 of a head.", at_least=1)]
 ValueSize = Annotated[int | None, setting("The size of a value. None: two keys.", at_least=1)]
+ValueHeads = Annotated[int | None, setting("The heads. None: as in attention.", at_least=1)]
+KeyHeads = Annotated[int | None, setting("Fewer let heads share queries and keys.", at_least=1)]
+Decay = Annotated[Literal["head", "channel"], "One decay for each head, or for each key channel."]
+Kernel = Annotated[int, setting("The short convolution's kernel size. 1: none.", at_least=1)]
+Epsilon = Annotated[float, setting("The heads' norm adds this to the variance.", at_least=1e-30)]
 Negative = Annotated[bool, "Let beta reach 2, so that a step can flip the state's sign."]
 Block = Annotated[
     Literal["published", "gated_linear"],
@@ -67,11 +70,10 @@ class GatedDeltaNet(LinearAttention):
             rngs=rngs,
         )
         if block == "gated_linear":
-            use_plain_layer(self, spec, rngs)
+            self.use_gated_linear_block(spec, rngs)
         self.beta = nnx.Linear(features, self.heads, use_bias=False, rngs=rngs)
         self.largest_beta = 2 if negative_eigenvalues else 1
 
     def writes(self, x: States, call: Call) -> Write:
-        key, value, log_decay, _ = self.plain_write(x, call)
         beta = self.largest_beta * jax.nn.sigmoid(self.split_heads(self.beta(x)))
-        return Write(key, beta * value, log_decay, erase=beta * key)
+        return self.plain_write(x, call).with_delta_rule(beta)

@@ -7,11 +7,25 @@
 Both bottlenecks are as wide as a head, and values are as wide as keys.
 """
 
+from typing import Annotated
+
 import jax
 from flax import nnx
 
-from attnlab.attention import Call, Heads, LinearAttention, MixerSpec, States, Write, register_mixer
-from attnlab.attention.linear import Kernel, KeySize, ValueSize
+from attnlab.attention import (
+    Call,
+    Heads,
+    LinearAttention,
+    MixerSpec,
+    States,
+    Write,
+    register_mixer,
+    setting,
+)
+
+KeySize = Annotated[int | None, setting("The size of a key. None: as in attention.", at_least=1)]
+ValueSize = Annotated[int | None, setting("The size of a value. None: as a key.", at_least=1)]
+Kernel = Annotated[int, setting("The short convolution's kernel size. 1: none.", at_least=1)]
 
 
 @register_mixer("kda")
@@ -42,9 +56,8 @@ class KimiDeltaAttention(LinearAttention):
         self.gate = nnx.Linear(size, self.heads * size, use_bias=False, rngs=rngs)
 
     def writes(self, x: States, call: Call) -> Write:
-        key, value, log_decay, _ = self.plain_write(x, call)
         beta = jax.nn.sigmoid(self.split_heads(self.beta(x)))
-        return Write(key, beta * value, log_decay, erase=beta * key)
+        return self.plain_write(x, call).with_delta_rule(beta)
 
     def read_out(self, heads: Heads, x: States, call: Call) -> Heads:
         return self.normed(heads) * jax.nn.sigmoid(self.split_heads(self.gate(self.gate_down(x))))

@@ -24,9 +24,8 @@ from attnlab.attention import (
     Write,
     register_mixer,
     setting,
+    times,
 )
-from attnlab.attention.heads import join_heads
-from attnlab.attention.linear import Epsilon, Kernel
 
 Expand = Annotated[int, setting("The values total this many times the width.", at_least=1)]
 HeadSize = Annotated[
@@ -34,6 +33,8 @@ HeadSize = Annotated[
 ]
 StateSize = Annotated[int, setting("The size of B and C, the key and the query.", at_least=1)]
 Groups = Annotated[int, setting("The groups of heads, each with its own B and C.", at_least=1)]
+Kernel = Annotated[int, setting("The short convolution's kernel size. 1: none.", at_least=1)]
+Epsilon = Annotated[float, setting("The heads' norm adds this to the variance.", at_least=1e-30)]
 
 
 @register_mixer("mamba2")
@@ -83,11 +84,13 @@ class Mamba2(LinearAttention):
 
     def writes(self, x: States, call: Call) -> Write:
         key, value, log_decay, _ = self.plain_write(x, call)
-        return Write(key[:, :: self.heads // self.key_heads], self.step_sizes(x) * value, log_decay)
+        return Write(
+            key[:, :: self.heads // self.key_heads], times(value, self.step_sizes(x)), log_decay
+        )
 
     def read_out(self, heads: Heads, x: States, call: Call) -> Heads:
         assert call.values is not None
-        with_skip = heads + self.skip[:, None, None] * call.values
-        gated = join_heads(with_skip) * jax.nn.silu(self.gate(x))
+        with_skip = heads + times(call.values, self.skip[None, :, None, None])
+        gated = self.join_heads(with_skip) * jax.nn.silu(self.gate(x))
         normed = self.norm(gated.reshape(-1, self.norm.num_features)).reshape(gated.shape)
-        return self.split_heads(normed * self.norm_gain[...])
+        return self.split_heads(times(normed, self.norm_gain[None, None]))

@@ -25,9 +25,8 @@ from attnlab.attention import (
     States,
     Write,
     register_mixer,
+    unit_length,
 )
-from attnlab.attention.heads import join_heads
-from attnlab.attention.linear import unit_length
 
 # The exponent that sets the first values of each mix.
 _MIXES = {"r": 0.2, "w": 0.9, "k": 0.7, "v": 0.7, "a": 0.9, "g": 0.2}
@@ -102,7 +101,7 @@ class RWKV7(LinearAttention):
         for_w, for_k, for_v, for_a = (self.mixed(name, x, call) for name in "wkva")
         log_w = -np.exp(-0.5) * jax.nn.sigmoid(self.decay(for_w, jnp.tanh))
         k, v, a = self.key(for_k), self.value(for_v), jax.nn.sigmoid(self.rate(for_a))
-        first_values = call.shared.setdefault("rwkv7 values", v)
+        first_values = call.shared.setdefault("rwkv7 values", v[:, None])[:, 0]
         if self.first_share:
             v += jax.nn.sigmoid(self.first_share(for_v)) * (first_values - v)
         kappa = unit_length(self.split_heads(self.xi[...] * k))
@@ -116,7 +115,7 @@ class RWKV7(LinearAttention):
         assert call.values is not None
         r, rho = call.queries / self.key_size**0.5, self.rho[...].reshape(self.heads, 1, -1)
         bonus = jnp.sum(r * rho * call.extras["key"], axis=-1, keepdims=True) * call.values
-        joined = join_heads(heads)
+        joined = self.join_heads(heads)
         normed = self.head_norm(joined.reshape(-1, joined.shape[-1])).reshape(joined.shape)
         gate = self.output_gate(self.mixed("g", x, call), jax.nn.sigmoid)
         return (self.split_heads(normed) + bonus) * self.split_heads(gate)

@@ -332,7 +332,9 @@ class Stack(nnx.Module):
         recent: tuple[Array, ...] = ()
         if self.taps is not None:
             (before,) = states[-1:] if states else self._no_inputs(len(x), x.dtype)
-            mixed, after = short_convolution(x, self.taps[...], inputs.segments, before)
+            mixed, after = short_convolution(
+                x, self.taps[...], inputs.segments, inputs.positions, before
+            )
             x, recent, states = x + mixed, (after,), states and states[:-1]
         inputs = inputs._replace(vectors=dropout(x, self.rate, input_key))
         evicts = _bounded_caches(states) if states else 0 < self.cache_budget < x.shape[1]

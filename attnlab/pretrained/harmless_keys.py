@@ -41,6 +41,14 @@ MODEL = {
     *("n_ctx", "n_special", "predict_special_tokens", "unk_token_id"),
 }
 
+MAMBA2 = {
+    # The weights before training, a number format and a speed
+    *("time_step_min", "time_step_max", "time_step_floor", "rescale_prenorm_residual"),
+    *("residual_in_fp32", "chunk_size"),
+    # transformers computes these anew, or does not read them.
+    *("time_step_rank", "intermediate_size", "norm_before_gate"),
+}
+
 TOKENIZER = {
     # Where the file came from
     *("name_or_path", "special_tokens_map_file", "tokenizer_file", "vocab_file", "merges_file"),

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from attnlab.pretrained import harmless_keys
 from attnlab.pretrained.language_models import SHARED, conversion, require_plain_decoder
 from attnlab.pretrained.model_files import Conversion, ModelConfig, ModelFiles, Tensors
 from attnlab.runtime.storage import Json
@@ -27,13 +28,7 @@ def mamba2_settings(config: ModelConfig) -> Json:
     config.require("hidden_act", "silu", "swish")
     config.require("rms_norm", True)
     config.require("time_step_limit", *_WITHOUT_LIMIT)
-    config.mark_read(
-        # These set the weights before training, a number format or a speed.
-        *("time_step_min", "time_step_max", "time_step_floor", "rescale_prenorm_residual"),
-        *("residual_in_fp32", "chunk_size"),
-        # transformers computes these anew, or does not read them.
-        *("time_step_rank", "intermediate_size", "norm_before_gate"),
-    )
+    config.mark_read(*harmless_keys.MAMBA2)
     width, expand, head_size = map(config.size, ("hidden_size", "expand", "head_dim"))
     if config.size("num_heads") * head_size != expand * width:
         raise config.refusal("num_heads", "It must be expand * hidden_size / head_dim.")

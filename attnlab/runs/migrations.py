@@ -100,9 +100,10 @@ def read_code_sample(workdir: Workdir) -> Json | list[float]:
     They start from a model's first values, which a linear mixer of format 3 drew in another order.
     """
     sample = workdir.manifest().get("probe") or []
-    parts = _named_parts(flatten(workdir.stored_config()))
-    is_format_3 = isinstance(sample, list)
-    return [] if is_format_3 and parts & {"gated_linear", "gated_delta"} else sample
+    if isinstance(sample, list):  # the form of format 3
+        parts = _named_parts(flatten(workdir.stored_config()))
+        return [] if parts & {"gated_linear", "gated_delta"} else sample
+    return sample
 
 
 def with_presets_of(config: ConfigDict, workdirs: Iterable[Workdir]) -> ConfigDict:

@@ -41,7 +41,9 @@ def transformers_layer(name: str, length: int) -> Callable[[], object]:
         layer = Qwen3_5GatedDeltaNet(config, 0)
     elif name == "kda":
         sizes = {"linear_num_heads": HEADS, "linear_head_dim": 64}
-        layer = KimiLinearDeltaAttention(transformers.KimiLinearConfig(hidden_size=WIDTH, **sizes), 0)
+        layer = KimiLinearDeltaAttention(
+            transformers.KimiLinearConfig(hidden_size=WIDTH, **sizes), 0
+        )
     else:  # chunks of 64 are faster here than its default of 256
         sizes = {"num_heads": 8, "head_dim": 64, "state_size": 128, "n_groups": 1}
         layer = Mamba2Mixer(transformers.Mamba2Config(hidden_size=WIDTH, chunk_size=64, **sizes), 0)
@@ -61,11 +63,12 @@ def our_layer(name: str, length: int) -> Callable[[], object]:
 
     @register_mixer("other_gates")
     class OtherGates(GatedDeltaNet):
-        """A user's subclass, which forgets faster and erases less."""
+        """A user's subclass, which erases with one gate and writes with its square."""
 
         def writes(self, x: States, call: Call) -> Write:
-            key, value, log_decay, erase = super().writes(x, call)
-            return Write(key, value, 2 * log_decay, 0.5 * erase)
+            key, value, log_decay, _ = self.plain_write(x, call)
+            beta = jax.nn.sigmoid(self.split_heads(self.beta(x)))
+            return Write(key, beta**2 * value, log_decay, erase=beta * key)
 
     settings = {"decay": "channel"} if name.endswith("by channel") else {}
     mixer = "other_gates" if name.endswith("other gates") else name.split()[0]

@@ -58,7 +58,10 @@ MIXER_SETTINGS = {"window": {"size": 9}, "block_sparse": {"size": 2, "top_k": 1}
 def _two_layers(name):
     settings = {"rotary_base": 20.0, "use_bias": False, "key_value_heads": 2}
     settings |= MIXER_SETTINGS.get(name, {})
-    return [make_mixer(name, 16, HEADS, layer=n, **settings, rngs=nnx.Rngs(n)) for n in range(2)]
+    heads = HEADS
+    if name == "differential":  # it joins heads in pairs
+        heads, settings = 2 * HEADS, settings | {"key_value_heads": 4}
+    return [make_mixer(name, 16, heads, layer=n, **settings, rngs=nnx.Rngs(n)) for n in range(2)]
 
 
 def _mix(layers, x, positions, states=(None, None)):

@@ -15,13 +15,15 @@ from attnlab.attention import (
     MixerContext,
     SelfAttention,
     Write,
+    linear,
     make_mixer,
     register_mixer,
+    spans,
 )
 from attnlab.attention.call import Call, positions_in
 from attnlab.attention.kernels.recurrence import read_in_a_loop, read_in_chunks
 
-# The first row packs three sequences, and is longer than two of the kernel's spans.
+# The first row packs three sequences, and is longer than one of the kernel's spans.
 SEGMENTS = jnp.array(np.repeat([[1, 2, 3, 0], [1, 1, 0, 0]], [5, 70, 62, 4], axis=1))
 LENGTH = SEGMENTS.shape[1]
 
@@ -209,3 +211,84 @@ def test_a_wrong_write_is_named(own_registries, change, message):
     layer = nnx.eval_shape(lambda: make_mixer("mine", 8, 2, rngs=nnx.Rngs(0)))
     with pytest.raises(ValueError, match=re.escape(message)):
         jax.eval_shape(lambda layer: layer(jnp.ones((1, 7, 8))), layer)
+
+
+class PadsByItself(LinearAttention):
+    """It looks back without `call`, so a span would begin with zeros."""
+
+    def queries(self, x, call):
+        return super().queries(jnp.pad(x, [(0, 0), (20, 0), (0, 0)])[:, :-20], call)
+
+
+class SharesATotal(LinearAttention):
+    def queries(self, x, call):
+        below, call.shared["total"] = call.shared.get("total", 0), x.sum()
+        return super().queries(x + 1e-3 * below, call)
+
+
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize(
+    ("mixer", "has_spans"),
+    [
+        ("rwkv7", True),
+        (PadsByItself, False),
+        (ChannelErase, True),
+        (Squashed, True),
+        (SharesATotal, False),
+        ("mamba2", True),
+        ("delta_product", True),
+    ],
+)
+def test_long_rows_go_in_spans_only_if_that_changes_nothing(
+    own_registries, monkeypatch, mixer, has_spans
+):
+    name = mixer if isinstance(mixer, str) else register_mixer("mine")(mixer) and "mine"
+    layers = [make_mixer(name, 8, 2, layer=n, rngs=nnx.Rngs(n)) for n in range(2)]
+    layers = jax.tree.map(lambda x: x + 0.1 * _random(*x.shape), layers)
+    # Sequences begin at a span's first token, at its second, and just before its end.
+    segments = jnp.array(
+        np.repeat([[1, 2, 3, 4, 0], [1, 1, 1, 0, 0]], [128, 1, 126, 40, 5], axis=1)
+    )
+    x, spanned = _random(2, 300, 8), []
+
+    def results():
+        def run(layers, x):
+            context = MixerContext(shared={})
+            for layer in layers:
+                mixed = layer.mix(x, segments, positions_in(segments), None, context)
+                x += mixed.output * (segments != 0)[..., None]
+            return x, mixed.weights
+
+        def with_gradients(layers, x):
+            output, back, weights = jax.vjp(run, layers, x, has_aux=True)
+            return output, weights, back(x)
+
+        return jax.tree.leaves(jax.jit(with_gradients)(layers, x))
+
+    def noting(*arguments):
+        spanned.append(True)
+        return spans.read_in_spans(*arguments)
+
+    monkeypatch.setattr(linear, "read_in_spans", noting)
+    got = results()
+    assert len(spanned) == 2 * has_spans
+    monkeypatch.setattr(linear, "goes_in_spans", lambda *_: False)
+    for ours, whole in zip(got, results(), strict=True):
+        np.testing.assert_allclose(ours, whole, atol=2e-4 * np.abs(whole).max(), equal_nan=False)
+
+
+def test_a_long_prefill_leaves_the_state_that_steps_would():
+    layer, x = make_mixer("gated_delta", 8, 2, rngs=nnx.Rngs(0)), _random(2, 300, 8)
+    segments = jnp.int32(np.arange(300) < np.array([[299], [100]]))
+
+    @jax.jit
+    def next_outputs(layer):
+        first, context = layer.initial_state(2, 300, jnp.float32), MixerContext()
+        state = layer.mix(x, segments, jnp.arange(300)[None], first, context).state
+        ends = segments.sum(axis=1, keepdims=True)
+        next_x = jnp.take_along_axis(x, ends[..., None], axis=1)
+        return layer.mix(next_x, segments[:, :1], ends, state, context).output[:, 0]
+
+    np.testing.assert_allclose(
+        next_outputs(layer), np.asarray(layer(x))[[0, 1], [299, 100]], atol=1e-4
+    )

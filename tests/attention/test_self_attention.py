@@ -142,7 +142,7 @@ def test_a_score_mod_that_reads_whole_rows_is_right_on_long_rows(cls):
     fast, plain = (_made(cls, fused=is_fused) for is_fused in (True, False))
     with blocks_of(8), paths_taken() as paths:
         fast(x)
-    assert paths == {"plain, because the score depends on more than its own query and key"}
+    assert paths == {"in blocks of whole rows"}
     fast.slope[...] = plain.slope[...] = 1.0
     with blocks_of(8):
         np.testing.assert_allclose(fast(x), plain(x), atol=1e-5)

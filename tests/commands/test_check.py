@@ -120,7 +120,7 @@ def test_a_fault_in_the_quick_pass_ends_the_check(cli, tmp_path, own_registries)
     (tmp_path / "mine.py").write_text(PLUGIN.replace("len(scores)", "scores.shape[-2]"))
     outcome = cli("check", f"--plugins={tmp_path / 'mine.py'}", "--config.model.mine.fault=rows")
     assert re.search("step_equals_full_pass +FAILED", outcome.out)
-    assert outcome.lines[-1] == "3 passed, 0 skipped, 1 failed"
+    assert outcome.out.endswith("3 passed, 0 skipped, 1 failed\n")
 
 
 WRONG_SHAPES = """

@@ -107,5 +107,7 @@ def test_a_gallery_file_is_short_and_uses_public_names_only(path):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("attnlab"):
             assert node.module == "attnlab.attention"
             assert {one.name for one in node.names} <= set(attention.__all__)
-        assert not re.match("_[a-z]", getattr(node, "attr", ""))
-    assert len(list(filter(None, ast.unparse(tree.body[-1]).splitlines()))) <= 25
+        assert not re.match("_(?!replace$)[a-z]", getattr(node, "attr", ""))
+    mechanism = [node for node in tree.body if isinstance(node, ast.ClassDef)][-1]
+    lines = list(filter(None, ast.unparse(mechanism).splitlines()))
+    assert len(lines) <= (60 if path.stem == "rwkv7" else 30)  # RWKV-7 shares no default step

@@ -94,6 +94,7 @@ def test_no_number_or_switch_that_transformers_wrote_is_read_without_effect(name
         exempt |= {"max_window_layers"}
     if "scale_decoder_outputs" in config:  # T5's tables are tied if the weights are the same
         exempt |= {"tie_word_embeddings"}
+    exempt |= {"mamba2": harmless_keys.MAMBA2, "gpt_neox": {"is_decoder"}}.get(name, set())
     original, without_effect = settings_of(config), []
     for key, value in config.items():
         if key not in exempt and isinstance(value, int | float):

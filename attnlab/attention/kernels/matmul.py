@@ -54,12 +54,12 @@ def transposed_product(rows: Float[Array, "*shape inputs"], weights: Matrix, few
 
 
 def times(x: Array, factor: Array) -> Array:
-    """Multiplies x by a factor that has as many axes, and that is broadcast to x's shape.
+    """Returns x * factor, for arrays with equally many axes. On a CPU its gradient is faster.
 
-    The factor's gradient is a sum. On a CPU, XLA takes 20 times as long for a sum over an array
-    that has an axis of size 1, such as a batch of one row. So the product leaves those axes out.
+    A broadcast factor's gradient is a sum. XLA takes 10 times as long for a sum over an array that
+    has an axis of size 1, such as a batch of one row. So the product leaves those axes out.
     """
-    ones = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+    ones = tuple(axis for axis in range(x.ndim) if x.shape[axis] == factor.shape[axis] == 1)
     return jnp.expand_dims(x.squeeze(ones) * factor.squeeze(ones), ones)
 
 

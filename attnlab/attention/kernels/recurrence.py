@@ -39,6 +39,13 @@ class Write(NamedTuple):
     log_decay: Float[Array, "batch heads length #key"] | None = None
     erase: Float[Array, "batch heads length key"] | None = None
 
+    def with_delta_rule(self, beta: Float[Array, "batch heads length 1"]) -> "Write":
+        """Returns the write that moves what S holds under the key a share beta towards the value.
+
+        That is `Write(key, beta * value, log_decay, erase=beta * key)`.
+        """
+        return self._replace(value=times(self.value, beta), erase=times(self.key, beta))
+
 
 @in_float32()
 def read_in_a_loop(
@@ -74,19 +81,23 @@ def read_in_chunks(
     """Computes what `read_in_a_loop` computes, with matrix products over chunks of tokens.
 
     A long row is cut into spans of several chunks. The backward pass computes each span again, so
-    only one span's intermediate arrays exist at a time. On a CPU those stay in the cache, while an
-    accelerator needs long spans to have enough work at once.
+    only one span's intermediate arrays exist at a time.
     """
-    length, span = queries.shape[2], 64 if jax.default_backend() == "cpu" else 1024
+    length, span = queries.shape[2], span_length()
     if length <= 1:
         return read_in_a_loop(queries, writes, state, segments)
     tokens = queries, list(writes), *_real_and_restarts(segments)
-    if length <= 2 * span:
+    if length <= span:
         state, outputs = _read_span(state, tokens)
         return outputs, state
     spans = jax.tree.map(partial(_split, size=span), tokens)
     state, outputs = jax.lax.scan(jax.checkpoint(_read_span, prevent_cse=False), state, spans)
     return _joined(outputs)[:, :, :length], state
+
+
+def span_length() -> int:
+    """A CPU's span fits its cache. An accelerator needs a long span to have enough work at once."""
+    return 128 if jax.default_backend() == "cpu" else 2048
 
 
 def _read_span(state: State, tokens: PyTree) -> tuple[State, Heads]:
@@ -146,11 +157,8 @@ def _decay(g: Chunks, tokens: np.ndarray) -> Chunks:
 
 def _pairs_by_head(readers: list[Chunks], k: Chunks, g: Chunks) -> list[Pairs]:
     """For each x in `readers`: (x_i . k_j) exp(g_{j+1} + ... + g_i) where j <= i, and else 0."""
-    size = g.shape[-2]
-    t, i, j = jnp.ogrid[:size, :size, :size]
-    between = ((j < t) & (t <= i)).astype(g.dtype)
-    sums = jnp.einsum("...t,tij->...ij", g[..., 0], between, precision="highest")
-    decay = jnp.exp(sums) * (j <= i)[0]
+    i, j = np.ogrid[: g.shape[-2], : g.shape[-2]]
+    decay = _decay(times(g, jnp.expand_dims(j < i, range(g.ndim - 2))), j <= i) * (j <= i)
     return [times(decay, x @ k.mT) for x in readers]
 
 
@@ -321,7 +329,7 @@ def _run(
         lambda x: jnp.asarray(x if x.ndim == 4 else x[..., None], wide).swapaxes(1, 2),
         (queries, keys, values, log_decay, beta),
     )
-    write = Write(k, v, g) if beta is None else Write(k, times(v, beta), g, times(k, beta))
+    write = Write(k, v, g) if beta is None else Write(k, v, g).with_delta_rule(beta)
     state = jnp.zeros(state_shape, wide) if state is None else jnp.asarray(state, wide)
     outputs, state = read(q, [write], state, jnp.ones(shape[:2]) if segments is None else segments)
     return outputs.swapaxes(1, 2).astype(values.dtype), state
