@@ -18,9 +18,9 @@ WIDTH, HEADS, CALLS = 256, 4, 7
 COMPARED = {
     "gated_delta": "transformers gated_delta",
     "mamba2": "transformers mamba2",
-    "kda": "transformers kda",
     "gated_delta by channel": "gated_delta",
     "gated_delta with other gates": "gated_delta",
+    "kda": "gated_delta",
     "delta_product": "gated_delta",
     "rwkv7": "gated_delta",
 }
@@ -30,7 +30,6 @@ def transformers_layer(name: str, length: int) -> Callable[[], object]:
     """Builds transformers' layer with the sizes that attnlab's has by default."""
     import torch
     import transformers
-    from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearDeltaAttention
     from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
     from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
@@ -39,11 +38,6 @@ def transformers_layer(name: str, length: int) -> Callable[[], object]:
         sizes = {"linear_key_head_dim": 48, "linear_value_head_dim": 96}
         config = transformers.Qwen3_5TextConfig(hidden_size=WIDTH, **heads, **sizes)
         layer = Qwen3_5GatedDeltaNet(config, 0)
-    elif name == "kda":
-        sizes = {"linear_num_heads": HEADS, "linear_head_dim": 64}
-        layer = KimiLinearDeltaAttention(
-            transformers.KimiLinearConfig(hidden_size=WIDTH, **sizes), 0
-        )
     else:  # chunks of 64 are faster here than its default of 256
         sizes = {"num_heads": 8, "head_dim": 64, "state_size": 128, "n_groups": 1}
         layer = Mamba2Mixer(transformers.Mamba2Config(hidden_size=WIDTH, chunk_size=64, **sizes), 0)

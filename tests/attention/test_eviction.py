@@ -66,7 +66,8 @@ def _two_layers(name):
 
 def _mix(layers, x, positions, states=(None, None)):
     """Each layer's output and state. Both rotary positions and ALiBi apply."""
-    context, ones = MixerContext(position_bias=Alibi(HEADS), shared={}), jnp.ones_like(positions)
+    heads = 2 * HEADS if type(layers[0]).__name__ == "Differential" else HEADS
+    context, ones = MixerContext(position_bias=Alibi(heads), shared={}), jnp.ones_like(positions)
     return [
         layer.mix(inputs, ones, positions, state, context)
         for layer, inputs, state in zip(layers, x, states, strict=True)

@@ -80,6 +80,27 @@ def test_a_feature_that_we_lack_is_refused_by_name(cli, tmp_path, name, change, 
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("name", ["qwen3_5_text", "mamba2", "gpt_neox"])
+def test_heads_patching_and_the_logit_lens_work_on_an_import(tmp_path, name):
+    import_model(str(TINY / name), tmp_path)
+    model, clean, corrupt = attnlab.load(tmp_path), "hgfhgfh", "fghfghf"
+    assert len(model.tokenize(clean).ids) == len(model.tokenize(corrupt).ids)
+    heads = [record["head"] for record in model.heads()]
+    assert all(np.isfinite(record["entropy"]) for record in model.heads())
+    np.testing.assert_allclose(model.logit_lens(clean)[-1], model.logits(clean), atol=1e-4)
+
+    # With all of a layer's heads patched in, its mixer writes what it wrote for the other text.
+    layer = [head for head in heads if head.startswith("decoder:0.")]
+    patched = model.intervene(patch=model.activations(clean, layer))
+    got, wanted, usual = (
+        x.activations(text, "decoder:0.mixer")["decoder:0.mixer"]
+        for x, text in ((patched, corrupt), (model, clean), (model, corrupt))
+    )
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
+    assert not np.allclose(usual, wanted, atol=1e-2)
+
+
 def _changed(name, folder, file="config.json", **change):
     folder = shutil.copytree(TINY / name, folder)
     content = json.loads((folder / file).read_text()) if (folder / file).exists() else {}

@@ -12,7 +12,7 @@ import pytest
 import attnlab
 from attnlab.config.layers import flatten, override
 from attnlab.runs import checkpoints
-from attnlab.runs.migrations import read_config
+from attnlab.runs.migrations import read_config, with_presets_of
 from attnlab.runs.workdir import FORMAT_VERSION, Workdir
 from attnlab.runtime.devices import make_mesh
 from attnlab.training.configuring import configure
@@ -115,6 +115,29 @@ def test_a_run_keeps_its_optimizer_when_its_preset_has_another(tmp_path):
     assert configure(attnlab.load_config("transformer", given), copy).train.optimizer == "adamw"
     config = configure(tiny_config("a.tsv", train__init_from=TRANSFORMER))
     assert config.train.optimizer == "adamw"
+
+
+@pytest.mark.parametrize(
+    ("choice", "key", "earlier"),
+    [
+        ({"decoder": {"mixers": "differential"}}, "model.differential.all_heads", True),
+        (
+            {"attention": {"self_normaliser": "stick_breaking"}},
+            "model.stick_breaking.own_key",
+            True,
+        ),
+        ({"encoder": {"mixers": "gated_delta"}}, "model.gated_delta.block", "gated_linear"),
+    ],
+)
+def test_a_stored_part_keeps_its_earlier_method(tmp_path, choice, key, earlier):
+    workdir = Workdir(shutil.copytree(STORED.with_name("format_3") / "half_muon", tmp_path / "a"))
+    assert read_config(workdir)[key] != earlier  # a part that the run lacks is the paper's
+    stored = json.loads((workdir.path / "config.json").read_text())
+    for section, settings in choice.items():
+        stored["model"][section] |= settings
+    (workdir.path / "config.json").write_text(json.dumps(stored))
+    assert read_config(workdir)[key] == earlier
+    assert with_presets_of(attnlab.base_config(), [workdir])[key] == earlier
 
 
 def _scores_by_seed(study):
