@@ -134,6 +134,11 @@ class Outcome(NamedTuple):
         return self.out.split("\n")[:-1]
 
     @property
+    def runs(self):
+        """The state, the name and the folder of each run that a study's dry run lists."""
+        return [line.split("\t") for line in self.lines if "\t" in line]
+
+    @property
     def refusal(self):
         """The one message of a user's mistake."""
         assert self.status == 1

@@ -51,7 +51,7 @@ def test_the_tutorial(cli, tmp_path, monkeypatch, own_registries):
     mixer, study, recurrence = _examples(TUTORIAL)
     (tmp_path / "smeared.py").write_text(mixer)
     (tmp_path / "smearing.py").write_text(study)
-    assert len(cli("study", "--config=smearing.py", "--dry_run").lines) == 6
+    assert len(cli("study", "--config=smearing.py", "--dry_run").runs) == 6
 
     def cases(code):
         _run([code])

@@ -80,6 +80,8 @@ class Mixer(nnx.Module):
 
     # Set it to False if there are no scores to which ALiBi or relative positions could be added.
     has_scores: ClassVar[bool] = True
+    # Settings that the mixer's paper prescribes for the rest of the model. A scorecard uses them.
+    paper_settings: ClassVar[Mapping[str, object]] = {}
 
     def __init__(self, features: int, spec: MixerSpec, *, rngs: nnx.Rngs) -> None:
         """A subclass's further keyword-only arguments are its settings."""

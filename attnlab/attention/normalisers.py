@@ -1,5 +1,8 @@
 """Normalisers, which turn scores into attention weights."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -18,6 +21,8 @@ class Normaliser(nnx.Module):
 
     # If it is True, self-attention hides each query's own key from it. Cross-attention has none.
     hides_own_key: bool = False
+    # Settings that its paper prescribes for the rest of the model. A scorecard uses them.
+    paper_settings: ClassVar[Mapping[str, object]] = {}
 
     def __init__(self, *, rngs: nnx.Rngs) -> None:
         """A subclass's further keyword-only arguments are its settings."""

@@ -124,7 +124,7 @@ _HOSTS = [
     Flag("join_seconds", "How long to wait for all hosts to start.", int, 300, at_least=1),
 ]
 _STUDY = [
-    _switch("dry_run", "Check and list the runs, and train none."),
+    _switch("dry_run", "Check and list the runs and their costs, and train none."),
     Flag("shard", "I/N trains only part I of N, counted from 0."),
     Flag("seeds", "Seeds that replace the study's, as in 0,1,2.", list),
     _switch("large", "Use the study's settings for accelerators."),
@@ -374,7 +374,7 @@ COMMANDS = {
         _FOR_A_STUDY,
     ),
     "scorecard": Command(
-        "Runs six probes on a mixer beside attention, each tuned and with seeds.",
+        "Runs seven probes on a mixer beside attention, each tuned and with seeds.",
         [
             Flag(
                 "mixer",
@@ -386,10 +386,13 @@ COMMANDS = {
             Flag("plugins", "Python files that register mixers, separated by commas.", list),
             Flag(
                 "probes",
-                "Run only these of recall, fuzzy_recall, selective_copy, parity, text and length.",
+                "Run only these of recall, fuzzy_recall, selective_copy, parity, text, repeats and "
+                "length. The probe scaling runs only if you name it.",
                 list,
             ),
-            Flag("text", "The corpus for text and length. By default it is Python's source code."),
+            Flag(
+                "text", "The corpus of the language models. By default it is Python's source code."
+            ),
             Flag(
                 "workdir", "A folder with a study for each probe. By default it is runs/scorecard."
             ),
@@ -399,7 +402,7 @@ COMMANDS = {
         _FOR_A_STUDY,
     ),
     "import": Command(
-        "Makes a workdir of a pretrained T5, GPT-2 or Llama model.",
+        "Makes a workdir of a pretrained model, such as T5, GPT-2, Llama or Mamba-2.",
         [
             Flag(
                 "model",

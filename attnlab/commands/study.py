@@ -18,11 +18,20 @@ from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import locate, write_atomically
 from attnlab.studies import report
 from attnlab.studies.comparison import Findings
-from attnlab.studies.design import Settings, Study, load_study, require_plain_name, variant_settings
+from attnlab.studies.design import (
+    Settings,
+    Study,
+    load_study,
+    require_plain_name,
+    size_folder,
+    studies_by_size,
+    variant_settings,
+)
 from attnlab.studies.planned_run import PlannedRun
 from attnlab.studies.running import Workers
+from attnlab.studies.scaling import Scaling
 from attnlab.studies.study import StudyRunner, compare_trained
-from attnlab.studies.tables import as_text, tables_of
+from attnlab.studies.tables import as_text, budget_table, tables_of
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +73,12 @@ def _train(values: flags.FlagValues, overrides: dict[str, str], folder: Path) ->
     findings, failures = train_studies(
         {folder: study}, values, parse_overrides(overrides), folder, values.baseline
     )
-    if findings:
-        _report(findings[folder], folder)
+    if isinstance(of_study := findings.get(folder), Scaling):
+        print(as_text(report.tables_with_sizes(of_study)), flush=True)
+        report.write_scaling_report(of_study, study.question or folder.name, folder)
+        log.info("Report: %s", folder / "report.html")
+    elif of_study:
+        _report(of_study, folder)
     if failures:
         raise failures
 
@@ -76,28 +89,59 @@ def train_studies(
     overrides: Settings,
     root: Path,
     baseline: str | None = None,
+) -> tuple[dict[Path, Findings | Scaling], UserError | None]:
+    """Checks and then trains all studies. Returns the findings, and an error for failed runs.
+
+    A study with sizes is trained as one study for each size, each in a folder of its own.
+    """
+    plain: dict[Path, Study] = {}
+    for folder, study in studies.items():
+        sized = studies_by_size(study) if study.sizes else {}
+        plain |= {folder / size_folder(size): x for size, x in sized.items()} or {folder: study}
+    findings, failures = _train_plain_studies(plain, values, overrides, root, baseline)
+    results: dict[Path, Findings | Scaling] = {}
+    for folder, study in studies.items():
+        folders = {size: folder / size_folder(size) for size in study.sizes}
+        if by_size := {size: findings[path] for size, path in folders.items() if path in findings}:
+            results[folder] = Scaling(by_size)
+        elif folder in findings:
+            results[folder] = findings[folder]
+    return results, failures
+
+
+def _train_plain_studies(
+    studies: dict[Path, Study],
+    values: flags.FlagValues,
+    overrides: Settings,
+    root: Path,
+    baseline: str | None,
 ) -> tuple[dict[Path, Findings], UserError | None]:
-    """Checks and then trains all studies. Returns the findings, and an error for failed runs."""
     shard, runners, variant_names = _shard(values.shard), {}, {}
     for folder, study in studies.items():
+        if values.seeds:  # the user has said which seeds to train
+            study = dataclasses.replace(study, most_seeds=0)
         given = [parse_value(text, None) for text in values.seeds] if values.seeds else study.seeds
         seeds = list(dict.fromkeys(checked("A seed", seed, SETTINGS["seed"]) for seed in given))
         variants = variant_settings(study, values.large, overrides)
         variant_names[folder] = _baseline_first(list(variants), baseline)
         study_folder(str(folder))
-        runners[folder] = StudyRunner(study, variants, seeds, folder, values.trust_code)
+        try:
+            runners[folder] = StudyRunner(study, variants, seeds, folder, values.trust_code)
+        except UserError as error:
+            if folder == root:
+                raise
+            raise UserError(f"{folder.relative_to(root)}: {error}") from error
     if values.dry_run:
-        for run in (run for runner in runners.values() for run in runner.listed(shard)):
-            print(f"{_state(run)}\t{run}{' (tuning)' if run.is_trial else ''}\t{run.folder}")
+        _print_plan(runners, shard, root)
         return {}, None
 
-    for folder in (root, *runners):
+    for folder in {root, *runners, *(x.parent for x in runners if x != root)}:
         write_atomically(folder / _MARKER, "")
     with contextlib.closing(Workers(values.jobs)) as workers:
         complete = []
         for folder, runner in runners.items():
             if folder != root:
-                log.info("Study: %s", folder.name)
+                log.info("Study: %s", folder.relative_to(root))
             complete.append(runner.train(shard, workers))
     findings = {
         folder: of_study
@@ -105,7 +149,7 @@ def train_studies(
         if all(complete) and (of_study := runner.findings(variant_names[folder]))
     }
     failures = {
-        name if folder == root else f"{folder.name}, {name}": reason
+        name if folder == root else f"{folder.relative_to(root)}, {name}": reason
         for folder, runner in runners.items()
         for name, reason in runner.failures().items()
     }
@@ -116,6 +160,24 @@ def train_studies(
         f"{len(failures)} of {count} runs failed: {'; '.join(failures)}. The first: "
         f"{next(iter(failures.values()))} The same command tries again all that did not diverge."
     )
+
+
+def _print_plan(runners: dict[Path, StudyRunner], shard: slice, root: Path) -> None:
+    """Prints a line for each run that is known yet, and then what each study will cost."""
+    for run in (run for runner in runners.values() for run in runner.listed(shard)):
+        print(f"{_state(run)}\t{run}{' (tuning)' if run.is_trial else ''}\t{run.folder}")
+    trials = seeds = 0
+    for folder, runner in runners.items():
+        if budgets := runner.budgets():
+            title = "variant" if folder == root else str(folder.relative_to(root))
+            print(f"\n{as_text([budget_table(title, budgets)])}")
+        trials += sum(count for _, count, _ in budgets.values())
+        seeds += sum(count for _, _, count in budgets.values())
+    if seeds:
+        print(
+            f"\n{trials + seeds} runs: {trials} trials and {seeds} runs of seeds. A run that stops "
+            f"early takes less, and tuning or split seeds may add runs."
+        )
 
 
 def _state(run: PlannedRun) -> str:

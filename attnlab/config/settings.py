@@ -460,6 +460,41 @@ SETTINGS: dict[str, Setting] = {
         at_least=0,
         resumable=True,
     ),
+    "train.min_delta": Setting(
+        0.0,
+        "For train.patience, a dev score is a new best only if it is this much better.",
+        at_least=0,
+        needs=(lambda c: c.train.patience, "train.patience above 0"),
+        resumable=True,
+    ),
+    "train.cooldown_steps": _count(
+        0,
+        "When its patience runs out, a run takes this many more steps, while its rate falls to 0.",
+        at_least=0,
+        needs=(lambda c: c.train.patience, "train.patience above 0"),
+    ),
+    "train.stop_at": Setting(
+        None,
+        "Stop when the dev score is this good: the task is solved. None: never.",
+        float,
+        resumable=True,
+    ),
+    "train.curriculum": Setting(
+        0.0,
+        "Start on the shortest sources, and double their length whenever the dev accuracy on them "
+        "reaches this percentage. 0: no curriculum.",
+        at_least=0,
+        at_most=100,
+        corpus="pairs",
+    ),
+    "train.repeated_rows": Setting(
+        0.0,
+        "The share of a batch's rows that repeat a short stretch of the text, so that a small "
+        "model learns to use its context. It falls linearly to 0 over the run.",
+        at_least=0,
+        at_most=1,
+        corpus="text",
+    ),
     "train.init_from": Setting(
         "", "A workdir to fine-tune, which gives the model and the vocabulary.", resumable=True
     ),

@@ -7,7 +7,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypedDict, TypeVar
 
@@ -69,7 +69,7 @@ class Batcher:
         self._sides, self._token_weights = (source, target), token_weights
         self._lengths = np.stack([source.lengths, target.lengths], axis=1, dtype=np.int32)
         self._packed, self._seed, self._row_multiple = packed, seed, math.lcm(row_multiple, hosts)
-        self._host, self._hosts = host, hosts
+        self._host, self._hosts, self._longest_source = host, hosts, math.inf
         self._latest_plan: tuple[int, list[PlannedBatch]] = -1, []
         widths = packed_widths if packed else functools.partial(bucket_widths, most=buckets)
         self.widths = widths(self._lengths, batch_tokens)
@@ -80,6 +80,10 @@ class Batcher:
             self._batch_size(members, width, max(1, round(batch_tokens / width.max())))
             for members, width in zip(self._members, self.widths, strict=True)
         ]
+
+    def limit_sources(self, longest: int) -> None:
+        """Leaves out the pairs with a longer source, end token aside. The shapes stay the same."""
+        self._longest_source, self._latest_plan = longest + 1, (-1, [])
 
     def _batch_size(self, members: np.ndarray, width: np.ndarray, most: int) -> int:
         """Chooses the number of rows, so that a batch is never much larger than the corpus."""
@@ -101,7 +105,8 @@ class Batcher:
     def _make_plan(self, epoch: int) -> list[PlannedBatch]:
         random = np.random.default_rng([self._seed, epoch])
         batches = []
-        for shape, members in enumerate(self._members):
+        for shape, all_members in enumerate(self._members):
+            members = all_members[self._lengths[all_members, 0] <= self._longest_source]
             if not len(members):
                 continue
             pairs = random.permutation(members)
@@ -252,6 +257,7 @@ class StreamBatcher:
     """Reads the text as a ring, from evenly spaced places: row i of each batch follows the last's.
 
     The places depend on the seed, not on the number of devices. `Batcher` explains the arguments.
+    `repeated_rows` gives, for a step, the share of the rows that only repeat their first tokens.
     """
 
     def __init__(
@@ -264,8 +270,9 @@ class StreamBatcher:
         row_multiple: int = 1,
         host: int = 0,
         hosts: int = 1,
+        repeated_rows: Callable[[int], float] = lambda step: 0.0,
     ) -> None:
-        self._tokens, self._window = tokens, window
+        self._tokens, self._window, self._seed = tokens, window, seed
         self._streams = streams = stream_count(len(tokens), batch_tokens, window)
         self._per_epoch = -(-len(tokens) // (streams * window))
         self._batch_size = round_up(streams, np.lcm(row_multiple, hosts)) // hosts
@@ -274,11 +281,25 @@ class StreamBatcher:
         ]
         offset = np.random.default_rng(seed).integers(len(tokens))
         self._starts = offset + self._host_streams * len(tokens) // streams
+        self._repeated_rows = repeated_rows
+
+    def _periods(self, step: int) -> np.ndarray:
+        """Draws the number of tokens after which each of this host's rows starts again."""
+        periods = np.full(self._streams, self._window + 1)
+        if share := self._repeated_rows(step):
+            random = np.random.default_rng([self._seed, step])
+            count = int(share * self._streams + random.random())
+            # Short periods are the likelier, since a model learns to copy from nearby first.
+            periods[:count] = 2 * (self._window / 4) ** random.random(count)
+        return periods[self._host_streams]
 
     def batches(self, start: Cursor) -> Iterator[tuple[Batch, Cursor]]:
         for step in itertools.count(start.epoch * self._per_epoch + start.batch):
-            places = self._starts[:, None] + step * self._window + np.arange(self._window + 1)
+            periods = self._periods(step)
+            offsets = np.arange(self._window + 1) % periods[:, None]
+            places = self._starts[:, None] + step * self._window + offsets
             goes_on = ((step + self._host_streams) % WINDOWS_IN_A_RUN != 0) & (step > 0)
+            goes_on &= self._periods(max(step - 1, 0)) > self._window
             windows = self._tokens[places % len(self._tokens)].tolist()
             epoch, index = divmod(step, self._per_epoch)
             batch = text_batch(windows, self._batch_size, self._window)

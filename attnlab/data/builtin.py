@@ -239,6 +239,31 @@ class Recall(Task):
         return float(symbol.startswith("v"))
 
 
+@register_task("dense_recall")
+class DenseRecall(Task):
+    """Recall without blanks. The size is the number of pairs, and a range is taken in doublings.
+
+    With size 2, a source is `k7 v1 k3 v5 k3 k7`. Its last two keys have the labels v5 and v1.
+    """
+
+    sizes, examples, unit, tokens_per_unit, labels = (2, 32), 30_000, "pairs", 3, True
+    _KEYS = _VALUES = 128
+
+    def generate(self, least: int, greatest: int) -> Iterable[tuple[str, str]]:
+        if greatest > self._KEYS:
+            raise UserError(f"dense_recall has {self._KEYS} keys, so its size cannot be larger.")
+        random = np.random.RandomState(0)
+        sizes = [greatest >> halvings for halvings in range((greatest // least).bit_length())]
+        return (self.example(random, size) for size in random.choice(sizes, self.examples).tolist())
+
+    def example(self, random: np.random.RandomState, size: int) -> tuple[str, str]:
+        keys = [f"k{key}" for key in random.permutation(self._KEYS)[:size].tolist()]
+        values = [f"v{value}" for value in random.randint(self._VALUES, size=size).tolist()]
+        asked = random.permutation(size).tolist()
+        source = [*itertools.chain(*zip(keys, values, strict=True)), *(keys[at] for at in asked)]
+        return " ".join(source), " ".join([NO_LABEL] * 2 * size + [values[at] for at in asked])
+
+
 @register_task("fuzzy_recall")
 class FuzzyRecall(Task):
     """Recall where keys and values are runs of 1 to 3 tokens, as in MAD (Poli et al., 2024).

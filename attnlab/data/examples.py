@@ -27,3 +27,5 @@ class Item:
     right_tokens: float = 0.0  # the tokens that were the model's first choice
     bits: float = 0.0  # a section's loss, plus the cost of spelling its unknown tokens
     cut: bool = False  # whether the output reached its length limit
+    repeat_loss: float = 0.0  # the part of a section's `loss` that falls on far repeats
+    repeat_tokens: float = 0.0  # the number of those

@@ -64,6 +64,7 @@ class Preparation(abc.ABC):
                 f"{data.train} has too little: nothing is left to train on. Give more, and check "
                 f"that both sides of each pair have text."
             )
+        self.some_rows = self._sample[:: -(-len(self._sample) // 200)]  # to show typical lengths
         # The hash of each corpus's text, by the setting that names the corpus.
         self.hashes = {"data.train": self._rows.digest} | {
             f"data.{name}": fingerprint(self._named.get(name, [])) for name in ("dev", "test")

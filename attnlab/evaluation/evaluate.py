@@ -156,6 +156,8 @@ def evaluate(
     for name in metrics_for(kind.name):
         if METRICS[name].reads_outputs and kind.writes_outputs and not options:
             continue
+        if name == "repeats" and not facts["far_repeats"]:
+            continue
         metric = METRICS[name](units)
         scores[name] = metric.score(metric.counts(items).sum(axis=0))
         if signature := metric.signature():
@@ -190,23 +192,36 @@ def _teacher_forced(
     def sum_by_example(values: np.ndarray | float) -> list[float]:
         return np.bincount(owners, values * weights.astype(float), len(examples)).tolist()
 
-    def score_share() -> tuple[list[float], list[float], list[list[float]]]:
+    is_repeat = np.concatenate(list(map(kind.far_repeats, requests, windows)))
+
+    def score_share() -> tuple[list[list[float]], list[list[float]]]:
         by_request, by_position = score_in_windows(
             model.compiled,
             requests,
             windows,
-            scores_repeats=kind.has_loss_by_position,
+            scores_overlap=kind.has_loss_by_position,
             shared_by_hosts=True,
             shows_progress=shows_progress,
         )
         log_probs, likeliest = map(np.concatenate, zip(*by_request, strict=True))
-        return sum_by_example(-log_probs), sum_by_example(likeliest), by_position.tolist()
+        by_token = -log_probs, likeliest, np.where(is_repeat, -log_probs, 0)
+        return list(map(sum_by_example, by_token)), by_position.tolist()
 
     shares = hosts.gather(hosts.together(score_share))
-    losses, right, by_position = (np.sum(x, axis=0).tolist() for x in zip(*shares, strict=True))
+    by_example, by_position = (np.sum(x, axis=0).tolist() for x in zip(*shares, strict=True))
+    (losses, right, repeat_losses), repeats = by_example, sum_by_example(is_repeat)
     lengths, counts = kind.example_lengths(with_owners, len(examples)), sum_by_example(1.0)
     items = [
-        Item(source, references, "", None, lengths[i], losses[i], counts[i], right[i])
+        Item(
+            source,
+            references,
+            length=lengths[i],
+            loss=losses[i],
+            tokens=counts[i],
+            right_tokens=right[i],
+            repeat_loss=repeat_losses[i],
+            repeat_tokens=repeats[i],
+        )
         for i, (source, references, _) in enumerate(examples)
     ]
     return items, [loss / count for loss, count in by_position]

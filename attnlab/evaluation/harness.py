@@ -9,8 +9,6 @@ from typing import Generic, TypeVar
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
-from lm_eval.api.task import Task
-from lm_eval.tasks import TaskManager
 
 from attnlab.batch import UNKNOWN, in_chunks
 from attnlab.config.settings import MAX_TOKENS
@@ -26,20 +24,6 @@ from attnlab.trained.model import TrainedModel
 
 Prompt = TypeVar("Prompt")  # what a model reads before it writes an answer
 _FIRST_TOKENS = 32  # most answers have reached their stop sequence by then
-
-
-class TaskLoader(TaskManager):
-    """Remembers the tasks that the harness loads, since a request does not tell its shots."""
-
-    loaded_tasks: dict[str, Task]
-
-    def load(self, task_list: list[str]) -> object:
-        loaded = super().load(task_list)
-        self.loaded_tasks = loaded["tasks"]
-        return loaded
-
-    def shots(self, task: str) -> int:
-        return int(self.loaded_tasks[task].config.num_fewshot or 0)
 
 
 class HarnessModel(LM, Generic[Prompt]):

@@ -185,6 +185,16 @@ class BitsPerByte(BitsPerCharacter):
         return item.bits, len(item.references[0].encode())
 
 
+@register_metric("repeats")
+class FarRepeats(BitsPerCharacter):
+    """The loss on the tokens that complete a trigram which stands far back in the context."""
+
+    label = "far repeats, nats"
+
+    def count(self, item: Item) -> Sequence[float]:
+        return item.repeat_loss, item.repeat_tokens
+
+
 @register_metric("exact_match")
 class ExactMatch(Metric):
     """The share of prompts that greedy search would continue with just their reference."""
@@ -218,6 +228,13 @@ class Accuracy(Metric):
 
     def count(self, item: Item) -> Sequence[float]:
         return item.right_tokens, item.tokens
+
+
+@register_metric("harness")
+class HarnessScore(Accuracy):
+    """The mean of the items' scores in a task of lm-evaluation-harness."""
+
+    label, corpus = "score, %", "harness"
 
 
 def metrics_for(corpus: str) -> list[str]:

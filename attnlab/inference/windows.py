@@ -12,6 +12,8 @@ from attnlab.inference.teacher_forcing import TokenScores
 from attnlab.runtime import hosts
 from attnlab.runtime.progress import Progress
 
+_FAR = 32
+
 
 class Window(NamedTuple):
     """A stretch of a request's tokens that the model reads in one pass."""
@@ -41,19 +43,35 @@ def disjoint_windows(length: int, size: int) -> list[Window]:
     return [Window(max(stop - size - 1, 0), first_new, stop) for first_new, stop in stops.items()]
 
 
+def far_repeats(tokens: Sequence[int], windows: Sequence[Window]) -> np.ndarray:
+    """Marks each token that completes a trigram which was last seen over 32 tokens before.
+
+    The earlier trigram must lie in the window that predicts the token. Only a model that recalls
+    its context can do well on such tokens (Arora et al., 2023).
+    """
+    ends = np.arange(len(tokens))
+    previous_ends, last_seen = np.full(len(tokens), -1), dict[tuple[int, int, int], int]()
+    for end, trigram in enumerate(zip(tokens, tokens[1:], tokens[2:], strict=False), start=2):
+        previous_ends[end], last_seen[trigram] = last_seen.get(trigram, -1), end
+    is_far = ends - previous_ends > _FAR
+    for start, first_new, stop in windows:
+        is_far[first_new:stop] &= previous_ends[first_new:stop] - 2 >= start
+    return is_far & (previous_ends >= 0)
+
+
 def score_in_windows(
     model: Compiled,
     requests: Sequence[Request],
     windows: Sequence[Sequence[Window]],
     *,
-    scores_repeats: bool = False,
+    scores_overlap: bool = False,
     shared_by_hosts: bool = False,
     shows_progress: bool = False,
 ) -> WindowedScores:
     """Scores each continuation's tokens, each in the first of the request's windows that is new.
 
     Args:
-        scores_repeats: also scores the tokens that a window repeats. They count for no request,
+        scores_overlap: also scores the tokens that a window repeats. They count for no request,
             but `by_position` needs them to show the loss at the start of a window.
         shared_by_hosts: each host takes a share of the windows, and leaves zeros for the others.
     """
@@ -62,7 +80,7 @@ def score_in_windows(
         tokens, prompt_length = request.tokens, len(request.prompt)
         for start, first_new, stop in request_windows:
             first_counted = max(prompt_length, first_new)
-            first_scored = max(prompt_length, start + 1) if scores_repeats else first_counted
+            first_scored = max(prompt_length, start + 1) if scores_overlap else first_counted
             part = Request(request.source, tokens[start:first_scored], tokens[first_scored:stop])
             place = slice(first_counted - prompt_length, stop - prompt_length)
             parts.append((part, index, place, first_counted - first_scored))

@@ -106,6 +106,10 @@ class CorpusKind(abc.ABC):
         """The windows in which evaluation reads a request."""
         return self.windows(request)
 
+    def far_repeats(self, request: Request, windows: Sequence[Window]) -> np.ndarray:
+        """Marks the tokens of the continuation that are far repeats. Only a text has any."""
+        return np.zeros(len(request.continuation), bool)
+
     def window_needed(self, examples: Sequence[Example]) -> int | None:
         """The window that reading these examples whole takes, if the model's is too short."""
         return None
@@ -129,6 +133,10 @@ class CorpusKind(abc.ABC):
     @abc.abstractmethod
     def training_length(cls, config: ConfigDict) -> int:
         """The most tokens that one side of a training sequence can have."""
+
+    @abc.abstractmethod
+    def mean_lengths(self, rows: Sequence[Pair]) -> tuple[int, int]:
+        """The mean numbers of source and target tokens in a training sequence of such rows."""
 
     @abc.abstractmethod
     def positions_needed(self, data: PreparedData) -> int:

@@ -23,7 +23,7 @@ from attnlab.data.tokenizers import Tokenizer
 from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
 from attnlab.inference.requests import Request
-from attnlab.inference.windows import Window, sliding_windows
+from attnlab.inference.windows import Window, far_repeats, sliding_windows
 from attnlab.kinds.base import CorpusKind, ExampleRequest, Facts, reference_requests
 from attnlab.models.graph import GraphDefinition
 
@@ -131,6 +131,9 @@ class Documents(CorpusKind):
             self._require_no_patch()
         return windows
 
+    def far_repeats(self, request: Request, windows: Sequence[Window]) -> np.ndarray:
+        return far_repeats(request.tokens, windows)[len(request.prompt) :]
+
     def for_metrics(
         self, items: list[Item], loss_by_position: list[float]
     ) -> tuple[list[Item], Facts]:
@@ -147,6 +150,7 @@ class Documents(CorpusKind):
             "bytes": sum(len(text.encode()) for text in texts),
             "tokens": sum(item.length for item in items),
             "unknown_tokens": sum(map(len, unknown_texts)),
+            "far_repeats": int(sum(item.repeat_tokens for item in items)),
             "context": len(loss_by_position),
             "loss_by_position": loss_by_position[: self.window],
         }
@@ -160,6 +164,9 @@ class Documents(CorpusKind):
     def training_length(cls, config: ConfigDict) -> int:
         return config.data.window
 
+    def mean_lengths(self, rows: Sequence[Pair]) -> tuple[int, int]:
+        return 0, self.window
+
     def positions_needed(self, data: PreparedData) -> int:
         return self.window
 
@@ -172,7 +179,12 @@ class Documents(CorpusKind):
         return data
 
     def batcher(self, data: PreparedData, layout: BatchLayout) -> StreamBatcher:
-        return StreamBatcher(data.target.tokens, window=self.window, **layout)
+        train = self.config.train
+
+        def share(step: int) -> float:
+            return train.repeated_rows * max(1 - step / train.steps, 0)
+
+        return StreamBatcher(data.target.tokens, window=self.window, repeated_rows=share, **layout)
 
     @classmethod
     def random_batcher(

@@ -79,6 +79,11 @@ class Pairs(CorpusKind):
     def training_length(cls, config: ConfigDict) -> int:
         return config.data.max_length
 
+    def mean_lengths(self, rows: Sequence[Pair]) -> tuple[int, int]:
+        sources = self.vocabulary.source.encode_all([row.source for row in rows])
+        targets = self.vocabulary.target.encode_all([row.target for row in rows])
+        return sum(map(len, sources)) // len(rows), sum(map(len, targets)) // len(rows)
+
     def positions_needed(self, data: PreparedData) -> int:
         source, target = self.vocabulary.source, self.vocabulary.target
         lengths = [np.stack([data.source.lengths, data.target.lengths], axis=1)] + [

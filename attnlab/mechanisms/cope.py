@@ -7,7 +7,7 @@ All heads share e. CoPE replaces other positions: set `model.transformer.positio
 encoder, later keys are counted in the same way.
 """
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,8 @@ Positions = Annotated[int, setting("The learned vectors. Larger counts get the l
 
 @register_mixer("cope")
 class ContextualPositions(SelfAttention):
+    paper_settings: ClassVar = {"model.transformer.positions": "none"}
+
     def __init__(
         self, features: int, spec: MixerSpec, *, positions: Positions = 64, rngs: nnx.Rngs
     ) -> None:

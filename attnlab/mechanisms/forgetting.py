@@ -6,6 +6,8 @@
 In an encoder, a later key fades by the gates between the two as well.
 """
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -26,6 +28,8 @@ from attnlab.attention import (
 
 @register_mixer("forgetting")
 class Forgetting(SelfAttention):
+    paper_settings: ClassVar = {"model.transformer.positions": "none"}
+
     def __init__(self, features: int, spec: MixerSpec, *, rngs: nnx.Rngs) -> None:
         super().__init__(features, spec, rngs=rngs)
         self.forget = nnx.Linear(features, spec.heads, use_bias=False, rngs=rngs)

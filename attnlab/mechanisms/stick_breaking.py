@@ -6,7 +6,7 @@ The paper uses no other positions: set `model.transformer.positions=none`. In an
 earlier of two keys at one distance goes first.
 """
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ OwnKey = Annotated[bool, "Let a query attend to its own key, which the paper lea
 
 @register_normaliser("stick_breaking")
 class StickBreaking(Normaliser):
+    paper_settings: ClassVar = {"model.transformer.positions": "none"}
+
     def __init__(self, *, own_key: OwnKey = False, rngs: nnx.Rngs) -> None:
         self.hides_own_key = not own_key
 

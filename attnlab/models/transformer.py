@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from attnlab.attention import (
     HeadOutputs,
     KeyValueCache,
+    Mixed,
     Mixer,
     MixerContext,
     MixerSpec,
@@ -70,6 +71,12 @@ class TransformerSettings:
         int,
         setting(
             "The kernel of a short convolution on a decoder's embeddings. 0: none.", at_least=0
+        ),
+    ] = 0
+    mixer_convolution: Annotated[
+        int,
+        setting(
+            "The kernel of a residual causal convolution before each mixer. 0: none.", at_least=0
         ),
     ] = 0
     norm: Annotated[Literal["pre", "post"], "Pre-norm or post-norm."] = "pre"
@@ -225,6 +232,28 @@ class Layer(nnx.Module):
         self.inner_rate = rate if settings.inner_dropout else 0.0
         self.to_mixer, self.to_stream = StreamSite("mixer"), StreamSite("residual")
         self.to_mlp = StreamSite("mlp") if hidden else None
+        kernel = settings.mixer_convolution
+        # This is a Canon layer (Allen-Zhu, 2025), with that paper's first values.
+        self.mixer_taps = (
+            nnx.Param(rngs.uniform((kernel, features), minval=-1) / kernel**0.5) if kernel else None
+        )
+
+    def with_recent_inputs(self, state: PyTree, batch: int, dtype: DTypeLike) -> PyTree:
+        """Completes a mixer's first state with that of the convolution, if the layer has one."""
+        if self.mixer_taps is None:
+            return state
+        kernel, features = self.mixer_taps.shape
+        return state, jnp.zeros((batch, kernel - 1, features), dtype)
+
+    def _mixed(self, inputs: Inputs, state: PyTree, context: MixerContext) -> Mixed:
+        x, segments, positions = inputs
+        x = self.self_residual.before(x)
+        if self.mixer_taps is None:
+            return self.self_attention.mix(x, segments, positions, state, context)
+        mixer_state, recent = state or self.with_recent_inputs(None, len(x), x.dtype)
+        convolved, recent = short_convolution(x, self.mixer_taps[...], segments, positions, recent)
+        mixed = self.self_attention.mix(x + convolved, segments, positions, mixer_state, context)
+        return dataclasses.replace(mixed, state=state and (mixed.state, recent))
 
     def __call__(
         self,
@@ -240,9 +269,7 @@ class Layer(nnx.Module):
         keys = split_key(dropout_key, 6)
         shared = dict(shared)  # remat may call the layer again, with the dict from below
         context = MixerContext(keys[0], position_bias, packed, shared)
-        mixed = self.self_attention.mix(
-            self.self_residual.before(x), segments, positions, state, context
-        )
+        mixed = self._mixed(inputs, state, context)
         update = self.to_mixer.of(mixed.output.astype(x.dtype), positions)
         x = self.self_residual.add(x, update, keys[1])
 
@@ -348,9 +375,15 @@ class Stack(nnx.Module):
         return decoded._replace(states=dropout(x, self.inner_rate, output_key))
 
     def initial_states(self, batch: int, capacity: int, dtype: DTypeLike) -> tuple[PyTree, ...]:
-        """Returns each mixer's first state, followed by that of the convolution if there is one."""
-        mixers = (layer.self_attention for layer in self.layers)
-        return *initial_states(mixers, batch, capacity, dtype), *self._no_inputs(batch, dtype)
+        """Returns each layer's first state, followed by that of the convolution if there is one."""
+        return *self._layer_states(batch, capacity, dtype), *self._no_inputs(batch, dtype)
+
+    def _layer_states(self, batch: int, capacity: int, dtype: DTypeLike) -> tuple[PyTree, ...]:
+        states = initial_states((x.self_attention for x in self.layers), batch, capacity, dtype)
+        return tuple(
+            layer.with_recent_inputs(state, batch, dtype)
+            for layer, state in zip(self.layers, states, strict=True)
+        )
 
     def _no_inputs(self, batch: int, dtype: DTypeLike) -> list[Array]:
         return (
@@ -404,7 +437,7 @@ class Stack(nnx.Module):
         """Runs `_layers` one token at a time, since each step decides what a full cache evicts."""
         (batch, length, _), dtype = inputs.vectors.shape, inputs.vectors.dtype
         mixers, names = [layer.self_attention for layer in self.layers], list[str]()
-        first = states or initial_states(mixers, batch, length, dtype)
+        first = states or self._layer_states(batch, length, dtype)
 
         def step(before: PyTree, token: PyTree) -> PyTree:
             index, (x, segment, position) = token

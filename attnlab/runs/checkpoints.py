@@ -58,6 +58,8 @@ class History:
     planned_steps: int = 0  # train.steps at the time
     seconds: float = 0.0
     stale_evaluations: int = 0  # dev scores since the best one
+    cooling_since: int = 0  # the step at which its patience ran out, in a run with a cool-down
+    level: int = 0  # the level of the curriculum, if there is one
     evaluations: list[DevScore] = dataclasses.field(default_factory=list)
 
     def ranked_steps(self, extra: bool = True) -> list[int]:

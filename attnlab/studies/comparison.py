@@ -15,6 +15,11 @@ from attnlab.studies.cost import Cost
 from attnlab.studies.outcomes import Outcome
 from attnlab.studies.tuning import Tuning
 
+DIFFERENT_REPEATS = (
+    "Far repeats are other tokens under another tokenizer or window. Give all variants the same, "
+    "or choose another metric."
+)
+
 
 class Verdict(enum.StrEnum):
     BASELINE = "baseline"
@@ -22,6 +27,12 @@ class Verdict(enum.StrEnum):
     WORSE = "worse"
     SAME = "same"
     CANNOT_TELL = "cannot tell"
+    # A variant that would be worse, but whose steps ran out before it solved the task or stalled.
+    STILL_LEARNING = "still learning"
+    # A scorecard gives this to a mixer that wins in a long window, but loses on far repeats.
+    RECALLS_LESS = "steadier, but recalls less"
+    # A scorecard gives this if every seed on both sides has solved the task, and so has stopped.
+    ALSO_SOLVES = "solves it too"
     # A scorecard gives these two to a mixer whose seeds have not begun to learn.
     ON_PLATEAU = "on the plateau"
     PARTLY_ON_PLATEAU = "partly on the plateau"
@@ -102,6 +113,8 @@ def chosen_metric(
 
     Perplexity is per token, so it only compares variants that have `one_vocabulary`.
     """
+    if corpus == "harness":
+        return training_metric
     if corpus == "prompts" and asked not in ("exact_match", "accuracy"):
         return "exact_match"
     offered = [name for name in metrics_for(corpus) if one_vocabulary or name != "perplexity"]
@@ -150,10 +163,13 @@ def compare(
     metric = chosen_metric(metric, sample.metric, sample.corpus_kind, allows_perplexity)
     if metric == "bleu" and "bleu_note" in sample.metrics:  # the references are too short for it
         metric = "chrf"
+    lacks_repeats = metric == "repeats" and sample.metrics.get("far_repeats") == 0
+    if lacks_repeats:
+        metric = "bits_per_byte"
     _require_metric(metric, [run for runs in outcomes.values() for run in runs])
     scorer = METRICS[metric](sample.units)  # every run is counted in the baseline's units
     counts = [[scorer.counts(run.items) for run in runs] for runs in outcomes.values()]
-    systems, variants = make_systems(counts, scorer.score), []
+    systems, variants = make_systems(counts, scorer.score), list[Variant]()
     gaps = [None, *differences(systems, comparisons, scorer.span, margin, _item_span(scorer))]
     for (name, runs), run_counts, system, gap in zip(
         outcomes.items(), counts, systems, gaps, strict=True
@@ -163,6 +179,18 @@ def compare(
             verdict = Verdict.CANNOT_TELL
             if not diverged.get(name):
                 remarks.append("the baseline diverged")
+        cut_short = sum(run.ending == "still learning" for run in runs)
+        is_behind = gap and (gap.mean < 0) == scorer.higher_is_better and verdict != Verdict.SAME
+        if cut_short and is_behind:
+            verdict, remarks = Verdict.STILL_LEARNING, []
+            if cut_short < len(runs):
+                remarks.append(f"{cut_short} of {len(runs)} seeds")
+        elif cut_short and not gap:
+            remarks.append(f"{cut_short} of {len(runs)} still learning")
+        elif verdict == Verdict.BETTER and any(
+            x.ending == "still learning" for x in variants[0].runs
+        ):
+            remarks.append("the baseline is still learning")
         if count := diverged.get(name):
             remarks.append(f"{count} of {count + len(runs)} diverged")
         if gap and not (gap.covers_seeds or one_model):
@@ -174,6 +202,8 @@ def compare(
             Variant(name, runs, run_counts, system.scores, gap, verdict, remarks, solved)
         )
     notes = _notes(variants, metric, comparisons, one_model)
+    if lacks_repeats:
+        notes.append("The test set has no far repeat in this window, so all tokens are scored.")
     if margin:
         notes.append(f'"Same" means that the interval lies within ±{margin:g}.')
     return Comparison(test, metric, variants, notes)
@@ -183,6 +213,10 @@ def _require_metric(metric: str, runs: Sequence[Outcome]) -> None:
     """Refuses a metric that some runs were not scored with."""
     if metric == "accuracy" and not all(metric in run.metrics for run in runs):
         raise UserError("Some runs were scored without their accuracy. Delete their outcome.json.")
+    if metric == "repeats" and not all(metric in run.metrics for run in runs):
+        raise UserError("Some runs were scored without far repeats. Delete their outcome.json.")
+    if metric == "repeats" and len({tuple(x.repeat_tokens for x in run.items) for run in runs}) > 1:
+        raise UserError(DIFFERENT_REPEATS)
     for run in runs:
         require_outputs(metric, run.metric)
 
@@ -257,6 +291,10 @@ def _notes(variants: list[Variant], metric: str, comparisons: int, one_model: bo
         f"The {1 - ALPHA:.0%} intervals and p-values cover the choice of test items{of_seeds}"
         f'{corrected}. "Cannot tell" does not mean equal: see the interval.',
     ]
+    if their_metric := sample.metrics.get("harness_metric"):
+        notes.append(f"The score is the harness's {their_metric}.")
+        if cut := max(run.metrics["cut_requests"] for run in runs):
+            notes.append(f"In a run, up to {cut:,} requests lost their start to fit the window.")
     if skipped := sample.metrics.get("skipped_positions"):
         notes.append(f"Only the positions past the training length of {skipped} are scored.")
     if counted := [v.name for v in variants if v.difference and v.difference.by_seed_counts]:

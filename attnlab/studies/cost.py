@@ -1,12 +1,13 @@
 """What a model costs against the length of one sequence: time, memory and decode state."""
 
 import time
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from attnlab.attention.core import paths_taken
 from attnlab.batch import Batch, text_batch
 from attnlab.models.graph import GraphDefinition, Params
 from attnlab.runtime.compiling import jit
@@ -21,6 +22,7 @@ class Cost(TypedDict):
     tokens_per_second: float | None  # None if the pass was too large to time
     memory_bytes: int
     state_bytes: int
+    attention_path: NotRequired[str]
 
 
 def cost_at(graph: GraphDefinition, params: Params, config: ConfigDict, length: int) -> Cost:
@@ -35,7 +37,8 @@ def cost_at(graph: GraphDefinition, params: Params, config: ConfigDict, length: 
 
     tokens = np.random.default_rng(0).integers(len(params["target_table"]), size=length + 1)
     inputs = jax.device_put((params, text_batch([tokens.tolist()], 1, length)))
-    program = jit(jax.grad(loss)).lower(*inputs).compile()
+    with paths_taken() as paths:
+        program = jit(jax.grad(loss)).lower(*inputs).compile()
     memory_bytes = analysis.temp_size_in_bytes if (analysis := program.memory_analysis()) else 0
     room = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", total_memory())
     seconds: list[float] = []
@@ -50,4 +53,5 @@ def cost_at(graph: GraphDefinition, params: Params, config: ConfigDict, length: 
         "tokens_per_second": length / min(seconds) if seconds else None,
         "memory_bytes": memory_bytes,
         "state_bytes": graph.state_bytes(0, length),
+        "attention_path": "; ".join(sorted({path.partition(",")[0] for path in paths})),
     }

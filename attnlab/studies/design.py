@@ -3,7 +3,9 @@
 import dataclasses
 import itertools
 import os
+import re
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from ml_collections import ConfigDict
 
@@ -38,7 +40,14 @@ class Study:
             separate seed, and then with all `seeds` at the combination that was best for it on dev.
         tests: further tests by name, on which every run is scored too. A test is a corpus, or
             settings for the trained model, as in `{"data.window": 1024}`, perhaps with a
-            "data.test".
+            "data.test", or with its own "metric". The corpus "harness:TASK" is a task of
+            lm-evaluation-harness, by its name or as the path of its YAML file.
+        match: "parameters" sets each variant's feed-forward width so that it has the baseline's
+            number of parameters, within 1%.
+        sizes: maps each size's name to its settings. Every variant is trained at every size, and
+            compared with the baseline of that size.
+        most_seeds: where seeds either solve the task or fail, further seeds are trained until their
+            counts can tell, if this many are enough for that.
         cost_at: lengths at which each variant of a language model is timed on one sequence, with
             its memory and the size of its decode state.
         beyond_training: for a task with labels, score only the positions past the length of the
@@ -60,6 +69,9 @@ class Study:
     cost_at: Sequence[int] = ()
     beyond_training: bool = False
     model: str | os.PathLike[str] = ""
+    match: Literal["parameters"] | None = None
+    sizes: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
+    most_seeds: int = 0
 
 
 def load_study(name: str) -> Study:
@@ -70,11 +82,18 @@ def load_study(name: str) -> Study:
     if not isinstance(study, Study):
         raise UserError(f"{path} must define get_study(), which returns an attnlab.Study.")
     tables = [study.settings, study.large, study.grid, study.variants, study.tune, study.tests]
-    if not all(map(_is_table, tables)) or not all(map(_is_table, study.variants.values())):
+    if not (
+        all(map(_is_table, [*tables, study.sizes]))
+        and all(map(_is_table, [*study.variants.values(), *study.sizes.values()]))
+    ):
         raise UserError(
-            f"{path}: settings, large, grid, tune, tests, variants and each variant must be dicts "
-            f"whose keys are text."
+            f"{path}: settings, large, grid, tune, tests, variants, sizes and each variant and "
+            f"size must be dicts whose keys are text."
         )
+    if study.match not in (None, "parameters"):
+        raise UserError(f'{path}: match must be "parameters" or None, not {study.match!r}.')
+    if not (type(study.most_seeds) is int and study.most_seeds >= 0):
+        raise UserError(f"{path}: most_seeds must be a whole number, not {study.most_seeds!r}.")
     for key, values in {"seeds": study.seeds, **study.grid, **study.tune}.items():
         is_list = isinstance(values, list | tuple | range)
         if not (is_list and values and len(set(map(repr, values))) == len(values)):
@@ -88,11 +107,20 @@ def load_study(name: str) -> Study:
         and all(type(n) is int and 0 < n <= MAX_TOKENS for n in study.cost_at)
     ):
         raise UserError(f"{path}: cost_at must list lengths from 1 to {MAX_TOKENS:,}.")
-    for_training = study.tune or study.cost_at or study.beyond_training
+    for_training = any(
+        [
+            study.tune,
+            study.cost_at,
+            study.beyond_training,
+            study.match,
+            study.sizes,
+            study.most_seeds,
+        ]
+    )
     if study.model and (for_training or study.base != "default" or study.seeds != Study.seeds):
         raise UserError(
-            f"{path}: a study of one model trains nothing. Drop base, seeds, tune, cost_at and "
-            f"beyond_training."
+            f"{path}: a study of one model trains nothing. Drop base, seeds, tune, cost_at, "
+            f"beyond_training, match, sizes and most_seeds."
         )
     return study
 
@@ -104,6 +132,43 @@ def _is_table(value: object) -> bool:
 def require_plain_name(name: str) -> None:
     if not (name.strip() and name.isprintable()):
         raise UserError(f"A name must be one line of text, not {name!r}.")
+
+
+def studies_by_size(study: Study) -> dict[str, Study]:
+    """Makes an ordinary study of each size, by the size's name."""
+    sized = {key for settings in study.sizes.values() for key in settings}
+    varied = {key for x in (study.grid, study.tune, *study.variants.values()) for key in x}
+    if clashes := sized & varied:
+        raise UserError(f"The study's sizes set {min(clashes)}, so nothing else may vary it.")
+    of_items = {key for key in sized if key.startswith("data.") or key == "train.test_items"}
+    if of_items := of_items - {"data.window", "data.vocab_size"}:
+        raise UserError(
+            f"All sizes must be scored on the same items, so move {min(of_items)} to `settings`."
+        )
+    for name in study.sizes:
+        require_plain_name(name)
+    distinct = (set(map(folder_name, study.sizes)), set(map(repr, study.sizes.values())))
+    if min(map(len, distinct)) < max(len(study.sizes), 2):
+        raise UserError("`sizes` needs two sizes or more, which differ in names and in settings.")
+    return {
+        name: dataclasses.replace(
+            study,
+            sizes={},
+            question=f"{study.question} ({name})" if study.question else name,
+            settings={**study.settings, **settings},
+            large={**study.large, **settings} if study.large else {},
+        )
+        for name, settings in study.sizes.items()
+    }
+
+
+def folder_name(name: str) -> str:
+    """Shortens the name of a variant or a size to characters that any file system takes."""
+    return re.sub(r"[^a-z0-9]+", "_", name.lower())[:40].strip("_") or "variant"
+
+
+def size_folder(size: str) -> str:
+    return f"size-{folder_name(size)}"
 
 
 def variant_config(study: Study, settings: Settings) -> ConfigDict:
@@ -125,6 +190,13 @@ def variant_settings(study: Study, large: bool, overrides: Settings) -> dict[str
 
     if clashes := set(study.tune) & {*varied, *overrides}:
         raise UserError(f"The study tunes {min(clashes)}, so nothing else may set it.")
+
+    of_others = [study.grid, study.tune, *list(study.variants.values())[1:]]
+    if study.match and any("model.transformer.feed_forward" in settings for settings in of_others):
+        raise UserError(
+            "The study matches parameters, so it varies model.transformer.feed_forward itself. Set "
+            "that only in `settings` or in the baseline, or drop `match`."
+        )
 
     configs, shared = dict[str, Settings](), {**study.settings, **(study.large if large else {})}
     for name, settings in (study.variants or {"": {}}).items():

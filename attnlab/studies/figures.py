@@ -18,6 +18,7 @@ from attnlab.reports.curves import (
 )
 from attnlab.reports.figures import fonts_for
 from attnlab.studies.comparison import Comparison, Findings
+from attnlab.studies.scaling import Scaling
 from attnlab.studies.tuning import Tuning
 
 
@@ -53,7 +54,13 @@ def curves(comparison: Comparison) -> Figure:
                 {row["step"]: row.get(name, np.nan) for row in run.curve} for run in variant.runs
             ]
             steps = sorted({step for run in runs for step in run})
-            bands.append((steps, np.array([[run.get(n, np.nan) for n in steps] for run in runs])))
+            # A run that has stopped keeps its last score, so that the mean stays over all seeds.
+            last = [run[max(run)] if run else np.nan for run in runs]
+            rows = [
+                [run.get(step, end if step > max(run, default=0) else np.nan) for step in steps]
+                for run, end in zip(runs, last, strict=True)
+            ]
+            bands.append((steps, np.array(rows)))
         draw_bands(axes, bands, "step", f"dev {title}")
         axes.set_xlim(left=0)
     _add_legend(figure, comparison)
@@ -66,7 +73,11 @@ def by_length(comparisons: Sequence[Comparison]) -> Figure:
     For a language model, it plots the loss by position in the longest window.
     """
     first, figure = comparisons[0], Figure(figsize=(7, 3.4), layout="constrained")
-    comparisons = [comparison for comparison in comparisons if comparison.metric == first.metric]
+    comparisons = [
+        comparison
+        for comparison in comparisons
+        if comparison.metric == first.metric and comparison.sample.corpus_kind != "harness"
+    ] or [first]
     if "loss_by_position" in first.sample.metrics:
         longest = max(
             comparisons, key=lambda comparison: len(comparison.sample.metrics["loss_by_position"])
@@ -101,6 +112,23 @@ def by_state(comparison: Comparison) -> Figure:
     axes.set_xlim(0, 1.05 * axes.get_xlim()[1])
     axes.spines[["top", "right"]].set_visible(False)
     _add_legend(figure, comparison)
+    return figure
+
+
+def by_compute(scaling: Scaling) -> Figure:
+    """Plots the score against training FLOPs, with a bar that spans the seeds."""
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for index, name in enumerate(variant.name for variant in scaling.comparison.variants):
+        points = sorted(
+            (x for x in scaling.points if x.variant.name == name), key=lambda x: x.flops
+        )
+        flops, scores = [x.flops for x in points], [x.variant.scores for x in points]
+        axes.plot(flops, list(map(np.mean, scores)), markersize=4, **style_of(index))  # type: ignore[arg-type]
+        axes.vlines(flops, list(map(min, scores)), list(map(max, scores)), color=f"C{index}")
+    axes.set(xlabel="training FLOPs", ylabel=label_of(scaling.comparison.metric), xscale="log")
+    axes.spines[["top", "right"]].set_visible(False)
+    _add_legend(figure, scaling.comparison)
     return figure
 
 

@@ -6,28 +6,33 @@ import logging
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from attnlab.analysis.maps import SentenceAttention, Side, attention_maps
 from attnlab.data.examples import Example, Item
 from attnlab.errors import UserError
 from attnlab.evaluation.evaluate import Evaluation, evaluate, final_test_set, mean_loss
+from attnlab.evaluation.harness_names import harness_task
 from attnlab.evaluation.metrics import METRICS, Scores, Units
 from attnlab.inference.teacher_forcing import attention_kinds
+from attnlab.models.flops import flops_per_token
 from attnlab.models.graph import GraphDefinition
-from attnlab.runs.checkpoints import load_history
+from attnlab.runs.checkpoints import History, load_history
 from attnlab.runs.metrics_log import MetricsRow, read_metrics
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import Json, write_atomically
 from attnlab.search.options import search_options
 from attnlab.trained.loading import load_trained
 from attnlab.trained.model import TrainedModel
+from attnlab.training.stopping import SOLVED, has_stalled, stop_reason
 
 log = logging.getLogger(__name__)
 
 _LONGEST_EXAMPLE = 100  # characters
+Ending = Literal["solved", "stopped improving", "still learning"]
 
 
 class AttentionExample(TypedDict):
@@ -55,10 +60,21 @@ class Outcome:
     attention: AttentionExample | None
     state_bytes: int | None = None  # the decode state of one hypothesis, on the longest item
     corpus: str = ""  # the training corpus
+    # The rest describes the training. Outcomes up to format 3 lack it.
+    features: int | None = None
+    layers: int | None = None  # the decoder's
+    steps: int | None = None
+    tokens: int | None = None  # the target tokens that the run has trained on
+    flops: float | None = None
+    attention_path: str | None = None
+    # How a run with `train.stop_at` ended.
+    ending: Ending | None = None
 
     @property
     def corpus_kind(self) -> str:
         """Infers the kind of test set, as in `Metric.corpus`, from the metrics that are present."""
+        if "harness_metric" in self.metrics:
+            return "harness"
         if "characters" in self.metrics:
             return "text"
         return "prompts" if "exact_match" in self.metrics else "pairs"
@@ -138,6 +154,12 @@ def measure(
     model = load_trained(
         [workdir], trust_code=trust_code, precision="highest", overrides=overrides, graph=graph
     ).without_warnings()
+    if task := harness_task(corpus):
+        from attnlab.evaluation.harness_tasks import score_task  # lm-eval is an optional extra
+
+        evaluation = score_task(model, task, model.config.train.test_items or None)
+        outcome = _outcome(model, workdir, evaluation, "test")
+        return dataclasses.replace(outcome, metric=next(iter(evaluation.metrics)))
     config, (examples, split, _) = model.config, final_test_set(model, corpus)
     kind = model.kind.for_examples(examples)
     if "data.window" not in overrides and (window := kind.window_needed(examples)):
@@ -153,23 +175,55 @@ def measure(
     evaluation = evaluate(model, examples, options, verbose=True, carries_state=False)
     if skipped_positions:
         evaluation = _without_first_positions(evaluation, model, skipped_positions)
-    rows, items = read_metrics(workdir), evaluation.items
-    speeds = [row["target_tokens_per_second"] for row in rows if row["split"] == "train"]
+    items = evaluation.items
+    return dataclasses.replace(
+        _outcome(model, workdir, evaluation, split),
+        search=None if items[0].log_prob is None else options.describe(),
+        attention=_attention(model, items),
+        state_bytes=model.graph.state_bytes(*kind.decode_lengths(items)),
+    )
+
+
+def _outcome(model: TrainedModel, workdir: Workdir, evaluation: Evaluation, split: str) -> Outcome:
+    """Puts the scores together with what the workdir says of the training."""
+    config, rows, history = model.config, read_metrics(workdir), load_history(workdir)
+    train_rows = [row for row in rows if row["split"] == "train"]
+    speeds = [row["target_tokens_per_second"] for row in train_rows]
+    tokens = flops = None
+    if train_rows and all("target_tokens" in row for row in train_rows):
+        tokens = sum(row["target_tokens"] for row in train_rows)
+        lengths = model.kind.mean_lengths(workdir.read_split("dev"))
+        flops = tokens * flops_per_token(model.graph, *lengths)
+    paths = {path.partition(",")[0] for path in workdir.manifest().get("attention_paths", ())}
     return Outcome(
         metric=config.train.metric,
-        search=None if items[0].log_prob is None else options.describe(),
+        search=None,
         units=evaluation.units,
         split=split,
         metrics=evaluation.metrics,
-        items=items,
+        items=evaluation.items,
         parameters=model.graph.parameter_count,
         tokens_per_second=statistics.median(speeds) if speeds else None,
-        seconds=round(load_history(workdir).seconds, 1) or None,
+        seconds=round(history.seconds, 1) or None,
         curve=[row for row in rows if row["split"] == "dev"],
-        attention=_attention(model, items),
-        state_bytes=model.graph.state_bytes(*kind.decode_lengths(items)),
+        attention=None,
         corpus=config.data.train,
+        features=config.model.decoder.features,
+        layers=config.model.decoder.layers,
+        steps=history.step,
+        tokens=tokens,
+        flops=flops,
+        attention_path="; ".join(sorted(paths)) or None,
+        ending=_ending(config.train, history),
     )
+
+
+def _ending(train: ConfigDict, history: History) -> Ending | None:
+    if train.stop_at is None:
+        return None
+    if stop_reason(train, history) == SOLVED:
+        return "solved"
+    return "stopped improving" if has_stalled(train, history) else "still learning"
 
 
 def _without_first_positions(whole: Evaluation, model: TrainedModel, count: int) -> Evaluation:

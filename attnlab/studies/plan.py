@@ -14,7 +14,10 @@ from attnlab.config.layers import Origin, flatten, layer, override, with_origin
 from attnlab.config.settings import corpus_kind
 from attnlab.data.builtin import longest_example, task_of
 from attnlab.data.corpora import corpus_files
+from attnlab.data.prepare import Preparation
+from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
+from attnlab.evaluation.harness_names import harness_task
 from attnlab.evaluation.metrics import metrics_for
 from attnlab.kinds import kind_of
 from attnlab.models.build import build_graph
@@ -23,7 +26,8 @@ from attnlab.runs.migrations import read_config, with_presets_of
 from attnlab.runs.plugins import imported_user_files, registries_restored, run_stored_plugins
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import locate, subfolders
-from attnlab.studies.design import Settings, Study, combinations, variant_config
+from attnlab.studies.budget import FEED_FORWARD, Budget, budget_of, matching_feed_forward
+from attnlab.studies.design import Settings, Study, combinations, folder_name, variant_config
 from attnlab.studies.planned_run import PlannedRun, Test
 from attnlab.trained.loading import with_overrides
 from attnlab.training.code_sample import sample_code
@@ -36,7 +40,7 @@ from attnlab.training.description import (
     short_hash,
 )
 from attnlab.training.optimizer import CHOICES
-from attnlab.training.preparing import input_hashes, inputs_stamp
+from attnlab.training.preparing import input_hashes, inputs_stamp, new_vocabulary
 from attnlab.training.programs import programs_key
 from attnlab.training.sources import source_hash, sources_of
 
@@ -55,6 +59,7 @@ class Planner:
         self._folder = folder / "runs"
         self._tests = {name: _as_test(name, test) for name, test in study.tests.items()}
         self._answers: dict[object, object] = {}
+        self.matched_widths: dict[str, int] = {}  # the feed-forward widths that `match` has set
         self._descriptions: list[RunDescription] = []
         self._test_sets: dict[str, object] = {}  # by variant: what decides its test items
         self._read: set[str] = set()  # the user's settings, as KEY=VALUE, that some run reads
@@ -78,6 +83,34 @@ class Planner:
     def has_one_vocabulary(self) -> bool:
         return bool(self._study.model) or shares_a_fixed_vocabulary(self._descriptions)
 
+    def budget(self, run: PlannedRun) -> Budget:
+        with registries_restored():
+            run_plugins(override(run.config, {}))
+            return budget_of(
+                run.config, self._vocabulary(run.config), self._preparation(run.config)
+            )
+
+    def _preparation(self, config: ConfigDict) -> Preparation:
+        """Reads each corpus once, which also finds its faults."""
+        question = "preparation", str(config.data), config.train.init_from, config.plugins
+        return self._remembered(question, lambda: kind_of(config).preparation(config.data))
+
+    def _vocabulary(self, config: ConfigDict) -> Vocabulary:
+        preparation = self._preparation(config)
+        return self._remembered(preparation, lambda: new_vocabulary(config, preparation))
+
+    def _matched(self, name: str, given: ConfigDict) -> ConfigDict:
+        """Gives a variant the baseline's number of parameters. The baseline is planned first."""
+        config = self._with_study_defaults(given)[1]
+        vocabulary = self._vocabulary(config)
+        wanted = self._remembered(
+            "parameters", lambda: build_graph(config, *vocabulary.sizes).parameter_count
+        )
+        if (width := matching_feed_forward(config, vocabulary, wanted)) is None:
+            return given
+        self.matched_widths[name] = width
+        return override(given, {FEED_FORWARD: width})
+
     def _remembered(self, question: object, answer: Callable[[], Answer]) -> Answer:
         """Answers each question once. The points of a variant mostly ask the same."""
         if question not in self._answers:
@@ -90,6 +123,8 @@ class Planner:
             ("config", name),
             lambda: with_presets_of(variant_config(self._study, self._variants[name]), stored),
         )
+        if self._study.match:
+            given = self._remembered(("matched", name), lambda: self._matched(name, given))
         given, config = self._with_study_defaults(override(given, point))
         if (twin := self._remembered(("variant", str(config)), lambda: name)) != name:
             raise UserError(f"It and {twin!r} are the same. Drop one.")
@@ -102,12 +137,11 @@ class Planner:
             else:
                 self._read.add(f"{key}={value}")
 
-        # Each corpus is read once here, which also finds its faults.
         stamp, contents = self._remembered(
             ("contents", str(config.data), config.train.init_from, config.plugins),
             lambda: (
                 inputs_stamp(config),
-                kind_of(config).preparation(config.data).hashes | input_hashes(config),
+                self._preparation(config).hashes | input_hashes(config),
             ),
         )
         description = RunDescription.of(config, contents, None, decisive_keys(config, unread))
@@ -142,13 +176,16 @@ class Planner:
         config = override(config, {"plugins": variant.overrides.get("plugins", ())})
         plugins = run_plugins(config)
         tests = {
-            test_name: Test(test.corpus or variant.corpus, {**variant.overrides, **test.overrides})
+            test_name: test._replace(
+                corpus=test.corpus or variant.corpus,
+                overrides={**variant.overrides, **test.overrides},
+            )
             for test_name, test in self._tests.items()
         }
         if variant.corpus or not tests or workdir.read_split("test"):
             tests = {"": variant, **tests}
         tests, self._test_sets[name] = self._checked(tests, config), variant.corpus
-        user_files = [path for test in tests.values() for path in corpus_files(test.corpus)]
+        user_files = [path for corpus in _corpora(tests) for path in corpus_files(corpus)]
         contents = self._remembered("weights", lambda: parent_hashes(workdir)) | {
             "overrides": short_hash(variant.overrides),
             "attnlab": source_hash("."),
@@ -172,13 +209,12 @@ class Planner:
         user_files: list[Path],
     ) -> PlannedRun:
         self._descriptions.append(description)
-        slug = re.sub(r"[^a-z0-9]+", "_", name.lower())[:40].strip("_") or "variant"
         return PlannedRun(
             variant=name,
             point={},
             layers=config,
             config=config,
-            stem=self._folder / slug,
+            stem=self._folder / folder_name(name),
             fingerprint=description.fingerprint,
             tests=tests,
             # A trial that is planned later must still see the code as it was at the study's start.
@@ -198,8 +234,7 @@ class Planner:
         if "data.test" not in given:
             layers = override(layers, {"data.hold_out_test": True}, Origin.PRESET)
         config = configure(layers, needs_effect=False)  # this runs the plugins that register tasks
-        corpora = [test.corpus for test in self._tests.values() if test.corpus]
-        if not (corpora := kind_of(config).overlapping_tests(corpora)):
+        if not (corpora := kind_of(config).overlapping_tests(_corpora(self._tests))):
             return layers, config
         layers = override(layers, {"data.leave_out": (*given.get("data.leave_out", ()), *corpora)})
         return layers, configure(layers, needs_effect=False)
@@ -220,12 +255,16 @@ class Planner:
                     facts.append(source_hash("."))
                 fingerprint = short_hash(facts)
             checked[name] = test._replace(fingerprint=fingerprint)
-            if self._study.beyond_training:
+            if self._study.beyond_training and not harness_task(test.corpus):
                 checked[name] = _beyond_training(checked[name], config)
         return checked
 
     def _examples_hash(self, corpus: str, config: ConfigDict) -> str:
         def read_and_hash() -> str:
+            if task := harness_task(corpus):
+                from attnlab.evaluation.harness_tasks import task_content  # an optional extra
+
+                return short_hash(task_content(task, has_source=corpus_kind(config) == "pairs"))
             examples = kind_of(config).read_examples(corpus, config.data)
             return short_hash([(example.source, example.references) for example in examples])
 
@@ -285,7 +324,15 @@ def _as_test(name: str, test: str | Settings) -> Test:
     overrides = dict(test) if isinstance(test, Mapping) else {"data.test": test}
     if name and "plugins" in overrides:
         raise UserError(f"Test {name!r} names plugins. List them in the variants instead.")
-    return Test(str(overrides.pop("data.test", "")), overrides)
+    corpus, metric = str(overrides.pop("data.test", "")), overrides.pop("metric", None)
+    if metric and harness_task(corpus):
+        raise UserError(f"Test {name!r} is scored by its task's own metric. Drop `metric`.")
+    return Test(corpus, overrides, metric=str(metric) if metric else None)
+
+
+def _corpora(tests: Mapping[str, Test]) -> list[str]:
+    """Lists the corpora that the tests name, apart from the harness's tasks."""
+    return [x.corpus for x in tests.values() if x.corpus and not harness_task(x.corpus)]
 
 
 def _beyond_training(test: Test, config: ConfigDict) -> Test:

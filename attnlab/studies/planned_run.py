@@ -18,6 +18,7 @@ class Test(NamedTuple):
     overrides: Settings
     skipped_positions: int = 0  # how many positions at the start of each line are not scored
     fingerprint: str = ""  # identifies the test in the name of its outcome's file
+    metric: str | None = None  # the test's own metric, in place of the study's
 
 
 @dataclasses.dataclass(frozen=True)

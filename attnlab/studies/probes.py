@@ -7,10 +7,10 @@ import math
 import statistics
 import sysconfig
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from attnlab.attention.mixers import MIXERS
 from attnlab.attention.normalisers import NORMALISERS
+from attnlab.config.resolve import names_in
 from attnlab.data.builtin import task_of
 from attnlab.errors import UserError, did_you_mean
 from attnlab.runs.config import parse_overrides
@@ -18,7 +18,7 @@ from attnlab.studies.design import Settings, Study
 from attnlab.studies.outcomes import Outcome
 
 BASELINE = "attention"
-_SAME_ACCURACY, _SAME_BITS = 2.0, 0.05  # the margins of the verdict "same"
+_SAME_ACCURACY, _SAME_LOSS = 2.0, 0.05  # the margins of the verdict "same"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,11 +55,17 @@ def _unigram_bits(run: Outcome) -> float:
     return sum(n * math.log2(counts.total() / n) for n in counts.values()) / counts.total()
 
 
+def _recall_by_chance(run: Outcome) -> float:
+    """A model that reads the answers so far can rule those out. One that only labels cannot."""
+    labels = task_of(run.corpus).labels
+    return _guessing_the_commonest(run) if labels else _guessing_among_the_rest(run)
+
+
 PROBES = {
     "recall": Probe(
-        "Does it look up the value that followed a key, among many pairs?",
+        "Does it look up the value that followed a key, and among how many pairs?",
         "recall",
-        _guessing_among_the_rest,
+        _recall_by_chance,
     ),
     "fuzzy_recall": Probe(
         "Does it recall when keys and values are runs of 1 to 3 tokens?",
@@ -77,44 +83,77 @@ PROBES = {
         lambda run: 50.0,
     ),
     "text": Probe("How good is a small language model with it?", "text", _unigram_bits),
+    "repeats": Probe(
+        "Does that model predict the tokens that it could copy from far back in its context?",
+        "text",
+        _unigram_bits,
+        "repeats",
+    ),
     "length": Probe(
-        "Does that model keep its loss in a window four times as long?",
+        "Does that model still predict far repeats in a window four times as long?",
         "text",
         _unigram_bits,
         "length",
     ),
 }
+SCALING = "scaling"  # this probe runs only if it is asked for
+SCALING_QUESTION = "How much training compute does it save, at three sizes of the language model?"
+LONG_TEXT = "all tokens in the long window"  # a test that stands beside `length`
 
-_SMALL = {
-    "model.features": 32,
-    "model.attention.heads": 2,
-    "model.decoder.layers": 2,
-    "model.transformer.feed_forward": 64,
+_MODEL = {
+    # Without it, a model spends thousands of steps on finding the token before each position.
+    "model.transformer.mixer_convolution": 4,
     "train.optimizer": "muon",
-    "train.steps": 1200,
-    "train.batch_tokens": 512,
-    "train.eval_every": 100_000,
-    "train.log_every": 100,
     "train.weight_decay": 0.01,
-}
-_TASK = _SMALL | {"train.label_smoothing": 0.0, "train.dev_items": 128, "train.test_items": 256}
-# Without a convolution, attention must first learn that a value belongs to the key before it, and
-# stays on the plateau for thousands of steps. Zoology (Arora et al., 2023) adds one too.
-_AFTER_A_CONVOLUTION = {"model.transformer.convolution": 3}
-_LARGE = {
-    "model.features": 128,
-    "model.transformer.feed_forward": 344,
-    "train.batch_tokens": 16_384,
-    "train.steps": 10_000,
+    "train.log_every": 100,
+    "train.checkpoint_every": 100_000,  # the best step is saved all the same
+    "train.keep": 1,
+    "train.keep_best": 1,
 }
 
 
-def _study(
-    settings: Settings, large: Settings, rates: Sequence[float] = (0.005, 0.012, 0.03), **more: Any
-) -> Study:
-    more.setdefault("margin", _SAME_ACCURACY)
-    more["tune"] = {"train.learning_rate": rates}
-    return Study(base="transformer_lm", settings=settings, large={**_LARGE, **large}, **more)
+def _size(features: int, layers: int, heads: int, feed_forward: int) -> dict[str, object]:
+    return {
+        "model.features": features,
+        "model.decoder.layers": layers,
+        "model.attention.heads": heads,
+        "model.transformer.feed_forward": feed_forward,
+    }
+
+
+# The feed-forward net is wide, so that a larger mixer can be matched by narrowing it.
+_TASK = _MODEL | _size(32, 2, 2, 160)
+_TASK |= {
+    "model.attention.head_features": 32,
+    "train.steps": 2000,
+    "train.batch_tokens": 512,
+    "train.label_smoothing": 0.0,
+    "train.curriculum": 80.0,
+    "train.stop_at": 97.0,
+    "train.eval_every": 100,
+    "train.patience": 4,
+    "train.cooldown_steps": 200,
+    "train.min_delta": 2.0,
+    "train.dev_items": 128,
+    "train.test_items": 256,
+}
+_LARGE = {"train.dtype": "bfloat16", "train.batch_tokens": 16_384, "train.steps": 10_000}
+_LARGE_TASK = _LARGE | _size(128, 2, 2, 688) | {"model.attention.head_features": 64}
+_RATES, _LARGE_RATES = (0.003, 0.007, 0.015), (0.001, 0.003, 0.008)
+_TEXT = _MODEL | {"data.vocab_size": 512, "train.repeated_rows": 0.7, "train.batch_tokens": 1024}
+_TEXT |= {"train.dev_items": 16, "train.test_items": 64}
+_LARGE_TEXT = _LARGE | {"train.dev_items": 256, "train.test_items": 1024}
+_SIZES = {
+    "small": _size(32, 2, 2, 160) | {"train.steps": 600},
+    "medium": _size(64, 2, 2, 256) | {"train.steps": 1200},
+    "large": _size(96, 3, 2, 384) | {"train.steps": 2400},
+}
+# Each of these trains on 20 tokens for each parameter.
+_LARGE_SIZES = {
+    "42M": _size(512, 8, 8, 1408) | {"train.steps": 3200},
+    "110M": _size(768, 12, 12, 2048) | {"train.steps": 8400},
+    "340M": _size(1024, 24, 16, 2816) | {"train.steps": 26_000},
+}
 
 
 def studies(text: str | None, large: bool, window: int | None = None) -> dict[str, Study]:
@@ -122,64 +161,62 @@ def studies(text: str | None, large: bool, window: int | None = None) -> dict[st
 
     Without a `text`, the language model reads a part of Python's standard library.
     """
-    window = window or (512 if large else 64)
-    library = f"{glob.escape(sysconfig.get_path('stdlib'))}/{'*' if large else '[a-c]*'}.py"
+    shared = Study(base="transformer_lm", match="parameters", tune={"train.learning_rate": _RATES})
+
+    def task(corpus: str, large_corpus: str, test: str | None = None) -> Study:
+        corpora = {"data.train": corpus} | ({"data.test": test} if test else {})
+        return dataclasses.replace(
+            shared,
+            settings=_TASK | corpora,
+            large=_LARGE_TASK | {"data.train": large_corpus, "train.eval_every": 250},
+            margin=_SAME_ACCURACY,
+            beyond_training=bool(test),
+            most_seeds=10,
+        )
+
+    library = f"{glob.escape(sysconfig.get_path('stdlib'))}/{'*' if large else '[a-m]*'}.py"
+    reading = _TEXT | {"data.train": text or library, "data.window": window or 128}
+    on_text = dataclasses.replace(shared, metric="bits_per_byte", margin=_SAME_LOSS)
+    long_window = {"data.window": 4 * (window or (512 if large else 128))}
     return {
-        "recall": _study(
-            _TASK
-            | _AFTER_A_CONVOLUTION
-            | {
-                "data.train": "recall/1-16:train",
-                "data.test": "recall/16:test",
-                "train.steps": 1400,
-                "train.batch_tokens": 384,
-                "model.attention.heads": 1,
+        "recall": task("dense_recall/2-64:train", "dense_recall/2-128:train"),
+        "fuzzy_recall": task("fuzzy_recall/2-8:train", "fuzzy_recall/2-32:train"),
+        "selective_copy": task("selective_copy/3-12:train", "selective_copy/4-64:train"),
+        "parity": task("parity/8-32:train", "parity/8-32:train", "parity/64-128:test"),
+        "text": dataclasses.replace(
+            on_text,
+            settings=reading | _size(64, 2, 2, 176) | {"train.steps": 1000},
+            large=_LARGE_TEXT
+            | _size(256, 6, 4, 1024)
+            | {"data.window": window or 512, "model.dropout": 0.1, "train.steps": 3000},
+            tests={
+                "repeats": {"metric": "repeats"},
+                "length": long_window | {"metric": "repeats"},
+                LONG_TEXT: long_window,
             },
-            {"data.train": "recall/1-128:train", "data.test": "recall/128:test"},
-            rates=[0.003, 0.007, 0.015],
-            tests={"4 pairs": "recall/4:test"},
-        ),
-        "fuzzy_recall": _study(
-            _TASK | _AFTER_A_CONVOLUTION | {"data.train": "fuzzy_recall:train"},
-            {"data.train": "fuzzy_recall/2-16:train"},
-        ),
-        "selective_copy": _study(
-            _TASK | {"data.train": "selective_copy/12:train", "train.batch_tokens": 256},
-            {"data.train": "selective_copy/64:train"},
-        ),
-        "parity": _study(
-            _TASK
-            | {
-                "data.train": "parity:train",
-                "data.test": "parity/64-128:test",
-                "train.steps": 400,
-                "train.batch_tokens": 256,
-            },
-            {},
-            beyond_training=True,
-        ),
-        "text": _study(
-            _SMALL
-            | {
-                "data.train": text or library,
-                "data.tokenizer": "character",
-                "data.window": window,
-                "train.dev_items": 32,
-                "train.test_items": 48,
-            },
-            {
-                "model.decoder.layers": 6,
-                "model.dropout": 0.1,
-                "train.steps": 3000,
-                "train.dev_items": None,
-                "train.test_items": None,
-            },
-            metric="bits_per_byte",
-            margin=_SAME_BITS,
-            tests={"length": {"data.window": 4 * window}},
             cost_at=[2048, 8192, 32_768] if large else [256, 1024, 4096],
         ),
+        SCALING: dataclasses.replace(
+            on_text,
+            settings=reading,
+            large=_LARGE_TEXT
+            | {"data.window": window or 2048, "data.vocab_size": 32_000}
+            | {"train.batch_tokens": 262_144, "train.microbatches": 16, "train.repeated_rows": 0.0},
+            sizes=_LARGE_SIZES if large else _SIZES,
+            tune={"train.learning_rate": _LARGE_RATES if large else _RATES},
+        ),
     }
+
+
+def paper_settings(variant: Settings) -> Settings:
+    """Collects the settings that the papers of a variant's parts prescribe.
+
+    In a hybrid, a setting counts only if all its mixers name it, since it reaches every layer.
+    """
+    first, *others = (MIXERS[x].paper_settings for x in names_in(variant["model.decoder.mixers"]))
+    agreed = {key: x for key, x in first.items() if all((key, x) in y.items() for y in others)}
+    normaliser = NORMALISERS[str(variant.get("model.attention.self_normaliser", "softmax"))]
+    return {**agreed, **normaliser.paper_settings}
 
 
 def variant_of(mixer: str) -> Settings:

@@ -1,8 +1,11 @@
 """A study's files: the tables, the figures, and one page with all of it."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from attnlab.data.examples import Item
 from attnlab.reports.figures import heat_map, render
@@ -10,12 +13,20 @@ from attnlab.reports.pages import data_uri, fill_page
 from attnlab.runtime.storage import write_atomically
 from attnlab.studies import figures, tables
 from attnlab.studies.comparison import Comparison, Findings
+from attnlab.studies.design import size_folder
+from attnlab.studies.scaling import Scaling
 
 _CONTRASTS = 8
 
 
-def write_report(findings: Findings, folder: Path) -> dict[str, str]:
-    """Writes the study's files. Returns the figures by name, in a form that a page can hold."""
+class Drawings(NamedTuple):
+    """A study's pictures, in a form that a page can hold."""
+
+    figures: dict[str, str]  # by the name of the figure's file
+    maps: dict[str, str]  # each variant's attention
+
+
+def write_report(findings: Findings, folder: Path) -> Drawings:
     shown, comparison = tables.tables_of(findings), findings.comparisons[0]
     write_tables(shown, folder)
     write_atomically(folder / "results.csv", tables.as_csv(findings))
@@ -29,13 +40,8 @@ def write_report(findings: Findings, folder: Path) -> dict[str, str]:
         drawn["tuning"] = figures.tuning_curves(findings.tuning, comparison)
     if any(findings.costs.values()):
         drawn["cost"] = figures.costs(findings)
-    images = {}
-    for name, figure in drawn.items():
-        images[name] = data_uri(figure)
-        figure.set_layout_engine("none")  # it is laid out now, which is most of the work
-        for suffix in ("png", "pdf"):
-            write_atomically(folder / f"{name}.{suffix}", render(figure, suffix))
-    examples = {variant.name: variant.runs[0].example() for variant in comparison.variants}
+    images = _write_figures(drawn, folder)
+    maps = _attention_maps(comparison)
     page = fill_page(
         "study.html",
         title=findings.question or folder.name,
@@ -43,16 +49,52 @@ def write_report(findings: Findings, folder: Path) -> dict[str, str]:
         tests=len(findings.comparisons),
         by_position="loss_by_position" in comparison.sample.metrics,
         figures=images,
-        maps={
-            n: data_uri(heat_map(example, example.first_kind))
-            for n, example in examples.items()
-            if example
-        },
-        without_maps=[name for name, example in examples.items() if not example],
+        maps=maps,
+        without_maps=[x.name for x in comparison.variants if x.name not in maps],
         contrasts=_contrasts(comparison),
     )
     write_atomically(folder / "report.html", page)
+    return Drawings(images, maps)
+
+
+def write_scaling_report(scaling: Scaling, title: str, folder: Path) -> str:
+    """Writes the files of a study with sizes, and a report for each size. Returns its figure."""
+    for size, findings in scaling.by_size.items():
+        write_report(findings, folder / size_folder(size))
+    shown = tables_with_sizes(scaling)
+    write_tables(shown, folder)
+    write_atomically(folder / "results.csv", tables.records_as_csv(scaling.records()))
+    image = _write_figures({"by_compute": figures.by_compute(scaling)}, folder)["by_compute"]
+    folders = {size: size_folder(size) for size in scaling.by_size}
+    page = fill_page("scaling.html", title=title, tables=shown, figure=image, folders=folders)
+    write_atomically(folder / "report.html", page)
+    return image
+
+
+def tables_with_sizes(scaling: Scaling) -> list[tables.Table]:
+    """Lists the table of all sizes, and then each size's own tables."""
+    shown = [scaling.table()]
+    for size, findings in scaling.by_size.items():
+        for table in tables.tables_of(findings):
+            table.rows[0][0] = f"{size}: {table.rows[0][0]}"
+            shown.append(table._replace(title=f"{size}: {table.title}"))
+    return shown
+
+
+def _write_figures(drawn: Mapping[str, Figure], folder: Path) -> dict[str, str]:
+    """Saves each figure as PNG and PDF, and returns it in a form that a page can hold."""
+    images = {}
+    for name, figure in drawn.items():
+        images[name] = data_uri(figure)
+        figure.set_layout_engine("none")  # it is laid out now, which is most of the work
+        for suffix in ("png", "pdf"):
+            write_atomically(folder / f"{name}.{suffix}", render(figure, suffix))
     return images
+
+
+def _attention_maps(comparison: Comparison) -> dict[str, str]:
+    examples = {variant.name: variant.runs[0].example() for variant in comparison.variants}
+    return {name: data_uri(heat_map(x, x.first_kind)) for name, x in examples.items() if x}
 
 
 def write_tables(shown: list[tables.Table], folder: Path) -> None:

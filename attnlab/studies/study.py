@@ -17,7 +17,15 @@ from attnlab.runs.config import resolve_stored, unread_settings
 from attnlab.runs.migrations import read_config
 from attnlab.runs.plugins import registries_restored, run_stored_plugins
 from attnlab.runs.workdir import Workdir
-from attnlab.studies.comparison import Findings, chosen_metric, compare, require_outputs
+from attnlab.studies.budget import Budget
+from attnlab.studies.comparison import (
+    DIFFERENT_REPEATS,
+    Comparison,
+    Findings,
+    chosen_metric,
+    compare,
+    require_outputs,
+)
 from attnlab.studies.design import Settings, Study
 from attnlab.studies.outcomes import Outcome, is_current, measure
 from attnlab.studies.plan import Planner, twin_notes
@@ -33,6 +41,8 @@ from attnlab.training.description import (
     shares_a_fixed_vocabulary,
 )
 from attnlab.training.optimizer import CHOICES
+from attnlab.training.preparing import token_settings
+from attnlab.training.stopping import stop_reason
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +68,8 @@ class StudyRunner:
         self._planner = Planner(study, variants, folder, trust_code)
         self._variants = self._planner.plan_all()
         self._has_one_vocabulary = self._planner.has_one_vocabulary()
-        self._notes = twin_notes(self._variants)
+        self._notes, self._matching = twin_notes(self._variants), list[str]()
+        self._more_seeds: dict[str, dict[str, int]] = {}  # `_seeds_needed` by the runs' names
         first = next(iter(self._variants.values()))[0].config
         if study.model:
             run_stored_plugins(Workdir(study.model), trust_code)
@@ -68,6 +79,8 @@ class StudyRunner:
             study.metric, first.train.metric, corpus_kind(first), allows_perplexity
         )
         self._require_metric()
+        if widths := "; ".join(f"{n}: {x}" for n, x in self._planner.matched_widths.items()):
+            self._matching = [f"Parameters are matched by these feed-forward widths. {widths}."]
         if study.cost_at and corpus_kind(first) != "text":
             raise UserError("cost_at is for language models. Drop it from this study.")
         self._trials = self._first_trials() if study.tune else {}
@@ -77,8 +90,15 @@ class StudyRunner:
 
     def _require_metric(self) -> None:
         """Refuses now a metric that some run would lack after all its training."""
-        for run in itertools.chain(*self._variants.values()):
-            require_outputs(self._metric, run.config.train.metric)
+        runs = list(itertools.chain(*self._variants.values()))
+        metrics = {self._metric, *(test.metric for test in runs[0].tests.values() if test.metric)}
+        readings = {str([token_settings(x.config), x.config.data.window]) for x in runs}
+        if "repeats" in metrics and len(readings) > 1:
+            raise UserError(DIFFERENT_REPEATS)
+        for run in runs:
+            for metric in metrics:
+                chosen_metric(metric, "", corpus_kind(run.config), self._has_one_vocabulary)
+                require_outputs(metric, run.config.train.metric)
             if self._study.tune and self._metric not in run.metrics:
                 raise UserError(
                     f"The variant {run.variant!r} cannot be tuned by {self._metric}, since none of "
@@ -139,16 +159,83 @@ class StudyRunner:
         chosen = {name: runs[0] for name, runs in self._variants.items()}
         if tuning := self._tuning():
             chosen = {name: tuning.best(name)[0] for name in tuning.trials}
+        counts = dict.fromkeys(chosen, len(self._seeds))
+        while needed := self._seeds_needed(self._with_seeds(chosen, counts)):
+            counts |= needed
+        return self._with_seeds(chosen, counts, shard)
+
+    def _with_seeds(
+        self,
+        chosen: Mapping[str, PlannedRun],
+        counts: Mapping[str, int],
+        shard: slice = slice(None),
+    ) -> list[PlannedRun]:
+        taken = {*self._seeds, *(trials[0].seed for trials in self._trials.values())}
+        further = (seed for seed in itertools.count() if seed not in taken)
+        most = max(counts.values(), default=0)
+        seeds = itertools.islice(itertools.chain(self._seeds, further), most)
         return [
             dataclasses.replace(
                 chosen[name],
                 seed=seed,
                 is_trial=False,
-                cost_at=self._study.cost_at if seed == self._seeds[0] else (),
+                cost_at=self._study.cost_at if index == 0 else (),
             )
-            for seed, name in list(itertools.product(self._seeds, self._variants))[shard]
-            if name in chosen
+            for (index, seed), name in list(itertools.product(enumerate(seeds), self._variants))[
+                shard
+            ]
+            if index < counts.get(name, 0)
         ]
+
+    def _seeds_needed(self, runs: Sequence[PlannedRun]) -> dict[str, int]:
+        """Finds the variants that need more seeds before the counts of their successes can tell."""
+        names, most = list(self._variants), self._study.most_seeds
+        have = collections.Counter(run.variant for run in runs)
+        if not (most and len(have) == len(names) and all(run.has_result() for run in runs)):
+            return {}
+        if (key := str(list(map(str, runs)))) not in self._more_seeds:
+            needed: dict[str, int] = {}
+            for comparison in self._comparisons(runs, names):
+                for variant in comparison.variants:
+                    gap = variant.difference
+                    count = gap and gap.by_seed_counts and not gap.is_real and gap.seeds_needed
+                    for name in (names[0], variant.name) if count and count <= most else ():
+                        needed[name] = max(needed.get(name, 0), count or 0)
+            self._more_seeds[key] = {name: n for name, n in needed.items() if n > have[name]}
+        return self._more_seeds[key]
+
+    def _comparisons(self, planned: Sequence[PlannedRun], names: Sequence[str]) -> list[Comparison]:
+        """Compares the variants on each test. The list is empty if the baseline has no score."""
+        runs = [run for run in planned if not run.missing()]
+        if not any(run.variant == names[0] for run in runs):
+            return []
+        return [
+            compare(
+                {n: [Outcome.read(r.outcome(name)) for r in runs if r.variant == n] for n in names},
+                test.metric or self._study.metric,
+                name,
+                one_model=bool(self._study.model),
+                margin=self._study.margin,
+                untuned=not (self._trials or self._study.model),
+                one_vocabulary=self._has_one_vocabulary,
+                diverged=collections.Counter(run.variant for run in planned if run.has_diverged()),
+            )
+            for name, test in runs[0].tests.items()
+        ]
+
+    def budgets(self) -> dict[str, tuple[Budget, int, int]]:
+        """Gives each variant's budget for one run, its trials so far, and its runs of seeds."""
+        if self._study.model:
+            return {}
+        seeds = collections.Counter(run.variant for run in self.runs())
+        return {
+            name: (
+                self._planner.budget(runs[0]),
+                len(self._trials.get(name, ())),
+                max(seeds[name], len(self._seeds)),
+            )
+            for name, runs in self._variants.items()
+        }
 
     def listed(self, shard: slice = slice(None)) -> list[PlannedRun]:
         """Lists all runs that are known yet. The seeds' runs follow from the trials."""
@@ -164,7 +251,10 @@ class StudyRunner:
         ]:
             self._accidents |= workers.run_all(trials)
             tried |= {trial.folder for trial in trials}
-        self._accidents |= workers.run_all(self.runs(shard))
+        runs: list[PlannedRun] = []
+        while len(more := self.runs(shard)) > len(runs):  # results may call for further seeds
+            self._accidents |= workers.run_all([x for x in more if x.folder not in self._accidents])
+            runs = more
         if shard == slice(None):
             return True
         if not all(trial.has_result() for trial in self.trials()):
@@ -197,22 +287,9 @@ class StudyRunner:
             return None
         if not self._study.model:
             _require_one_code([*runs, *(trial for trial in trials if not trial.missing())])
-        diverged = collections.Counter(run.variant for run in planned if run.has_diverged())
-        comparisons = [
-            compare(
-                {n: [Outcome.read(r.outcome(test)) for r in runs if r.variant == n] for n in names},
-                self._study.metric,
-                test,
-                one_model=bool(self._study.model),
-                margin=self._study.margin,
-                untuned=not (tuning or self._study.model),
-                one_vocabulary=self._has_one_vocabulary,
-                diverged=diverged,
-            )
-            for test in runs[0].tests
-        ]
+        comparisons = self._comparisons(planned, names)
         notes = [tuning.note()] if tuning else [] if self._study.model else [_NOT_TUNED]
-        notes += self._notes
+        notes += [*self._matching, *self._notes]
         notes += [
             f"A trial failed: {trial}. It diverged, which rules its values out."
             for trial in trials
@@ -290,9 +367,8 @@ def _seeds_of_one_run(
     for workdir in workdirs:
         run_stored_plugins(workdir, trust_code)
         config, history = resolve_stored(read_config(workdir), CHOICES), load_history(workdir)
-        stopped_early = 0 < config.train.patience <= history.stale_evaluations
         is_whole = is_import(config) or workdir.manifest().get("weights_only")
-        if not (is_whole or stopped_early or history.step >= config.train.steps):
+        if not (is_whole or stop_reason(config.train, history)):
             raise UserError(
                 f"{workdir} has trained for {history.step} of its {config.train.steps} steps. "
                 f"Repeat its command to finish it, or leave it out."

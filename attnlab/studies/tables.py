@@ -5,12 +5,14 @@ import io
 import re
 import textwrap
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tabulate import tabulate
 
 from attnlab.evaluation.metrics import format_score, label_of
+from attnlab.evaluation.significance import Difference
+from attnlab.studies.budget import Budget
 from attnlab.studies.comparison import Comparison, Findings, Variant
 from attnlab.studies.design import labels
 
@@ -64,7 +66,7 @@ def tables_of(findings: Findings) -> list[Table]:
             Table(
                 f"Scores on {comparison.name}" if comparison.name else "Scores",
                 cells(comparison),
-                (0, 5),
+                (0, 5, 10),
                 notes,
             )
         )
@@ -72,7 +74,7 @@ def tables_of(findings: Findings) -> list[Table]:
 
 
 def cost_table(findings: Findings) -> Table:
-    rows = [["variant", "length", "tokens/s", "memory, MB", "state bytes"]]
+    rows = [["variant", "length", "tokens/s", "memory, MB", "state bytes", "attention path"]]
     for name, costs in findings.costs.items():
         for cost in costs:
             speed = f"{cost['tokens_per_second']:,.0f}" if cost["tokens_per_second"] else "not run"
@@ -83,6 +85,7 @@ def cost_table(findings: Findings) -> Table:
                     speed,
                     f"{cost['memory_bytes'] / 1e6:,.1f}",
                     f"{cost['state_bytes']:,}",
+                    cost.get("attention_path", ""),
                 ]
             )
     note = (
@@ -90,7 +93,21 @@ def cost_table(findings: Findings) -> Table:
         "share of the machine. "
         "The state is what decoding holds after it, in float32."
     )
-    return Table("Cost against length", rows, (0,), [note])
+    return Table("Cost against length", rows, (0, 5), [note])
+
+
+def budget_table(title: str, budgets: Mapping[str, tuple[Budget, int, int]]) -> Table:
+    """Lays out what a study will cost. A variant has a run's budget, its trials and its seeds."""
+    rows = [
+        [
+            name,
+            *(f"{run.parameters:,}", f"{run.tokens:,}", f"{run.flops:.2e}"),
+            *(str(trials), str(seeds), f"{(trials + seeds) * run.flops:.2e}"),
+        ]
+        for name, (run, trials, seeds) in budgets.items()
+    ]
+    head = [title, "parameters", "tokens a run", "FLOPs a run", "trials", "seeds", "FLOPs in all"]
+    return Table(title, [head, *rows], (0,), [])
 
 
 def cells(comparison: Comparison) -> list[list[str]]:
@@ -105,7 +122,7 @@ def cells(comparison: Comparison) -> list[list[str]]:
         "verdict",
     ]
     rows = [_row(variant, comparison.metric) for variant in comparison.variants]
-    return [[*head, "seeds", "parameters", "tokens/s", "state bytes"], *rows]
+    return [[*head, "seeds", "parameters", "tokens/s", "state bytes", "attention path"], *rows]
 
 
 def score_cell(variant: Variant, metric: str) -> str:
@@ -115,24 +132,28 @@ def score_cell(variant: Variant, metric: str) -> str:
     return f"{score} ({variant.solved} of {len(variant.runs)} solved)" if variant.solved else score
 
 
+def p_cell(difference: Difference) -> str:
+    return "<0.001" if difference.p_value < 0.001 else f"{difference.p_value:.3f}"
+
+
 def _row(variant: Variant, metric: str) -> list[str]:
     def signed(value: float) -> str:
         return ("+" if value > 0 else "") + format_score(metric, value)
 
     score, gap = score_cell(variant, metric), ["", "", ""]
     if difference := variant.difference:
-        p_value = "<0.001" if difference.p_value < 0.001 else f"{difference.p_value:.3f}"
         gap = [
             signed(difference.mean),
             f"{signed(difference.low)} to {signed(difference.high)}",
-            p_value,
+            p_cell(difference),
         ]
     sizes = (
         len(variant.runs),
         *map(variant.median, ("parameters", "tokens_per_second", "state_bytes")),
     )
     shown_sizes = [f"{size:,.0f}" if size else "" for size in sizes]
-    return [variant.name, score, *gap, variant.verdict_text, *shown_sizes]
+    path = variant.runs[0].attention_path or ""
+    return [variant.name, score, *gap, variant.verdict_text, *shown_sizes, path]
 
 
 def as_text(tables: Sequence[Table]) -> str:
@@ -155,7 +176,7 @@ def _laid_out(table: Table, style: str) -> str:
 
 def _text(table: Table) -> str:
     notes = [textwrap.fill(note, 100, break_long_words=False) for note in table.notes]
-    return "\n".join([_laid_out(table, "plain"), "", *notes])
+    return "\n".join([_laid_out(table, "plain"), "", *notes]).rstrip()
 
 
 def _markdown(table: Table) -> str:
@@ -188,7 +209,7 @@ def as_csv(findings: Findings) -> str:
         gap = variant.difference
         rows.append(
             {
-                "variant": _as_cell(variant.name),
+                "variant": variant.name,
                 "metric": comparison.metric,
                 "mean": variant.scores.mean(),
                 "standard_deviation": variant.spread,
@@ -199,23 +220,32 @@ def as_csv(findings: Findings) -> str:
                 "parameters": variant.runs[0].parameters,
                 "tokens_per_second": variant.median("tokens_per_second"),
                 "training_seconds": variant.median("seconds"),
-                "scores": " ".join(f"{score:.6g}" for score in variant.scores),
+                "scores": variant.scores.tolist(),
                 "state_bytes": variant.runs[0].state_bytes,
-                "test": _as_cell(comparison.name),
+                "test": comparison.name,
                 "tuned": " ".join(labels(tuning.best(variant.name)[0].point) if tuning else ()),
                 "solved": variant.solved,
                 "seeds_needed": gap.seeds_needed if gap and not gap.is_real else None,
                 "split": comparison.sample.split,
-                "notes": _as_cell(" ".join(findings.notes_on(comparison))),
+                "notes": " ".join(findings.notes_on(comparison)),
+                **{fact: variant.median(fact) for fact in ("steps", "tokens", "flops")},
             }
         )
+    return records_as_csv(rows)
+
+
+def records_as_csv(records: Sequence[Mapping[str, object]]) -> str:
+    """Writes a column for each key that any record has. A list becomes numbers with spaces."""
+
+    def cell(value: object) -> object:
+        if isinstance(value, list):
+            return " ".join(f"{number:.6g}" for number in value)
+        if isinstance(value, str):  # a spreadsheet would run a name that starts like a formula
+            return re.sub(r"^(?=\s*[=+\-@])", "'", value)
+        return f"{value:.6g}" if isinstance(value, float) else value
+
     content = io.StringIO()
+    keys = list(dict.fromkeys(key for record in records for key in record))
     writer = csv.writer(content, lineterminator="\n")
-    writer.writerow(rows[0])
-    writer.writerows([f"{x:.6g}" if isinstance(x, float) else x for x in r.values()] for r in rows)
+    writer.writerows([keys, *([cell(record.get(key)) for key in keys] for record in records)])
     return content.getvalue()
-
-
-def _as_cell(name: str) -> str:
-    """A spreadsheet would run a name that starts like a formula."""
-    return re.sub(r"^(?=\s*[=+\-@])", "'", name)

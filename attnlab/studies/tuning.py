@@ -3,14 +3,16 @@
 import dataclasses
 import itertools
 import json
+import math
 import numbers
 from collections.abc import Mapping
 
 from attnlab.config.settings import SettingValue
 from attnlab.errors import UserError
-from attnlab.evaluation.metrics import METRICS, label_of
+from attnlab.evaluation.metrics import label_of
 from attnlab.studies.design import labels
 from attnlab.studies.planned_run import PlannedRun
+from attnlab.training.stopping import cost_of, is_solved
 
 RATE = "train.learning_rate"
 
@@ -43,7 +45,10 @@ class Tuning:
 
     def next_point(self, variant: str) -> dict[str, SettingValue] | None:
         """Goes one step beyond the best learning rate, if that lies at the edge of those tried."""
-        best = self.best(variant)[0].point
+        trial, score = self.best(variant)
+        if self._has_solved(trial, score):
+            return None
+        best = trial.point
         rates = sorted({run.point.get(RATE, 0) for run in self.tried[variant]})
         for edge, beside in (rates[:2], rates[::-1][:2]) if len(rates) > 1 else ():
             if best[RATE] == edge and edge * beside > 0:
@@ -51,13 +56,21 @@ class Tuning:
         return None
 
     def best(self, variant: str) -> tuple[PlannedRun, float]:
-        """Returns a variant's best trial and its score. The lower loss breaks a tie."""
-        sign = -1 if METRICS[self.metric].higher_is_better else 1
+        """Returns a variant's best trial and its score. The lower loss breaks a tie.
 
-        def cost(trial: tuple[PlannedRun, float]) -> tuple[float, float]:
-            return sign * trial[1], json.loads(trial[0].outcome().read_bytes())["loss"]
+        Of the trials that have solved the task, the best is the one that solved it first.
+        """
+
+        def cost(trial: tuple[PlannedRun, float]) -> tuple[float, float, float]:
+            scores = json.loads(trial[0].outcome().read_bytes())
+            solved_at = scores["step"] if self._has_solved(*trial) else math.inf
+            return solved_at, cost_of(self.metric, trial[1]), scores["loss"]
 
         return min(self.trials[variant], key=cost)
+
+    def _has_solved(self, trial: PlannedRun, score: float) -> bool:
+        train = trial.config.train
+        return train.metric == self.metric and is_solved(train, cost_of(self.metric, score))
 
     def edge_warnings(self) -> list[str]:
         warnings = []
@@ -68,6 +81,7 @@ class Tuning:
                     for name, trials in self.trials.items()
                     if (value := self.best(name)[0].point[key]) in _ends(self.tried[name], key)
                     and len({run.fingerprint for run, _ in trials}) > 1
+                    and not self._has_solved(*self.best(name))
                 ]
                 if at_edge:
                     warnings.append(

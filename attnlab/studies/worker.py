@@ -100,7 +100,7 @@ class Worker:
                 raise UserError(
                     "It reached train.max_minutes before its end. The same command goes on."
                 )
-        for path, (corpus, overrides, skipped_positions, _) in job["outcomes"].items():
+        for path, (corpus, overrides, skipped_positions, *_) in job["outcomes"].items():
             if job["trial"]:
                 write_atomically(locate(path), json.dumps(dev_scores))
                 continue

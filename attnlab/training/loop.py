@@ -2,11 +2,12 @@
 
 import collections
 import contextlib
+import dataclasses
 import logging
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from types import FrameType
 
 import jax
@@ -15,9 +16,9 @@ from ml_collections import ConfigDict
 
 from attnlab.attention.core import paths_taken
 from attnlab.batch import Batch
-from attnlab.data.batching import BatchLayout, Cursor, prefetch
+from attnlab.data.batching import Batcher, BatchLayout, Cursor, prefetch
 from attnlab.errors import Diverged, Interrupted, UserError
-from attnlab.evaluation.evaluate import evaluate
+from attnlab.evaluation.evaluate import Evaluation, evaluate
 from attnlab.evaluation.metrics import METRICS, format_score
 from attnlab.inference.compiled import Compiled
 from attnlab.runs import checkpoints
@@ -31,11 +32,21 @@ from attnlab.runtime.progress import Progress, duration
 from attnlab.search.options import search_options
 from attnlab.trained.model import TrainedModel
 from attnlab.training.auxiliary_losses import auxiliary_losses, has_auxiliary_losses
+from attnlab.training.curriculum import Curriculum
 from attnlab.training.optimizer import make_schedule
 from attnlab.training.parent import parent_if_changed
 from attnlab.training.setup import Run
 from attnlab.training.state import fetch_carry, first_state
 from attnlab.training.step import StepMetrics
+from attnlab.training.stopping import (
+    SOLVED,
+    cooling_factor,
+    cost_of,
+    has_stalled,
+    is_progress,
+    last_step,
+    stop_reason,
+)
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +98,7 @@ class Meter:
             "gradient_norm": self._gradient_norm / self._steps,
             "target_tokens_per_second": tokens / seconds,
             "steps_per_second": steps / seconds,
+            "target_tokens": self._tokens,
         }
         self._reset()
         return values
@@ -121,21 +133,21 @@ class Trainer:
         self.mesh = run.programs.mesh
         self.history, self._state = first_state(run, self.mesh)
         if self._train.steps > self.history.planned_steps:
-            self.history.stale_evaluations = 0
+            self.history.stale_evaluations = self.history.cooling_since = 0
         self.history.planned_steps = self._train.steps
-        self._step = run.programs.train_step(run.config)
+        self._step, self._peak_rate = run.programs.train_step(run.config), self._train.learning_rate
         self._dev = run.kind.examples(
             run.data.splits["dev"], run.config.data, self._train.dev_items
         )
         self._has_auxiliary_losses = has_auxiliary_losses(run.graph)
+        self._batcher = run.kind.batcher(run.data, batch_layout(run.config, self.mesh.size))
+        self._curriculum = None
+        if self._train.curriculum and isinstance(self._batcher, Batcher):
+            self._curriculum = Curriculum(run.data.source.lengths - 1, self._train.curriculum)
 
     def finished(self) -> str | None:
         """Names the setting that has ended the run for good, if one has."""
-        if self.history.step >= self._train.steps:
-            return "train.steps"
-        if 0 < self._train.patience <= self.history.stale_evaluations:
-            return "train.patience"
-        return None
+        return stop_reason(self._train, self.history)
 
     def train(
         self, profile: str | None = None, on_status: Callable[[str], None] | None = None
@@ -145,14 +157,13 @@ class Trainer:
         `profile` is a folder for a trace of a few steps. `on_status` gets each line of progress.
         """
         if reason := self.finished():
-            log.info("This run has reached %s. Raise train.steps to go on.", reason)
+            remedy = "Change it" if reason == SOLVED else "Raise train.steps"
+            log.info("This run has reached %s. %s to go on.", reason, remedy)
             return reason
         train, history, workdir = self._train, self.history, self._run.workdir
-        layout = batch_layout(self._run.config, self.mesh.size)
-        batcher = self._run.kind.batcher(self._run.data, layout)
-        log.info("Batches: %s.", batcher.describe(history.epoch))
+        log.info("Batches: %s.", self._batcher.describe(history.epoch))
         log.info("Training on %s. Each new shape is compiled first.", describe(self.mesh))
-        batches = prefetch(batcher.batches(Cursor(history.epoch, history.batch)))
+        batches = self._batches()
         is_new = not workdir.steps()
         if history.step:
             log.info("Resuming from step %d.", history.step)
@@ -173,8 +184,7 @@ class Trainer:
                     self._save(metrics)
             while not reason:
                 tracer.before(history.step, self._state)
-                batch, (history.epoch, history.batch) = next(batches)
-                self._take_step(batch)
+                self._take_step(next(batches))
                 bar.update()
 
                 # Signals and clocks differ from host to host, and all must act at the same step.
@@ -187,7 +197,7 @@ class Trainer:
                     ]
                 )
                 on_schedule = step % train.eval_every == 0
-                evaluates = on_schedule or out_of_time or step == train.steps
+                evaluates = on_schedule or out_of_time or step == last_step(train, history)
                 saves = step % train.checkpoint_every == 0 or overdue_at > saved_step or signal
                 if evaluates or saves or step % train.log_every == 0:
                     bar.status(status := self._log_training(metrics))
@@ -212,19 +222,37 @@ class Trainer:
         log.info("Reached %s at step %d, after %s.", reason, step, duration(history.seconds))
         return reason
 
+    def _batches(self) -> Generator[Batch, None, None]:
+        """Yields the batches, and notes their place. Each level of a curriculum has its own."""
+        history, batcher = self.history, self._batcher
+        while True:
+            level = history.level
+            if self._curriculum and isinstance(batcher, Batcher):
+                batcher.limit_sources(longest := self._curriculum.longest[level])
+                log.info("Curriculum: sources of up to %d tokens.", longest)
+            cursor = Cursor(history.epoch, history.batch)
+            with contextlib.closing(prefetch(batcher.batches(cursor))) as batches:
+                while history.level == level:
+                    batch, (history.epoch, history.batch) = next(batches)
+                    yield batch
+
     def _take_step(self, batch: Batch) -> None:
         shape = tuple(array.shape for array in jax.tree.leaves(batch))
+        self._peak_rate = self._train.learning_rate * cooling_factor(self._train, self.history)
+        step = dataclasses.replace(self._step, learning_rate=self._peak_rate)
         if shape in self._compiled_shapes:
-            self._state, metrics = self._step(self._state, batch)
+            self._state, metrics = step(self._state, batch)
             self._meter.add(metrics)
         else:
             with self._meter.untimed(), paths_taken() as paths:
-                self._state, metrics = self._step(self._state, batch)
+                self._state, metrics = step(self._state, batch)
                 self._meter.add(metrics)
             if not self._compiled_shapes:
                 taken = self._run.programs.attention_paths  # a shared step is not traced again
                 taken.update(paths)
                 log.info("Attention path: %s.", "; ".join(sorted(taken)) or "plain")
+                if hosts.is_first():
+                    self._run.workdir.update_manifest(attention_paths=sorted(taken))
             self._compiled_shapes.add(shape)
         self.history.step += 1
 
@@ -233,7 +261,7 @@ class Trainer:
         step, values = self.history.step, self._meter.read()
         self._require_finite(values["loss"] + values["gradient_norm"])
         left = (self._train.steps - step) / values["steps_per_second"]
-        values["learning_rate"] = float(make_schedule(self._train)(step - 1))
+        values["learning_rate"] = float(make_schedule(self._train, self._peak_rate)(step - 1))
         metrics.write("train", step, values | {"epoch": self.history.epoch + 1})
         speed = values["target_tokens_per_second"]
         losses = ", ".join(f"{name} {x:.3f}" for name, x in values.items() if name.endswith("loss"))
@@ -246,7 +274,7 @@ class Trainer:
             metrics.write("parent", 0, self._evaluate(metrics, on_schedule=False))
             return
         try:
-            scores = self._dev_scores(parent)
+            scores = _numbers(evaluate(parent, self._dev, search_options()))
         except UserError as error:  # the dev set is too long for its positions, for example
             log.warning("The parent cannot be scored on this dev set. %s", error)
         else:
@@ -255,10 +283,6 @@ class Trainer:
         del parent  # frees the devices of its weights
         log.info("Step 0 has the parent's weights under your model settings, before any training.")
         self._evaluate(metrics, on_schedule=False)
-
-    def _dev_scores(self, model: TrainedModel) -> dict[str, float]:
-        scores = evaluate(model, self._dev, search_options()).metrics
-        return {name: scores[name] for name in ("loss", *METRICS.names()) if name in scores}
 
     def _describe(self, scores: dict[str, float]) -> str:
         metric = self._train.metric
@@ -272,18 +296,29 @@ class Trainer:
         model = TrainedModel(
             self._run.kind, Compiled([self._run.graph], [fetch(self._state.params)])
         )
-        scores = self._dev_scores(model)
+        evaluation = evaluate(model, self._dev, search_options())
+        if metric not in (scores := _numbers(evaluation)):
+            raise UserError(
+                f"The dev set has nothing to score by {metric}. Choose another train.metric."
+            )
         if self._has_auxiliary_losses:
             scores |= auxiliary_losses(model, self._dev)
         self._require_finite(scores["loss"])
         metrics.write("dev", history.step, scores)
-        cost = -scores[metric] if METRICS[metric].higher_is_better else scores[metric]
+        cost = cost_of(metric, scores[metric])
         row = DevScore(step=history.step, cost=cost, perplexity=scores["perplexity"])
         history.evaluations.append(row if on_schedule else {**row, "extra": True})
         is_best = history.ranked_steps()[0] == history.step
         if on_schedule:
-            improved = history.ranked_steps(extra=False)[0] == history.step
+            improved = is_progress(self._train, history)
+            if self._curriculum:
+                level = self._curriculum.level_after(history.level, evaluation.items)
+                if level > history.level:
+                    history.level, history.epoch, history.batch = level, history.epoch + 1, 0
+                    improved = True
             history.stale_evaluations = 0 if improved else history.stale_evaluations + 1
+            if self._train.cooldown_steps and has_stalled(self._train, history):
+                history.cooling_since = history.cooling_since or history.step
         log.info(
             "step %d  %s%s", history.step, self._describe(scores), " (best)" if is_best else ""
         )
@@ -312,6 +347,11 @@ class Trainer:
                 f"finite. Earlier checkpoints are intact. Start a run in another --workdir with a "
                 f"lower train.learning_rate; train.init_from can give it this one's best weights."
             )
+
+
+def _numbers(evaluation: Evaluation) -> dict[str, float]:
+    scores = evaluation.metrics
+    return {name: scores[name] for name in ("loss", *METRICS.names()) if name in scores}
 
 
 @contextlib.contextmanager

@@ -13,10 +13,10 @@ from ml_collections import ConfigDict
 from attnlab.config.layers import layer
 from attnlab.config.settings import SETTINGS, corpus_kind
 from attnlab.data.corpora import SIDES, corpus_stamp
-from attnlab.data.prepare import PreparedData
+from attnlab.data.prepare import Preparation, PreparedData
 from attnlab.data.summary import Summary
 from attnlab.data.token_store import map_tokens
-from attnlab.data.vocabulary import pretrained_file
+from attnlab.data.vocabulary import Vocabulary, pretrained_file
 from attnlab.errors import UserError
 from attnlab.kinds import kind_of
 from attnlab.runs.migrations import read_stamp
@@ -58,10 +58,8 @@ def prepare_data(
     if resumes:
         require_resumable(RunDescription.of(config, hashes), RunDescription.stored(workdir))
         vocabulary = workdir.read_vocabulary()
-    elif config.train.init_from:
-        vocabulary = Workdir(config.train.init_from).read_vocabulary()
     else:
-        vocabulary = preparation.make_vocabulary()
+        vocabulary = new_vocabulary(config, preparation)
     stamp = {
         "corpora": {name: [data[name], corpus_stamp(data[name], data)] for name in _named(data)},
         "settings": token_settings(config),
@@ -81,6 +79,13 @@ def prepare_data(
     if (prepared := open_prepared(workdir)) is None:
         raise UserError(f"Cannot read the data in {workdir} back. Restore it from a copy.")
     return prepared
+
+
+def new_vocabulary(config: ConfigDict, preparation: Preparation) -> Vocabulary:
+    """Returns the vocabulary of a run that has not begun: its parent's, or one of its own."""
+    if config.train.init_from:
+        return Workdir(config.train.init_from).read_vocabulary()
+    return preparation.make_vocabulary()
 
 
 def _copy_data(source: Workdir, target: Workdir, prepared: PreparedData) -> None:

@@ -87,7 +87,7 @@ def main() -> None:
         ("bilinear", full),
         ("mlp", full // 4),
     ]
-    cases += [(name, n) for name in ("window", "gated_delta") for n in (full, full // 2)]
+    cases += [("window", full), ("window", full // 2)]
     seconds, gigabytes = collections.defaultdict(list), collections.defaultdict(list)
     for case in cases * flags.rounds:
         python = flags.peers if case[0] == "PyTorch" else sys.executable

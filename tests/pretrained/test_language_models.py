@@ -84,7 +84,7 @@ def test_a_feature_that_we_lack_is_refused_by_name(cli, tmp_path, name, change, 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "mamba2", "gpt_neox"])
 def test_heads_patching_and_the_logit_lens_work_on_an_import(tmp_path, name):
     import_model(str(TINY / name), tmp_path)
-    model, clean, corrupt = attnlab.load(tmp_path), "hgfhgfh", "fghfghf"
+    model, clean, corrupt = attnlab.load(tmp_path), "hgfhgfh", "gfhgfhg"
     assert len(model.tokenize(clean).ids) == len(model.tokenize(corrupt).ids)
     heads = [record["head"] for record in model.heads()]
     assert all(np.isfinite(record["entropy"]) for record in model.heads())

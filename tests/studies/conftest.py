@@ -79,7 +79,7 @@ def results_in(folder):
 
 
 def states(cli, *command):
-    return [line.split("\t")[0] for line in cli(*command, "--dry_run").lines]
+    return [state for state, _, _ in cli(*command, "--dry_run").runs]
 
 
 @pytest.fixture
@@ -98,6 +98,8 @@ def faults(jobs, monkeypatch):
         if error := faults.get(workdir.path) or (rate > 1 and Diverged("Not finite.")):
             raise error
         right = round(90 - 10 * abs(math.log10((rate or 1e-9) / BEST_RATE))) - run.config.seed % 3
+        if run.config.train.freeze:  # it stands for a variant whose seeds mostly fail
+            right = 25 if run.config.seed else 90
         scores = {"split": "dev", "accuracy": right, "loss": 1.0}
         items = [Item(str(n), ["a"], tokens=1, right_tokens=n < right) for n in range(100)]
         for path in map(Path, job["outcomes"]):

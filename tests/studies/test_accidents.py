@@ -76,7 +76,7 @@ def finished(cli, study, jobs, unchanging_code, tmp_path, tmp_path_factory):
         assert cli(*command).status == 0
         shutil.copytree(tmp_path / "out", kept)
     shutil.copytree(kept, tmp_path / "out", dirs_exist_ok=True)
-    listed = (line.split("\t") for line in cli(*command, "--dry_run").lines)
+    listed = cli(*command, "--dry_run").runs
     winner = f"narrow, learning_rate={BEST_RATE}"
     trial, *seeds = (Path(folder) for _, name, folder in listed if name.startswith(winner))
     assert len(seeds) == 2
@@ -186,7 +186,7 @@ def test_a_real_worker_that_is_killed_or_meets_a_lock_runs_its_trial_again(
     plugin.write_text(KILLS_ONCE.format(mark=str(tmp_path / "killed")))
     fields = TUNED | {"tune": {"train.learning_rate": [0, BEST_RATE]}, "seeds": [0]}
     command = *study(**fields), *FLAGS, f"--config.plugins={plugin}"
-    locked = cli(*command, "--dry_run").lines[-1].split("\t")[-1]
+    locked = cli(*command, "--dry_run").runs[-1][-1]
     (tmp_path / "out").mkdir()
     (tmp_path / "out/.study").touch()
     with contextlib.ExitStack() as other_process:

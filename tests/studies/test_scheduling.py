@@ -29,7 +29,7 @@ def finished(cli, tuned, tmp_path):
     """An undisturbed study: its command, its results, and the folders of the baseline's winner."""
     command = tuned(0, BEST_RATE, 1e30)  # too low, right, and one that diverges
     assert cli(*command).status == 0
-    listed = (line.split("\t") for line in cli(*command, "--dry_run").lines)
+    listed = cli(*command, "--dry_run").runs
     trial, *seeds = (Path(folder) for _, name, folder in listed if name.startswith(WINNER))
     return command, results_in(tmp_path / "out"), trial, seeds
 
@@ -45,7 +45,7 @@ def test_trials_come_first_and_nothing_runs_twice(cli, finished, jobs):
 def test_a_winner_at_the_edge_widens_the_grid_three_times_at_most(cli, tuned):
     command = tuned(1e-7, 1e-6)
     assert "lies at the edge" in " ".join(cli(*command).out.split())
-    names = [line.split("\t")[1] for line in cli(*command, "--dry_run").lines]
+    names = [name for _, name, _ in cli(*command, "--dry_run").runs]
     rates = "1e-07", "1e-06", "1e-05", "0.0001", "0.001"
     assert names[:5] == [f"narrow, learning_rate={rate}, seed 1000 (tuning)" for rate in rates]
     assert names[10] == "narrow, learning_rate=0.001, seed 0"
@@ -96,3 +96,22 @@ def test_a_diverged_seed_is_a_result_that_the_report_names(cli, finished, jobs, 
     assert "It diverged" in cli(*command).refusal
     jobs.clear()
     assert "baseline (1 of 2 diverged)" in cli(*command, "--shard=0/2").out and not jobs
+
+
+def test_seeds_are_added_until_their_counts_can_tell(cli, study, jobs, tmp_path):
+    variants = {"steady": {}, "lucky": {"train.freeze": "*_table"}}
+
+    def results(most_seeds, *flags):
+        command = study(
+            variants=variants, metric="accuracy", seeds=[0, 1, 2], most_seeds=most_seeds
+        )
+        assert cli(*command, *flags).status == 0
+        _, (_, _, scores, verdict) = results_in(tmp_path / "out")
+        return len(scores.split()), verdict
+
+    count, verdict = results(4)  # so few more would not settle it, so none is trained
+    assert count == 3 and verdict.startswith("cannot tell (needs about")
+    count, verdict = results(30)
+    assert 3 < count <= 30 and verdict.startswith("worse")
+    assert len({job["workdir"] for job in jobs}) == len(jobs) == 2 * count
+    assert results(30, "--seeds=0,1,2")[0] == 3

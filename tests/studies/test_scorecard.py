@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 from unittest import mock
 
 import numpy as np
@@ -10,7 +11,7 @@ from attnlab.data.builtin import built_in_pairs
 from attnlab.evaluation.metrics import Item, Units
 from attnlab.studies.comparison import Findings, compare
 from attnlab.studies.outcomes import Outcome
-from attnlab.studies.probes import PROBES, studies, variant_of
+from attnlab.studies.probes import PROBES, paper_settings, studies, variant_of
 from attnlab.studies.scorecard import Scorecard
 from tests.support import story
 
@@ -59,6 +60,82 @@ def test_a_run_on_its_plateau_is_not_called_worse():
     assert "(1 of 3 solved)" in card.summary().rows[3][1]
 
 
+def _verdicts(probes, study, comparisons):
+    card = Scorecard(probes, {study: Findings("", comparisons, [])})
+    return {(x["probe"], x["mixer"]): x["verdict"] for x in card.records()}
+
+
+def test_a_run_that_was_cut_short_is_still_learning_and_a_solved_one_is_level():
+    scores = {
+        "attention": ((99.9, 100, 99.8), ["solved"] * 3),
+        "just": ((96, 96.1, 96.2), ["solved"] * 3),
+        "slow": ((80, 81, 80.5), ["still learning"] * 3),
+        "uneven": ((80, 81, 80.5), ["still learning"] + ["stopped improving"] * 2),
+        "limited": ((80, 81, 80.5), ["stopped improving"] * 3),
+    }
+    runs = {
+        name: [
+            dataclasses.replace(_outcome("parity", score), ending=ending)
+            for score, ending in zip(*own, strict=True)
+        ]
+        for name, own in scores.items()
+    }
+    assert list(_verdicts(["parity"], "parity", [compare(runs)]).values()) == [
+        "baseline",
+        "solves it too",
+        "still learning",
+        "still learning (1 of 3 seeds)",
+        "worse",
+    ]
+
+
+def test_ignoring_the_context_does_not_win_length():
+    def comparison(test, metric, **losses):
+        def run(loss):
+            items = [
+                Item("", [f"item {n}"], bits=6 * loss, repeat_loss=loss, repeat_tokens=1)
+                for n in range(10)
+            ]
+            scores = {"characters": 1, "repeats": loss}
+            return Outcome(metric, None, Units(), "test", scores, items, 1, 1, 1, [], None)
+
+        runs = {name: [run(loss + n / 100) for n in range(3)] for name, loss in losses.items()}
+        return compare(runs, metric, test)
+
+    comparisons = [
+        comparison("", "bits_per_byte", attention=2, window=2, forgetting=2),
+        comparison("repeats", "repeats", attention=1, window=3, forgetting=1),
+        comparison("length", "repeats", attention=4, window=3, forgetting=1),
+    ]
+    verdicts = _verdicts(["length"], "text", comparisons)
+    assert list(verdicts.values()) == ["baseline", "steadier, but recalls less", "better"]
+
+
+def test_a_mixer_holds_the_pairs_up_to_its_first_failure():
+    def run(right_by_pairs):
+        items = [
+            Item(f"{pairs} {n}", ["v1 v2"], length=3 * pairs, tokens=1, right_tokens=right / 100)
+            for pairs, right in right_by_pairs.items()
+            for n in range(5)
+        ]
+        outcome = dataclasses.replace(_outcome("parity", 0), corpus="dense_recall:train")
+        return dataclasses.replace(outcome, items=items, ending="stopped improving", state_bytes=1)
+
+    runs = {"attention": [run({2: 99, 4: 99, 8: 91})], "small": [run({2: 99, 4: 89, 8: 95})]}
+    card = Scorecard(["recall"], {"recall": Findings("", [compare(runs)], [])})
+    assert [record["pairs"] for record in card.records()] == [8, 2]
+    assert [row[2] for row in card.tables()[1].rows] == ["pairs held", "8 or more", "2"]
+
+
+@pytest.mark.parametrize(
+    ("mixer", "has_positions"),
+    [("forgetting", False), ("stick_breaking", False), ("forgetting,attention", True)],
+)
+def test_a_mixer_gets_its_papers_settings_unless_they_would_reach_another(mixer, has_positions):
+    wanted = {} if has_positions else {"model.transformer.positions": "none"}
+    assert paper_settings(variant_of(mixer)) == wanted
+
+
 def test_a_mixer_may_be_a_pattern_or_a_normaliser_with_settings():
     assert variant_of("gated_delta:negative_eigenvalues,window:size=8") == {
         "model.decoder.mixers": "gated_delta,window",
@@ -80,6 +157,8 @@ def test_a_mixer_may_be_a_pattern_or_a_normaliser_with_settings():
         (["--mixer=window", "--probes=recal"], "Did you mean"),
         (["--mixer=window:sise=3", "--probes=parity"], "model.window.size"),
         (["--mixer=window", "--probes=parity", "--text=a.txt"], "--probes"),
+        (["--mixer=window", "--probes=scaling", "--large"], "--text"),
+        (["--mixer=mamba2:state_size=512", "--probes=parity"], "cannot be matched"),
     ],
 )
 def test_mistakes_are_found_before_any_training(cli, tmp_path, flags, advice):
@@ -101,8 +180,13 @@ def test_the_baseline_is_trained_once_for_a_workdir(cli, tmp_path, own_registrie
         (probe, mixer) for probe in ("text", "length") for mixer in ("attention", "mine")
     ]
     assert all(2 < x["score"] < 8 and 3.5 < x["chance"] < 4.5 for x in records)
-    assert "<bdi>mine</bdi></b> " in (tmp_path / "out/report.html").read_text()
-    assert (tmp_path / "out/results.tex").read_text().count(r"\begin{tabular}") == 4
+    assert {(x["steps"], x["parameters"]) for x in records} == {(3, records[0]["parameters"])}
+    page = (tmp_path / "out/report.html").read_text()
+    assert "<bdi>mine</bdi></b> " in page and "mixer_convolution=0" in page
+    links = set(re.findall('href="(?!data:)(.*?)"', page))
+    assert {"results.tex", "results.csv", "text/curves.pdf"} <= links
+    assert all((tmp_path / "out" / link).exists() for link in links)
+    assert (tmp_path / "out/results.tex").read_text().count(r"\begin{tabular}") == 5
     assert (tmp_path / "out/text/cost.pdf").read_bytes().startswith(b"%PDF")
     short, long = (
         json.loads(next(tmp_path.glob(f"out/text/runs/mine*/cost-{n}.json")).read_text())
@@ -110,8 +194,8 @@ def test_the_baseline_is_trained_once_for_a_workdir(cli, tmp_path, own_registrie
     )
     assert long["state_bytes"] == pytest.approx(4 * short["state_bytes"], rel=0.01)
 
-    listed = [line.split("\t")[:2] for line in cli(*command, "--mixer=window", "--dry_run").lines]
-    assert {(state, name.split(",")[0]) for state, name in listed} == {
+    listed = cli(*command, "--mixer=window", "--dry_run").runs
+    assert {(state, name.split(",")[0]) for state, name, _ in listed} == {
         ("finished", "attention"),
         ("new", "window"),
     }

@@ -55,7 +55,7 @@ if "worker" in sys.argv[0]:
 
 
 def _listed(cli, *command):
-    return [line.split("\t") for line in cli(*command, "--dry_run").lines]
+    return cli(*command, "--dry_run").runs
 
 
 def _planned(config, folder, tests=None):
@@ -197,7 +197,7 @@ def test_variants_that_are_alike_are_named_and_share_their_runs(cli, study):
     grid = {"model.attention.heads": [1, 2]}
     outcome = cli(*study(variants={"transformer": {}, "lstm": lstm}, grid=grid), "--dry_run")
     assert "'lstm, heads=1' and 'lstm, heads=2' build the same model" in outcome.err
-    assert len({line.split("\t")[-1] for line in outcome.lines}) == 3
+    assert len({folder for _, _, folder in outcome.runs}) == 3
     assert "heads=1 has no effect" in cli(*study(variants={"lstm": lstm}, grid=grid)).refusal
     shared = "--config.model.attention.heads=2", "--dry_run"
     assert cli(*study(variants={"transformer": {}, "lstm": lstm}), *shared).status == 0
