@@ -91,17 +91,6 @@ MODELS = [
     ),
     (
         _mixers(
-            "cope,differential,mamba2,kda,delta_product,rwkv7",
-            "attention",
-            model__transformer__positions="rotary",
-            model__transformer__rotary_fraction=0.5,
-            model__transformer__parallel_residual=True,
-            model__transformer__mixer_convolution=3,
-        ),
-        (*FORWARD, "neighbours", "plain_path"),
-    ),
-    (
-        _mixers(
             "window,latent,gated_linear,gated_delta",
             "gated_delta,window",
             model__gated_delta__decay="channel",
@@ -122,6 +111,17 @@ MODELS = [
     (
         _pair("transformer", "neural_gpu") | DEEP | {"model.encoder.layers": 1},
         ("full_pass", "neighbours"),
+    ),
+    (
+        _mixers(
+            "cope,differential,mamba2,kda,delta_product,rwkv7",
+            "attention",
+            model__transformer__positions="rotary",
+            model__transformer__rotary_fraction=0.5,
+            model__transformer__parallel_residual=True,
+            model__transformer__mixer_convolution=3,
+        ),
+        (*FORWARD, "neighbours", "plain_path"),
     ),
     (_pair("convs2s", "gru"), ("full_pass", "neighbours")),
     (_pair("neural_gpu", "convs2s"), ("full_pass", "neighbours")),

@@ -36,7 +36,7 @@ _PHRASES = {
     Verdict.WORSE: "is worse at",
     Verdict.SAME: f"is the same as {BASELINE} at",
     Verdict.ALSO_SOLVES: f"solves, as {BASELINE} does,",
-    Verdict.STILL_LEARNING: "is still learning",
+    Verdict.STILL_LEARNING: "is still learning at",
     Verdict.RECALLS_LESS: "is steadier but recalls less at",
     Verdict.ON_PLATEAU: "is on the plateau at",
     Verdict.PARTLY_ON_PLATEAU: "has some seeds on the plateau at",

@@ -238,8 +238,10 @@ class Trainer:
 
     def _take_step(self, batch: Batch) -> None:
         shape = tuple(array.shape for array in jax.tree.leaves(batch))
-        self._peak_rate = self._train.learning_rate * cooling_factor(self._train, self.history)
-        step = dataclasses.replace(self._step, learning_rate=self._peak_rate)
+        step = self._step
+        if self.history.cooling_since:
+            self._peak_rate = self._train.learning_rate * cooling_factor(self._train, self.history)
+            step = dataclasses.replace(step, learning_rate=self._peak_rate)
         if shape in self._compiled_shapes:
             self._state, metrics = step(self._state, batch)
             self._meter.add(metrics)

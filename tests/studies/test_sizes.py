@@ -26,7 +26,9 @@ def test_flops_equal_a_count_by_hand():
     decoder = {"model__encoder__kind": "none"}
     assert flops(0, **decoder) == 2 * (layer + 2 * 32 * 128) + output  # a query sees 128 keys
     window = {"model__decoder__mixers": "window", "model__window__size": 8}
-    assert flops(0, **decoder, **window) == 2 * (layer + 2 * 32 * 8) + output
+    assert (
+        flops(0, **decoder, **window) == 2 * (layer + 2 * 32 * 9) + output
+    )  # the ring and the new key
     encoding = 10 * (layer + 2 * 32 * 10) + 2 * 10 * 2 * 32**2  # and the cross-attention's keys
     cross = 2 * 32**2 + 2 * 32 * 10
     wanted = 2 * (layer + 2 * 32 * 128 + cross) + output + encoding / 256

@@ -95,6 +95,7 @@ def test_dense_recall_asks_for_each_value_once():
         assert labels == ["-"] * 2 * size + [values[key] for key in tokens[2 * size :]]
 
 
+@pytest.mark.slow
 def test_a_run_that_stalls_cools_down_before_it_stops(tmp_path):
     rule = {"train__patience": 1, "train__min_delta": 1000, "train__cooldown_steps": 4}
     pace = {"train__steps": 20, "train__eval_every": 3, "train__log_every": 1}
