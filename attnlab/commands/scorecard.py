@@ -51,12 +51,12 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     with registries_restored():
         for file in files:
             run_plugin(locate(file))
-        own = {name: variant_of(name) for name in mixers}
+        of_mixers = {name: variant_of(name) for name in mixers}
         from_papers = {
-            name: {key: x for key, x in paper_settings(own[name]).items() if key not in given}
+            name: {key: x for key, x in paper_settings(of_mixers[name]).items() if key not in given}
             for name in ([] if is_earlier else mixers)
         }
-    variants = {x: {**from_papers.get(x, {}), **own[x], "plugins": files} for x in mixers}
+    variants = {x: {**from_papers.get(x, {}), **of_mixers[x], "plugins": files} for x in mixers}
     planned = {
         folder / name: dataclasses.replace(
             designs[name],

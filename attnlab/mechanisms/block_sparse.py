@@ -23,7 +23,6 @@ from attnlab.attention import (
     States,
     Visibility,
     Weights,
-    in_float32,
     map_query_blocks,
     register_mixer,
     setting,
@@ -31,6 +30,15 @@ from attnlab.attention import (
 
 Size = Annotated[int, setting("The keys in a block.", at_least=1)]
 TopK = Annotated[int, setting("The blocks that a query sees beside its own.", at_least=1)]
+
+
+def _sum_by_block(by_key: Weights, places: jax.Array, blocks: int) -> Weights:
+    """Adds up each query's numbers over the keys of each block."""
+
+    def of_one_head(by_key: jax.Array, places: jax.Array) -> jax.Array:
+        return jax.ops.segment_sum(by_key.T, places, blocks).T
+
+    return jnp.vectorize(of_one_head, signature="(q,k),(k)->(q,b)")(by_key, places)
 
 
 @register_mixer("block_sparse")
@@ -46,19 +54,18 @@ class BlockSparse(SelfAttention):
         memory = super().memory(x, call)
         key_blocks = memory.extras["block"]
         blocks = jnp.arange(memory.keys.shape[2] // self.size + 1)[None, None, None]
+        places = key_blocks[..., 0]  # each key's place among the blocks
         if memory.visibility.shuffled:  # a cache that evicts may hold keys of any block
             blocks = jnp.sort(key_blocks.mT)
-            blocks = jnp.where(jnp.diff(blocks, prepend=-1) > 0, blocks, -1)  # each block once
-        members = jnp.float32(key_blocks == blocks)  # (batch, heads, key, block)
+            places = jnp.argmax(key_blocks == blocks, axis=-1)
 
         def best_blocks(queries: tuple[Heads, Heads], visibility: Visibility) -> Heads:
-            (q, own_block), seen = queries, visibility.mask()[:, None]
-            scores = jax.lax.stop_gradient(self.scores(q, memory.keys))
-            with in_float32():
-                sums, counts = (scores * seen) @ members, jnp.float32(seen) @ members
+            (q, own_block), seen = queries, jnp.float32(visibility.mask()[:, None])
+            scores = jax.lax.stop_gradient(self.scores(q, memory.keys)) * seen
+            sums, counts = (_sum_by_block(y, places, blocks.shape[-1]) for y in (scores, seen))
             means = jnp.where((counts > 0) & (blocks != own_block), sums / counts, -jnp.inf)
             best = jax.lax.top_k(means, min(self.top_k, blocks.shape[-1]))[1]
-            return jnp.take_along_axis(blocks, best, axis=-1)
+            return jnp.take_along_axis(jnp.where(counts > 0, blocks, -1), best, axis=-1)
 
         queries = call.queries, query_blocks
         call.extras["best"] = map_query_blocks(best_blocks, queries, memory.visibility)

@@ -62,7 +62,7 @@ def convert_mamba2(
     all_keys = config["n_groups"] * config["state_size"]
 
     def in_our_order(rows: np.ndarray) -> np.ndarray:
-        """Their channels are x, B and C. Ours are the query C, the key B and the value x."""
+        """Reorders transformers' channels x, B and C to the query C, the key B and the value x."""
         return np.concatenate(np.split(rows, [inner, inner + all_keys])[::-1]).T
 
     def in_stack(ours: str) -> np.ndarray:

@@ -179,11 +179,11 @@ def trained_by_the_same_code(first: Workdir, second: Workdir) -> bool:
     samples = [read_code_sample(workdir) for workdir in (first, second)]
     if not all(samples):
         return True
-    one, other = samples
-    if isinstance(one, Mapping) and isinstance(other, Mapping):
-        return all(_are_close(one[part], other[part]) for part in one)
+    sample, other = samples
+    if isinstance(sample, Mapping) and isinstance(other, Mapping):
+        return all(_are_close(sample[part], other[part]) for part in sample)
     first_outputs, second_outputs = (
-        sample["outputs"] if isinstance(sample, Mapping) else sample[:-2] for sample in samples
+        x["outputs"] if isinstance(x, Mapping) else x[:-2] for x in samples
     )
     return _are_close(first_outputs, second_outputs)
 
@@ -208,7 +208,7 @@ def _format_3_update_sizes(config: ConfigDict) -> list[float]:
 
 
 def _scores_the_same(workdir: Workdir, config: ConfigDict) -> bool:
-    """For a run without a sample, this compares a checkpoint's perplexity on dev."""
+    """Compares a checkpoint's perplexity on dev, for a run without a sample."""
     rows = [row for row in load_history(workdir).evaluations if row["step"] in workdir.steps()]
     if not rows:
         return True

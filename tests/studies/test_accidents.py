@@ -131,7 +131,7 @@ def test_seeds_of_old_and_new_code_are_never_pooled(
         patch.setattr(worker.Worker, "work", work_and_edit)
         outcome = cli(*with_formula)
     assert "has changed since the study began" in outcome.refusal
-    assert all(line.split()[-4] == "1" for line in outcome.out.splitlines() if line[:4] == "mine")
+    assert all(line.split()[-5] == "1" for line in outcome.out.splitlines() if line[:4] == "mine")
     if in_a_library:
         monkeypatch.syspath_prepend(tmp_path)
         seeds = ",".join(map(str, tmp_path.glob("out/runs/mine*")))

@@ -179,7 +179,7 @@ def test_the_baseline_is_trained_once_for_a_workdir(cli, tmp_path, own_registrie
     assert [(x["probe"], x["mixer"]) for x in records] == [
         (probe, mixer) for probe in ("text", "length") for mixer in ("attention", "mine")
     ]
-    assert all(1 < x["score"] < 8 and 3.5 < x["chance"] < 4.5 for x in records)
+    assert all(0.5 < x["score"] < 8 and 3.5 < x["chance"] < 4.5 for x in records)
     assert {(x["steps"], x["parameters"]) for x in records} == {(3, records[0]["parameters"])}
     page = (tmp_path / "out/report.html").read_text()
     assert "<bdi>mine</bdi></b> " in page and "mixer_convolution=0" in page

@@ -156,7 +156,7 @@ def _decay(g: Chunks, tokens: np.ndarray) -> Chunks:
 
 
 def _pairs_by_head(readers: list[Chunks], k: Chunks, g: Chunks) -> list[Pairs]:
-    """For each x in `readers`: (x_i . k_j) exp(g_{j+1} + ... + g_i) where j <= i, and else 0."""
+    """Computes (x_i . k_j) exp(g_{j+1} + ... + g_i) for each x in `readers`, and 0 where j > i."""
     i, j = np.ogrid[: g.shape[-2], : g.shape[-2]]
     decay = _decay(times(g, jnp.expand_dims(j < i, range(g.ndim - 2))), j <= i) * (j <= i)
     return [times(decay, x @ k.mT) for x in readers]
