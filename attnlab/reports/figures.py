@@ -28,8 +28,8 @@ def heat_map(
 ) -> Figure:
     """Draws one map: by default the mean of the heads in the sentence's default layer."""
     weights = sentence.select(kind, layer, head)
-    layers, heads = sentence.weights[kind].shape[:2]
     layer = sentence.default_layer(kind) if layer is None else layer
+    layers, heads = len(sentence.weights[kind]), sentence.head_counts(kind)[layer]
     which_head = f"mean of {heads} heads" if head is None else f"head {head}"
     title = [part for part, count in ((f"layer {layer}", layers), (which_head, heads)) if count > 1]
     return _draw(sentence, kind, [[(", ".join(title), weights)]], fontsize=9)

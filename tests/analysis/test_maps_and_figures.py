@@ -73,3 +73,12 @@ def test_a_row_has_the_label_of_the_token_that_its_query_reads(workdir, texts, c
         labels.append([label.get_text() for label in axes.get_yticklabels()])
         assert labels[-1] == [label.get_text() for label in axes.get_xticklabels()]
     assert np.flatnonzero(np.not_equal(*labels)).tolist() == [first_changed_row]
+
+
+def test_the_mean_of_a_layer_with_fewer_heads_leaves_the_missing_ones_out():
+    weights = np.full((2, 3, 2, 2), 0.5)
+    weights[1, 2] = 0
+    side = Side("a b", ["a", "b"], [])
+    sentence = SentenceAttention(side, side, {"cross": weights})
+    np.testing.assert_allclose(sentence.select("cross", 1), 0.5)
+    assert heat_map(sentence, "cross", 1).axes[0].get_title() == "layer 1, mean of 2 heads"
