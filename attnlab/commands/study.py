@@ -30,7 +30,7 @@ from attnlab.studies.design import (
 from attnlab.studies.planned_run import PlannedRun
 from attnlab.studies.running import Workers
 from attnlab.studies.scaling import Scaling
-from attnlab.studies.study import StudyRunner, compare_trained
+from attnlab.studies.study import StudyRunner, compare_trained, train_together
 from attnlab.studies.tables import as_text, budget_table, tables_of
 
 log = logging.getLogger(__name__)
@@ -138,11 +138,9 @@ def _train_plain_studies(
     for folder in {root, *runners, *(x.parent for x in runners if x != root)}:
         write_atomically(folder / _MARKER, "")
     with contextlib.closing(Workers(values.jobs)) as workers:
-        complete = []
-        for folder, runner in runners.items():
-            if folder != root:
-                log.info("Study: %s", folder.relative_to(root))
-            complete.append(runner.train(shard, workers))
+        by_name = {"" if x == root else str(x.relative_to(root)): runners[x] for x in runners}
+        train_together(by_name, shard, workers)
+    complete = [runner.is_complete(shard) for runner in runners.values()]
     findings = {
         folder: of_study
         for folder, runner in runners.items()

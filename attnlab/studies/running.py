@@ -16,7 +16,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from pathlib import Path
 from types import FrameType
@@ -116,9 +116,10 @@ class Workers:
         self._lock, self._stopped, self._shown = threading.Lock(), False, time.monotonic()
         self._attempts = collections.Counter[Path]()  # by the run's folder
 
-    def run_all(self, runs: Sequence[PlannedRun]) -> dict[Path, str]:
+    def run_all(self, by_name: Mapping[str, PlannedRun]) -> dict[Path, str]:
         """Does the runs that have no result yet. Returns each failed run's reason, by folder."""
-        runs = list({run.folder: run for run in runs}.values())
+        names = {run.folder: name for name, run in by_name.items()}
+        runs = [by_name[name] for name in names.values()]
         waiting, failures = [run for run in runs if not run.has_result()], dict[Path, str]()
         count, started, accidents = len(waiting), time.monotonic(), _Accidents()
         if len(shares := machine_shares(self._jobs, count)) > len(self._workers):
@@ -133,7 +134,8 @@ class Workers:
 
         def work(worker: _Worker) -> None:
             while run := self._next(worker, waiting):
-                attempt = worker.run(run, functools.partial(self._show, progress, run))
+                name = names[run.folder]
+                attempt = worker.run(run, functools.partial(self._show, progress, name))
                 if not self._stopped and accidents.tries_again(run, attempt):
                     with self._lock:
                         waiting.append(run)
@@ -141,11 +143,11 @@ class Workers:
                 if attempt.reason:
                     failures[run.folder] = f"{attempt.reason} The log is {run.log}."
                     if not self._stopped:
-                        log.warning("%s failed: %s", run, failures[run.folder])
+                        log.warning("%s failed: %s", name, failures[run.folder])
                 progress.update()
                 left = (time.monotonic() - started) / (count - len(waiting)) * len(waiting)
                 state = "done" if attempt.ending == Ending.FINISHED else attempt.ending
-                progress.status(f"{run} {state}; about {duration(left)} left")
+                progress.status(f"{name} {state}; about {duration(left)} left")
 
         with (
             Progress("run", len(runs), len(runs) - count, has_status=True) as progress,
@@ -185,10 +187,10 @@ class Workers:
             worker.start(run)
             return run
 
-    def _show(self, progress: Progress, run: PlannedRun, status: str) -> None:
+    def _show(self, progress: Progress, name: str, status: str) -> None:
         is_due = time.monotonic() - self._shown > _SECONDS_BETWEEN_LINES
         if is_due or sys.stderr.isatty():
-            progress.status(f"{run}: {status}")
+            progress.status(f"{name}: {status}")
             self._shown = time.monotonic()
 
     def close(self) -> None:

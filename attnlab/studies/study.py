@@ -241,20 +241,12 @@ class StudyRunner:
         """Lists all runs that are known yet. The seeds' runs follow from the trials."""
         return self.trials(shard) + self.runs(shard)
 
-    def train(self, shard: slice, workers: Workers) -> bool:
-        """Trains the shard. Returns False if the report has to wait for other shards."""
-        tried: set[Path] = set()
-        while trials := [
-            trial
-            for trial in self.trials(shard)
-            if trial.folder not in tried and not trial.has_result()
-        ]:
-            self._accidents |= workers.run_all(trials)
-            tried |= {trial.folder for trial in trials}
-        runs: list[PlannedRun] = []
-        while len(more := self.runs(shard)) > len(runs):  # results may call for further seeds
-            self._accidents |= workers.run_all([x for x in more if x.folder not in self._accidents])
-            runs = more
+    def note_accidents(self, reasons: Mapping[Path, str]) -> None:
+        """Takes the reasons, by folder, why this command has left runs without a result."""
+        self._accidents = dict(reasons)
+
+    def is_complete(self, shard: slice) -> bool:
+        """Returns False if the report has to wait for other shards."""
         if shard == slice(None):
             return True
         if not all(trial.has_result() for trial in self.trials()):
@@ -318,6 +310,30 @@ class StudyRunner:
             costs,
             warnings,
         )
+
+
+def train_together(runners: Mapping[str, StudyRunner], shard: slice, workers: Workers) -> None:
+    """Trains the shard of several studies, which `runners` has by their names.
+
+    Results call for further runs: more trials, the seeds of a tuned variant, or more seeds. So the
+    runs go in rounds. The studies share each round, so that no worker idles while another does
+    one study's last trial.
+    """
+    tried: set[str] = set()
+    accidents: dict[Path, str] = {}
+    while True:
+        runs = {
+            f"{name}, {run}" if name else str(run): run
+            for name, runner in runners.items()
+            for run in runner.listed(shard)
+            if run.folder not in accidents
+        }
+        if runs.keys() <= tried:
+            break
+        accidents |= workers.run_all(runs)
+        tried |= runs.keys()
+    for runner in runners.values():
+        runner.note_accidents(accidents)
 
 
 def _trial(run: PlannedRun, seed: int) -> PlannedRun:
