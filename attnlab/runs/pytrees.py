@@ -7,6 +7,7 @@ This uses `Checkpointer`, not `orbax.checkpoint.v1`, whose save waits for every 
 import contextlib
 import errno
 import json
+import logging
 import os
 import re
 import tempfile
@@ -53,8 +54,20 @@ def read_pytree(folder: Path, shapes: PyTree = None) -> PyTree:
     """Reads a pytree with the structure and dtypes of `shapes`, or else as dicts and lists."""
     like = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
     types = ocp.checkpoint_utils.construct_restore_args(like)
+    # Orbax reads the arrays side by side, and raises the first failure. asyncio logs the others
+    # whenever their tasks are collected, so after a failure the filter has to stay.
+    logging.getLogger("asyncio").addFilter(hide_failures := _UnretrievedFailures())
     with _readable(folder) as plain, root_logger_kept(), _checkpointer() as checkpointer:
-        return checkpointer.restore(plain, ocp.args.PyTreeRestore(like, types))
+        tree = checkpointer.restore(plain, ocp.args.PyTreeRestore(like, types))
+    logging.getLogger("asyncio").removeFilter(hide_failures)
+    return tree
+
+
+class _UnretrievedFailures(logging.Filter):
+    """Drops asyncio's reports of failed tasks that nobody waited for."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return "exception was never retrieved" not in record.getMessage()
 
 
 @contextlib.contextmanager
