@@ -80,6 +80,7 @@ class SentenceAttention:
     target: Side
     weights: dict[str, np.ndarray] = dataclasses.field(repr=False)
     has_labels: bool = False  # then step t reads source token t, and the target is never read
+    model_name: str = ""  # the name of the model's workdir
 
     @property
     def text(self) -> str:
@@ -103,6 +104,12 @@ class SentenceAttention:
             return source
         prompt = source if self._has_prompt else []
         return [*prompt, START_LABEL, *target[:-1]]
+
+    def start_position(self, kind: str) -> int | None:
+        """Finds the start token among the keys. Only a decoder's self-attention has one."""
+        if kind != "decoder" or self.has_labels:
+            return None
+        return len(self.source.tokens) if self._has_prompt else 0
 
     @property
     def _has_prompt(self) -> bool:
@@ -250,6 +257,7 @@ def maps_of(
             Side.of(target, request.continuation, vocabulary.target),
             weights,
             model.graph.labels,
+            model.workdir.path.name if model.workdir else "",
         )
         for request, source, target, weights in zip(
             requests, sources, targets, all_weights, strict=True

@@ -31,13 +31,17 @@ def viewer_page(
     kept = max(bisect.bisect_right(range(1, longest + 1), _MOST_WEIGHTS, key=size), 1)
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
     data = [_data(sentence, kept, scores or {}) for sentence in sentences]
-    return environment.get_template("viewer.html").render(sentences=data, picture=picture)
+    name = sentences[0].model_name if sentences else ""
+    title = f"Attention in {name}" if name else "Attention"
+    template = environment.get_template("viewer.html")
+    return template.render(sentences=data, picture=picture, title=title)
 
 
 def _frame(sentences: Sequence[SentenceAttention]) -> str:
     """Wraps the page in a frame for a notebook, which keeps their styles and scripts apart."""
     return (
-        f'<iframe sandbox="allow-scripts" style="width: 100%; height: 720px; border: 0" '
+        f'<iframe sandbox="allow-scripts allow-downloads" '
+        f'style="width: 100%; height: 720px; border: 0" '
         f'title="Attention viewer" srcdoc="{html.escape(viewer_page(sentences))}"></iframe>'
     )
 
@@ -93,6 +97,8 @@ def _data(sentence: SentenceAttention, kept: int, given: Scores) -> dict[str, ob
                 "kept": places.shape[-1],
                 "share": float(np.abs(largest).sum() / max(np.abs(weights).sum(), 1e-30)),
                 "top": top,
+                "isSigned": bool(largest.min() < 0),
+                "start": sentence.start_position(kind),
                 "layers": [base64.b64encode(layer.tobytes()).decode() for layer in coded],
             }
         )
