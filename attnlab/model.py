@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar, Unpack, overload
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
@@ -139,6 +140,15 @@ class Model:
         token, and the last row predicts its end.
         """
         return _like(source, self._trained.logits(*self._inputs(source, target)))
+
+    def apply(self, params: Mapping[str, ArrayLike], ids: ArrayLike) -> jax.Array:
+        """Computes a language model's logits as a JAX function of `params`, for a loss of your own.
+
+        `ids` are those of `tokenize`, as (length,) or (batch, length). The result has one more
+        axis, the vocabulary, and at position i it predicts what follows token i. A weight that
+        `params` lacks keeps this model's value. There is no dropout.
+        """
+        return self._trained.apply(params, ids)
 
     def embed(self, source: Texts) -> np.ndarray:
         """Returns the encoder's summary of a sentence: (features,), or (sentences, features)."""

@@ -127,6 +127,7 @@ def _learns_tokenizer(config: ConfigDict) -> bool:
 _HOLDS_OUT = _holds_out, "a split that is held out from train, as with data.dev=''"
 _IS_OWN = (lambda c: not c.data.pretrained_tokenizer), "a run without data.pretrained_tokenizer"
 _LEARNS = _learns_tokenizer, "a tokenizer that this run trains"
+_HAS_NO_TEACHER = (lambda c: not c.train.teacher), "a run without train.teacher"
 _MULTI30K = {"dev": "val", "test": "test_2016_flickr"}
 _FAMILIES = "rnn, gru, lstm, transformer, convs2s, bytenet, neural_gpu or a plugin's"
 TOKENIZERS = ("sentencepiece", "character", "whitespace")
@@ -402,6 +403,7 @@ SETTINGS: dict[str, Setting] = {
         at_least=0,
         below=1,
         follows=lambda c: {"pairs": 0.1, "text": 0.0}[corpus_kind(c)],
+        needs=_HAS_NO_TEACHER,
     ),
     "train.dtype": _choice(
         "The type of the activations. Parameters stay float32.",
@@ -420,7 +422,12 @@ SETTINGS: dict[str, Setting] = {
     "train.shard_state": Setting(
         False, "Shard parameters and optimizer state over the devices (FSDP).", resumable=True
     ),
-    "train.log_every": _count(50, "Steps between rows of metrics.jsonl.", **_BOOKKEEPING),
+    "train.log_every": _count(
+        None,
+        "Steps between rows of metrics.jsonl. Follows train.steps: a twentieth, up to 50.",
+        follows=lambda c: min(-(-c.train.steps // 20), 50),
+        **_BOOKKEEPING,
+    ),
     "train.eval_every": _count(
         None,
         "Steps between dev scores. Follows train.steps: a tenth, from 100 to 5,000.",
@@ -478,6 +485,7 @@ SETTINGS: dict[str, Setting] = {
         "Stop when the dev score is this good: the task is solved. None: never.",
         float,
         resumable=True,
+        needs=_HAS_NO_TEACHER,
     ),
     "train.curriculum": Setting(
         0.0,
@@ -502,6 +510,15 @@ SETTINGS: dict[str, Setting] = {
         "",
         "Parameters that stay fixed, as in *_table,encoder.*. A pattern after a - is trained.",
         listed=True,
+    ),
+    "train.teacher": Setting(
+        "", "A workdir whose model this run learns to imitate, by distillation.", resumable=True
+    ),
+    "train.distill": _choice(
+        "What is learnt from the teacher: its next-token distribution, or its mixers' outputs.",
+        "logits",
+        "layers",
+        needs=(lambda c: c.train.teacher, "train.teacher"),
     ),
     # Search
     "search.beam_size": _count(

@@ -18,6 +18,9 @@ from attnlab.errors import UserError
 # An evaluation's results by name, as in `results.json`: numbers, signatures and lists.
 Scores = dict[str, Any]
 
+# The losses of distillation, by their names in `metrics.jsonl`, each with its label.
+DISTILLATION_LOSSES = {"kl": "KL from the teacher", "layer_error": "error of the new mixers"}
+
 _HAN = re.compile("[\u3400-\u9fff]")
 # Thai and Lao, Tibetan, Myanmar, Khmer, and Japanese kana.
 _UNSPACED = re.compile("[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff]")

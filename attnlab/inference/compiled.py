@@ -65,6 +65,29 @@ class Compiled:
         changed.params = self._on_devices(params)
         return changed
 
+    def with_second(self, other: "Compiled") -> "Compiled":
+        """Returns a copy whose functions get two models: this one, and then the other."""
+        both = copy.copy(self)
+        both.graphs, both.params = (
+            (self.graphs[0], other.graphs[0]),
+            [self.params[0], other.params[0]],
+        )
+        both._functions = {}
+        return both
+
+    def with_relative(self, graph: GraphDefinition, own_params: Params) -> "Compiled":
+        """Makes a model whose weights, but for `own_params`, are the arrays of this one."""
+        relative = Compiled(
+            [graph], [own_params], self.given_batch_size, self.dtype, self.precision
+        )
+        shared_names = graph.shapes.keys() - own_params.keys()
+        relative.params[0] |= {
+            name: array
+            for name, array in self.params[0].items()
+            if name.removesuffix(".T") in shared_names
+        }
+        return relative
+
     def with_interventions(self, arrays: list[Params]) -> "Compiled":
         """Returns a copy with other interventions, which shares the weights and the functions."""
         changed = copy.copy(self)

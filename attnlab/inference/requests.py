@@ -99,6 +99,16 @@ def bucket_by_length(lengths: dict[int, int], batch_size: int, devices: int) -> 
         yield Bucket(indices, round_up(min(most, _batch_size(len(indices))), devices), width)
 
 
+def batches_by_length(
+    requests: Sequence[Request], batch_size: int, devices: int
+) -> Iterator[Batch]:
+    """Makes batches for teacher forcing, with one request in each row and in no fixed order."""
+    lengths = {index: request.length for index, request in enumerate(requests)}
+    for bucket in bucket_by_length(lengths, batch_size, devices):
+        for indices, rows, width in bucket.batches():
+            yield batch_of([[requests[index]] for index in indices], rows, width)
+
+
 def _batch_size(count: int) -> int:
     """Rounds a small count up to 1, 4 or 16 rows, and a larger one down to a power of 2."""
     return next((rows for rows in (1, 4, 16) if count <= rows), 1 << (count.bit_length() - 1))

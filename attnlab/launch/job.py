@@ -72,7 +72,9 @@ def make_job(config: ConfigDict, workdir: str, overridden: list[str], offline: b
     if offline and "gs://" in str(config.data.train) and config.data.running_text is None:
         has_documents = config.model.encoder.kind == "none" and is_plain_text(config.data.train)
         config = override(config, {"data.running_text": has_documents}, Origin.DEFAULT)
-    if offline and any(map(is_remote, (config.train.init_from, *config.plugins))):
+    if offline and any(
+        map(is_remote, (config.train.init_from, config.train.teacher, *config.plugins))
+    ):
         built_in = {key: value for key, value in flatten(config).items() if key in all_settings()}
         resolved = resolve(nest(built_in, origins(config)))
     else:
@@ -146,8 +148,13 @@ class _Inputs:
             self.moved["plugins"] = tuple(self._add(f"plugin{i}", n) for i, n in enumerate(names))
 
     def add_models(self, stored: ConfigDict | None) -> None:
-        """Adds the tokenizers or the parent model. A resumed run, with `stored`, needs neither."""
+        """Adds the tokenizers or the parent model. A resumed run, with `stored`, needs neither.
+
+        A teacher is needed at every step, so it is always added.
+        """
         config = self._config
+        if config.train.teacher and not is_remote(config.train.teacher):
+            self._add_workdir("train.teacher")
         if stored is not None:
             for key in (*_MODELS, "train.init_from"):
                 sent = stored[key].startswith(JOB) and not is_remote(config[key])
@@ -163,11 +170,14 @@ class _Inputs:
                     read_sentencepiece(locate(config[key]))
                 self.moved[key] = self._add(key, config[key])
         elif not is_remote(config.train.init_from):  # it brings its own tokenizers
-            parent = locate(config.train.init_from).absolute()
-            place = f"inputs/train.init_from/{parent.name}"
-            kept = (path for path in parent.iterdir() if path.name not in _NOT_FOR_FINE_TUNING)
-            self.files |= {f"{place}/{path.name}": path for path in kept}
-            self.moved["train.init_from"] = f"{JOB}/{place}"
+            self._add_workdir("train.init_from")
+
+    def _add_workdir(self, key: str) -> None:
+        folder = locate(self._config[key]).absolute()
+        place = f"inputs/{key}/{folder.name}"
+        kept = (path for path in folder.iterdir() if path.name not in _NOT_FOR_FINE_TUNING)
+        self.files |= {f"{place}/{path.name}": path for path in kept}
+        self.moved[key] = f"{JOB}/{place}"
 
     def add_corpora(self, stamp: Json) -> None:
         """Checks and adds the corpora. `stamp` tells which are already prepared in the workdir."""

@@ -3,7 +3,7 @@
 import fnmatch
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,12 +16,14 @@ from jax.typing import DTypeLike
 from attnlab.attention import Attention, AttentionLayer, Float32Param, HeadOutputs
 from attnlab.attention.kernels.matmul import Linear
 from attnlab.batch import Batch, fill_rows
+from attnlab.config.resolve import names_in
 from attnlab.config.settings import MAX_TOKENS
+from attnlab.errors import UserError
 from attnlab.models.interfaces import DecoderState
 from attnlab.models.mixer_checks import check_mixers
 from attnlab.models.positions import AbsolutePositions
 from attnlab.models.seq2seq import Seq2Seq
-from attnlab.models.transformer import Stack, StreamSite
+from attnlab.models.transformer import Layer, Stack, StreamSite
 
 # Flat, with names such as "encoder.stack.layers.0.self_attention.query.kernel". Checkpoints store
 # them under these names, so renaming a module's attribute changes the workdir format.
@@ -84,6 +86,21 @@ def name_patterns(names: Iterable[str]) -> str:
     return ", ".join(sorted(patterns))
 
 
+def frozen_names(patterns: str, names: Collection[str]) -> set[str]:
+    """Lists the parameters that `train.freeze` names. Its patterns apply in order."""
+    frozen: set[str] = set()
+    for pattern in filter(None, names_in(patterns)):
+        if not (matches := set(fnmatch.filter(names, pattern.removeprefix("-")))):
+            examples = ", ".join(list(names)[:: -(-len(names) // 4)])
+            raise UserError(
+                f"train.freeze: no parameter's name matches {pattern!r}. They are like {examples}."
+            )
+        frozen = frozen - matches if pattern.startswith("-") else frozen | matches
+    if len(frozen) == len(names):
+        raise UserError("train.freeze leaves nothing to train. Add a pattern such as -*.sink.")
+    return frozen
+
+
 def _ranges(numbers: set[int]) -> str:
     firsts = sorted(number for number in numbers if number - 1 not in numbers)
     lasts = sorted(number for number in numbers if number + 1 not in numbers)
@@ -136,6 +153,12 @@ class GraphDefinition:
         self._hidden_token_count = len(abstract.hidden_tokens)
         self.reads_source_first = not (self.has_encoder or self.labels)  # and then the target
         self.sites = _sites(modules)
+        # Each Transformer layer's mixer, with shapes in place of its weights, by the layer's path.
+        self.mixers = {
+            _name(path): module.self_attention
+            for path, module in modules.items()
+            if isinstance(module, Layer)
+        }
         homes = {type(module).__module__.split(".")[0] for module in modules.values()}
         self.is_built_in = homes <= {"attnlab", "flax"}
         budgets = any(isinstance(m, Stack) and m.cache_budget for m in modules.values())
@@ -186,6 +209,20 @@ class GraphDefinition:
 
     def __hash__(self) -> int:
         return hash(tuple(self.shapes))
+
+    def layers_with_other_mixers(self, other: "GraphDefinition") -> list[str]:
+        """Lists the layers whose mixer has another class, settings or shapes than in `other`."""
+
+        def structure(graph: GraphDefinition, layer: str) -> object:
+            shapes = {name: graph.shapes[name] for name in graph.mixer_parameters([layer])}
+            return jax.tree.structure(graph.mixers.get(layer)), shapes
+
+        return [layer for layer in self.mixers if structure(self, layer) != structure(other, layer)]
+
+    def mixer_parameters(self, layers: Iterable[str]) -> list[str]:
+        """Names the parameters of these layers' mixers, and of the convolutions before them."""
+        starts = tuple(f"{x}.{part}" for x in layers for part in ("self_attention.", "mixer_taps"))
+        return [name for name in self.shapes if name.startswith(starts)]
 
     @property
     def parameter_count(self) -> int:

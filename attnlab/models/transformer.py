@@ -168,6 +168,14 @@ class LayerOutput(NamedTuple):
     cross_weights: Array | None
     losses: dict[str, Array]
     shared: dict[str, PyTree]  # what the mixers so far pass up the stack
+    mixer_output: States
+
+
+class LayerRecord(NamedTuple):
+    """What a layer read in one pass, and what its mixer wrote."""
+
+    inputs: Inputs
+    mixer_output: States
 
 
 class StreamSite(HeadOutputs):
@@ -270,8 +278,8 @@ class Layer(nnx.Module):
         shared = dict(shared)  # remat may call the layer again, with the dict from below
         context = MixerContext(keys[0], position_bias, packed, shared)
         mixed = self._mixed(inputs, state, context)
-        update = self.to_mixer.of(mixed.output.astype(x.dtype), positions)
-        x = self.self_residual.add(x, update, keys[1])
+        mixer_output = self.to_mixer.of(mixed.output.astype(x.dtype), positions)
+        x = self.self_residual.add(x, mixer_output, keys[1])
 
         if source and self.cross_attention and self.cross_residual:
             update, cross_weights = self.cross_attention.attend_visible(
@@ -289,7 +297,10 @@ class Layer(nnx.Module):
             update = self.feed_forward(read, self.inner_rate, keys[5])
             x = self.feed_forward_residual.add(x, self.to_mlp.of(update, positions), keys[4])
         x = self.to_stream.of(x, positions)
-        return LayerOutput(x, mixed.state, mixed.weights, cross_weights, dict(mixed.losses), shared)
+        losses = dict(mixed.losses)
+        return LayerOutput(
+            x, mixed.state, mixed.weights, cross_weights, losses, shared, mixer_output
+        )
 
 
 class Stack(nnx.Module):
@@ -318,6 +329,10 @@ class Stack(nnx.Module):
         self.inner_rate = rate if settings.inner_dropout else 0.0
         self.packed = True  # a caller that never packs rows says so, for the fused kernel's sake
         self.always_reports_losses = False  # otherwise mixers' losses count only in training
+        # Distillation sets these two. A pass adds each layer's record to `records`. With
+        # `teacher_records`, each layer reads what the teacher's layer read.
+        self.records: list[LayerRecord] | None = nnx.data(None)
+        self.teacher_records: list[LayerRecord] | None = nnx.data(None)
         self.resize = Resize(input_features, features, rngs=rngs)
         learned = kind == "learned"
         rows, scaled = (settings.max_positions, settings.scale_positions) if learned else (0, False)
@@ -411,15 +426,14 @@ class Stack(nnx.Module):
         for index, (layer, key) in enumerate(zip(self.layers, keys, strict=True)):
             state = states[index] if states else None
             layer_source = source._replace(projected=source.projected[index]) if source else None
-            x, *state_and_weights, losses, shared = run(
-                layer,
-                inputs._replace(vectors=x),
-                state,
-                layer_source,
-                self.relative_bias,
-                key,
-                shared,
+            layer_inputs = inputs._replace(vectors=x)
+            if self.teacher_records:
+                layer_inputs = self.teacher_records[index].inputs
+            x, *state_and_weights, losses, shared, mixer_output = run(
+                layer, layer_inputs, state, layer_source, self.relative_bias, key, shared
             )
+            if self.records is not None:
+                self.records.append(LayerRecord(layer_inputs, mixer_output))
             outputs.append(state_and_weights)
             if key is not None or self.always_reports_losses:
                 for name, term in losses.items():
@@ -456,7 +470,7 @@ class Stack(nnx.Module):
             for mixer, state, by_slot in zip(
                 mixers, decoded.carry, decoded.self_weights, strict=True
             ):
-                for cache in _bounded_caches(state):
+                for cache in () if states else _bounded_caches(state):  # decoding shows no weights
                     start = (index - position)[:, None, None]
                     places = jax.nn.one_hot(start + cache.positions, length)
                 if isinstance(mixer, SelfAttention) and by_slot is not None and places is not None:

@@ -1,4 +1,7 @@
-"""Orbax checkpoints: `params`, `optimizer` and `history` under each step's number."""
+"""Orbax checkpoints: `params`, `optimizer` and `history` under each step's number.
+
+A run's frozen parameters are written once, under `frozen`, and its checkpoints hold the others.
+"""
 
 import contextlib
 import dataclasses
@@ -33,6 +36,7 @@ from attnlab.runtime.storage import (
 log = logging.getLogger(__name__)
 
 _SPARE_BYTES = 1 << 20
+_FROZEN = "frozen"
 _ARRAYS = ("params", "optimizer", "carry")
 _REMEDIES = {
     errno.ENOSPC: "Free some space",
@@ -43,7 +47,7 @@ _REMEDIES = {
 
 class DevScore(TypedDict):
     step: int
-    cost: float  # the dev metric, negated if higher is better
+    cost: float  # the dev metric, negated if higher is better, or else the distillation loss
     perplexity: float
     extra: NotRequired[bool]  # it was made because the run stopped, and not by train.eval_every
 
@@ -60,6 +64,7 @@ class History:
     stale_evaluations: int = 0  # dev scores since the best one
     cooling_since: int = 0  # the step at which its patience ran out, in a run with a cool-down
     level: int = 0  # the level of the curriculum, if there is one
+    frozen_checksum: int = 0  # that of the parameters under `frozen`, or 0 if there are none
     evaluations: list[DevScore] = dataclasses.field(default_factory=list)
 
     def ranked_steps(self, extra: bool = True) -> list[int]:
@@ -75,26 +80,30 @@ class DamagedCheckpointError(UserError):
         self.step, self.reason = step, reason
 
 
-def save(workdir: Workdir, history: History, arrays: Mapping[str, PyTree]) -> None:
+def save(
+    workdir: Workdir,
+    history: History,
+    arrays: Mapping[str, PyTree],
+    frozen: Mapping[str, PyTree] | None = None,
+) -> None:
     """Saves a whole checkpoint or nothing. `arrays` has "params", and what else training needs.
 
     It returns only when the checkpoint has been read back, so older ones may then be deleted.
-    Of several hosts, only the first calls this.
+    Of several hosts, only the first calls this. A run gives its `frozen` parameters only the first
+    time, and this notes their checksum in `history`.
     """
     arrays = jax.device_get(dict(arrays))
+    if frozen:
+        history.frozen_checksum = _checksum(frozen)
     checksums = {name: _checksum(tree) for name, tree in arrays.items()}
     parts = {**arrays, "history": dataclasses.asdict(history) | {"checksums": checksums}}
     workdir.require_lock()
     stored = workdir.steps()
     try:
         _remove_leftovers(workdir)
-        with staged(workdir.checkpoints / str(history.step), last=COMMITTED) as folder:
-            unfinished = folder.with_name(f"{folder.name}.saving-tmp")
-            unfinished.mkdir(parents=True)
-            _require_space(unfinished, arrays)
-            write_pytrees(unfinished, parts)
-            (unfinished / COMMITTED).touch()
-            unfinished.rename(folder)
+        if frozen:
+            _write_frozen(workdir, history, frozen)
+        _write_folder(workdir.checkpoints / str(history.step), parts, arrays)
         _read_back(workdir, history.step, arrays)
     except OSError as error:
         with contextlib.suppress(OSError):
@@ -105,6 +114,43 @@ def save(workdir: Workdir, history: History, arrays: Mapping[str, PyTree]) -> No
             f"Cannot save step {history.step} in {workdir}: {error.strerror or error}.{intact} "
             f"{remedy}, then repeat the command."
         ) from error
+
+
+def _write_folder(path: Path, parts: Mapping[str, PyTree], arrays: PyTree) -> None:
+    with staged(path, last=COMMITTED) as folder:
+        unfinished = folder.with_name(f"{folder.name}.saving-tmp")
+        unfinished.mkdir(parents=True)
+        _require_space(unfinished, arrays)
+        write_pytrees(unfinished, parts)
+        (unfinished / COMMITTED).touch()
+        unfinished.rename(folder)
+
+
+def _write_frozen(workdir: Workdir, history: History, frozen: Mapping[str, PyTree]) -> None:
+    remove_folder(workdir.checkpoints / _FROZEN)  # an attempt without a checkpoint may have left it
+    _write_folder(workdir.checkpoints / _FROZEN, {"params": dict(frozen)}, frozen)
+    try:
+        _read_frozen(workdir, history)
+    except UserError as error:
+        raise OSError(errno.EIO, "The frozen parameters cannot be read back") from error
+
+
+def _read_frozen(workdir: Workdir, history: History) -> dict[str, np.ndarray]:
+    """Reads the parameters that all checkpoints share. No other step can stand in for them."""
+    damaged = UserError(
+        f"{workdir}/checkpoints/{_FROZEN}, which holds the frozen parameters, is missing or "
+        f"damaged. Restore it from a copy."
+    )
+    with local_copy(workdir.checkpoints / _FROZEN) as folder:
+        try:
+            frozen = read_pytree(folder / "params")
+        except UserError:
+            raise
+        except Exception as error:  # Orbax and TensorStore raise many types
+            raise damaged from error
+    if _checksum(frozen) != history.frozen_checksum:
+        raise damaged
+    return frozen
 
 
 def _read_back(workdir: Workdir, step: int, arrays: Mapping[str, PyTree]) -> None:
@@ -267,22 +313,31 @@ def _load(
             folder = stack.enter_context(local_copy(workdir.checkpoints / str(step), unused))
         except FileNotFoundError as error:
             raise DamagedCheckpointError(workdir, step, "a file has gone") from error
-        parts, actual_checksums = {}, {}
-        for name in ("history", *shapes):
+
+        def read(name: str, wanted: PyTree = None) -> PyTree:
             try:
-                parts[name] = read_pytree(folder / name, shapes.get(name))
+                return read_pytree(folder / name, wanted)
             except UserError:
                 raise
             except Exception as error:  # Orbax and TensorStore raise many types
                 raise DamagedCheckpointError(workdir, step, f"its {name} cannot be read") from error
-            if name in shapes:
-                actual_checksums[name] = _checksum(parts.pop(name) if check_only else parts[name])
-    facts = parts.pop("history")
-    try:
-        checksums, history = facts.pop("checksums"), History(**facts)
-    except (KeyError, TypeError) as error:
-        raise DamagedCheckpointError(workdir, step, "its history cannot be read") from error
-    if history.step != step or not actual_checksums.items() <= checksums.items():
+
+        facts = read("history")
+        try:
+            checksums, history = facts.pop("checksums"), History(**facts)
+        except (KeyError, TypeError) as error:
+            raise DamagedCheckpointError(workdir, step, "its history cannot be read") from error
+        parts, is_intact = {}, history.step == step
+        for name, wanted in shapes.items():
+            frozen = {}
+            if name == "params" and history.frozen_checksum and not check_only:
+                frozen = _read_frozen(workdir, history)
+                wanted = {key: x for key, x in wanted.items() if key not in frozen}
+            part = read(name, wanted)
+            is_intact &= _checksum(part) == checksums.get(name)
+            if not check_only:
+                parts[name] = part | frozen if frozen else part
+    if not is_intact:
         raise DamagedCheckpointError(workdir, step, "it does not match its checksums")
     return history, parts
 

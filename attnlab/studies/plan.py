@@ -39,6 +39,7 @@ from attnlab.training.description import (
     shares_a_fixed_vocabulary,
     short_hash,
 )
+from attnlab.training.distillation import require_teachers_vocabulary
 from attnlab.training.optimizer import CHOICES
 from attnlab.training.preparing import input_hashes, inputs_stamp, new_vocabulary
 from attnlab.training.programs import programs_key
@@ -137,8 +138,11 @@ class Planner:
             else:
                 self._read.add(f"{key}={value}")
 
+        parent, teacher = config.train.init_from, config.train.teacher
+        if teacher:
+            require_teachers_vocabulary(config, self._vocabulary(config))
         stamp, contents = self._remembered(
-            ("contents", str(config.data), config.train.init_from, config.plugins),
+            ("contents", str(config.data), parent, teacher, config.plugins),
             lambda: (
                 inputs_stamp(config),
                 self._preparation(config).hashes | input_hashes(config),

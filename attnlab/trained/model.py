@@ -1,14 +1,18 @@
 """A trained model on lists of texts: a kind of corpus around compiled functions on ids."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
-from attnlab.batch import END, power_of_2
+from attnlab.batch import END, Batch, Rows, power_of_2
+from attnlab.config.settings import corpus_kind
 from attnlab.data.vocabulary import Vocabulary
 from attnlab.errors import UserError
 from attnlab.inference import continuous_batching, interventions, teacher_forcing
@@ -105,6 +109,33 @@ class TrainedModel:
         columns = self.vocabulary.target.internal_ids()
         requests = self.kind.logit_requests(texts, targets)
         return [logits[:, columns] for logits in teacher_forcing.logits(self.compiled, requests)]
+
+    def apply(self, params: Mapping[str, ArrayLike], ids: ArrayLike) -> jax.Array:
+        """Computes the logits after each id, in a way that JAX can trace and differentiate."""
+        graph, tokenizer = self.single_graph("parameters"), self.vocabulary.target
+        if corpus_kind(self.config) != "text":
+            raise UserError("apply is for language models. For this model, use model.module.")
+        if len(self.compiled.interventions) > 1:
+            raise UserError("apply takes one patch for all rows, and this model has several.")
+        for name, array in params.items():
+            self._require_shape(name, np.shape(array))
+        ids, columns = jnp.asarray(ids), jnp.array(tokenizer.internal_ids())
+        if ids.ndim not in (1, 2) or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise UserError("ids must be integers, in the shape (length,) or (batch, length).")
+        rows = ids.reshape(-1, ids.shape[-1])
+        require_positions([graph], [Request(None, range(rows.shape[1]), [END])])
+        is_known = ((rows >= 0) & (rows < len(columns))).all(axis=1)
+        if not isinstance(is_known, jax.core.Tracer) and not is_known.all():
+            raise UserError(f"ids must be from 0 to {len(columns) - 1}, as `tokenize` gives them.")
+
+        weights = {
+            name: jnp.asarray(params[name]) if name in params else self._weight(name)
+            for name in graph.shapes
+        }
+        weights |= self.compiled.interventions[0]
+        logits = _logits_after(graph, self.compiled.dtype, weights, columns[rows])[..., columns]
+        # Under jit, an unknown id cannot raise an error, and JAX would read another token for it.
+        return jnp.where(is_known[:, None, None], logits, jnp.nan).reshape(*ids.shape, -1)
 
     def embed(self, sources: list[str]) -> np.ndarray:
         source_ids = self.kind.source_ids(sources)
@@ -265,18 +296,25 @@ class TrainedModel:
 
     @property
     def params(self) -> Params:
-        graph = self.single_graph("parameters")
-        return {name: graph.parameter(self.compiled.params[0], name) for name in graph.shapes}
+        return {name: self._weight(name) for name in self.single_graph("parameters").shapes}
+
+    def _weight(self, name: str) -> jax.Array:
+        return self.graph.parameter(self.compiled.params[0], name)
+
+    def _require_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        if name not in self.graph.shapes:
+            raise UserError(f"There is no parameter {name!r}. `model.params` has the names.")
+        if shape != (wanted := self.graph.shapes[name].shape):
+            raise UserError(f"{name} needs finite numbers in the shape {wanted}.")
 
     def with_params(self, params: Mapping[str, ArrayLike]) -> "TrainedModel":
         """Replaces the weights of these names, and keeps the others."""
-        shapes, changed = self.single_graph("parameters").shapes, self.params
+        changed = self.params
         for name, given in params.items():
-            if name not in shapes:
-                raise UserError(f"There is no parameter {name!r}. `model.params` has the names.")
             array = np.array(given, np.float32)
-            if array.shape != shapes[name].shape or not np.isfinite(array).all():
-                raise UserError(f"{name} needs finite numbers in the shape {shapes[name].shape}.")
+            self._require_shape(name, array.shape)
+            if not np.isfinite(array).all():
+                raise UserError(f"{name} needs finite numbers in the shape {array.shape}.")
             changed[name] = array  # type: ignore[assignment]
         return dataclasses.replace(self, compiled=self.compiled.with_params([changed]))
 
@@ -291,3 +329,12 @@ class TrainedModel:
         params = self.params
         with workdir.locked_for_a_model():
             save_model(workdir, self.config, self.vocabulary, params, self.plugins, splits)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _logits_after(graph: GraphDefinition, dtype: str, params: Params, ids: jax.Array) -> jax.Array:
+    """Runs a language model on rows of its own ids, each of which is one sequence."""
+    ones = jnp.ones_like(ids)
+    target = Rows(jnp.roll(ids, -1, axis=1), ones, ones.cumsum(axis=1) - 1)
+    batch = Batch.of(None, target)._replace(before=ids[:, 0])
+    return graph.bind(params, dtype, packed=False)(batch)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from attnlab.batch import Batch, fill_rows
 from attnlab.data.examples import Example
 from attnlab.inference.compiled import Models
-from attnlab.inference.requests import batch_of, bucket_by_length
+from attnlab.inference.requests import batches_by_length
 from attnlab.models.graph import GraphDefinition
 from attnlab.models.transformer import Stack
 from attnlab.trained.model import TrainedModel
@@ -30,13 +30,10 @@ def auxiliary_losses(model: TrainedModel, examples: Sequence[Example]) -> dict[s
     source_count = sum(len(request.source or ()) for request in requests)
     target_count = sum(len(request.continuation) for request in requests)
     token_counts = jnp.tile(jnp.array([source_count, target_count]), (compiled.mesh.size, 1))
-    lengths = {index: request.length for index, request in enumerate(requests)}
     losses: dict[str, float] = collections.defaultdict(float)
-    for bucket in bucket_by_length(lengths, compiled.batch_size, compiled.mesh.size):
-        for indices, batch_size, width in bucket.batches():
-            batch = batch_of([[requests[index]] for index in indices], batch_size, width)
-            for name, by_device in compiled.fetch(_loss_terms, batch, token_counts).items():
-                losses[f"{name}_loss"] += float(by_device.sum())
+    for batch in batches_by_length(requests, compiled.batch_size, compiled.mesh.size):
+        for name, by_device in compiled.fetch(_loss_terms, batch, token_counts).items():
+            losses[f"{name}_loss"] += float(by_device.sum())
     return dict(losses)
 
 

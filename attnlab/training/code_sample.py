@@ -60,7 +60,7 @@ def sample_code(config: ConfigDict) -> CodeSample:
 
 
 def _shallow_copy(config: ConfigDict) -> tuple[ConfigDict, GraphDefinition]:
-    changes: dict[str, object] = {"train.freeze": "", "model.remat": False}
+    changes: dict[str, object] = {"model.remat": False}
     for half in ("model.encoder", "model.decoder"):
         needed = max(_LAYERS, len(names_in(config[half].mixers)))
         changes[f"{half}.layers"] = min(config[half].layers, needed)

@@ -25,6 +25,7 @@ from attnlab.runs.plugins import restore_gallery, run_plugin
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import locate
 from attnlab.training.description import RunDescription, require_resumable, require_same_preset
+from attnlab.training.distillation import require_suitable_teacher
 from attnlab.training.optimizer import CHOICES, make_schedule
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,9 @@ def configure(
         config = resolve(config, CHOICES)
     if needs_effect:
         require_effect(config, CHOICES)
+    if config.train.teacher:
+        _require_its_plugins(config, Workdir(config.train.teacher))
+        require_suitable_teacher(config)
     _warn_of_absolute_positions(config)
     _warn_of_legacy_reading(config)
     _warn_of_earlier_methods(config)
@@ -148,18 +152,25 @@ def _fine_tuned(config: ConfigDict, workdir: Workdir) -> ConfigDict:
 
 
 def _with_room_for_projections(config: ConfigDict, parent: ConfigDict) -> ConfigDict:
-    """Gives a swapped-in `gated_delta` attention's head size, so that the parent's weights fit."""
-    halves = [
-        half
-        for half in ("encoder", "decoder")
-        if "gated_delta" in names_in(config.model[half].mixers)
-    ]
-    if not halves or any("gated_delta" in names_in(parent.model[half].mixers) for half in halves):
-        return config
-    attention = config.model.attention
-    size = attention.head_features or config.model[halves[-1]].features // attention.heads
-    sizes = {f"model.gated_delta.{name}_size": size for name in ("key", "value")}
+    """Gives a swapped-in linear block attention's heads, so that the parent's weights fit.
+
+    For Mamba-2, that is how Wang et al. (2024) start it from a Transformer.
+    """
+    sizes: dict[str, int] = {}
+    for half in ("encoder", "decoder"):
+        features, heads = config.model[half].features, config.model.attention.heads
+        size = config.model.attention.head_features or features // heads
+        swapped_in = set(names_in(config.model[half].mixers)) - _mixer_names(parent)
+        if "gated_delta" in swapped_in:
+            sizes |= {"model.gated_delta.key_size": size, "model.gated_delta.value_size": size}
+        if "mamba2" in swapped_in and heads * size % features == 0:
+            sizes |= {"model.mamba2.expand": heads * size // features, "model.mamba2.groups": heads}
+            sizes |= {"model.mamba2.head_size": size, "model.mamba2.state_size": size}
     return override(config, sizes, Origin.PARENT).lock()
+
+
+def _mixer_names(config: ConfigDict) -> set[str]:
+    return {*names_in(config.model.encoder.mixers), *names_in(config.model.decoder.mixers)}
 
 
 def parent_params(parent: Workdir) -> Params:
@@ -167,15 +178,20 @@ def parent_params(parent: Workdir) -> Params:
     return read_params(parent, build_graph(config, *sizes).shapes)[1]
 
 
+def weights_hash(workdir: Workdir) -> str:
+    digest = hashlib.sha256()
+    for _, array in sorted(parent_params(workdir).items()):
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
 def parent_hashes(parent: Workdir) -> dict[str, str]:
     """Hashes a parent's vocabulary and its weights."""
-    vocabulary, weights = parent.read_vocabulary(), hashlib.sha256()
-    for _, array in sorted(parent_params(parent).items()):
-        weights.update(array.tobytes())
+    vocabulary = parent.read_vocabulary()
     content = vocabulary.source.to_bytes() + vocabulary.target.to_bytes()
     return {
         "train.init_from": hashlib.sha256(content).hexdigest(),
-        "train.init_from:weights": weights.hexdigest(),
+        "train.init_from:weights": weights_hash(parent),
     }
 
 

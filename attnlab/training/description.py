@@ -29,7 +29,8 @@ from attnlab.training.sources import file_hash
 
 # These settings name files. The content of a file counts, and its path does not.
 _NAMES_A_FILE = re.compile(
-    r"plugins|data\.(train|dev|test|\w*sentencepiece_model|pretrained_tokenizer)|train\.init_from"
+    r"plugins|data\.(train|dev|test|\w*sentencepiece_model|pretrained_tokenizer)"
+    r"|train\.(init_from|teacher)"
 )
 
 
@@ -175,7 +176,8 @@ def require_resumable(
         elif aspect == Aspect.SETTING and known and wanted.origins[key] == Origin.USER:
             is_new_default = key not in stored.settings and here == known[key].default
             gains_a_parent = key == "train.init_from" and not there
-            if gains_a_parent or not (known[key].resumable or is_new_default):
+            changes_the_loss = key == "train.teacher" and bool(here) != bool(there)
+            if gains_a_parent or changes_the_loss or not (known[key].resumable or is_new_default):
                 settings.append(f"{key} is {there!r} there and {here!r} here")
     if files:
         raise UserError(

@@ -16,11 +16,13 @@ from ml_collections import ConfigDict
 
 from attnlab.attention.core import paths_taken
 from attnlab.batch import Batch
+from attnlab.config.layers import Origin, origins
 from attnlab.data.batching import Batcher, BatchLayout, Cursor, prefetch
 from attnlab.errors import Diverged, Interrupted, UserError
 from attnlab.evaluation.evaluate import Evaluation, evaluate
-from attnlab.evaluation.metrics import METRICS, format_score
+from attnlab.evaluation.metrics import DISTILLATION_LOSSES, METRICS, format_score
 from attnlab.inference.compiled import Compiled
+from attnlab.models.graph import Params
 from attnlab.runs import checkpoints
 from attnlab.runs.checkpoints import DevScore
 from attnlab.runs.metrics_log import MetricsLog, NoLog
@@ -33,10 +35,11 @@ from attnlab.search.options import search_options
 from attnlab.trained.model import TrainedModel
 from attnlab.training.auxiliary_losses import auxiliary_losses, has_auxiliary_losses
 from attnlab.training.curriculum import Curriculum
+from attnlab.training.distillation import dev_requests
 from attnlab.training.optimizer import make_schedule
 from attnlab.training.parent import parent_if_changed
 from attnlab.training.setup import Run
-from attnlab.training.state import fetch_carry, first_state
+from attnlab.training.state import fetch_carry, first_state, place_teacher
 from attnlab.training.step import StepMetrics
 from attnlab.training.stopping import (
     SOLVED,
@@ -125,6 +128,15 @@ def batch_layout(config: ConfigDict, devices: int) -> BatchLayout:
     )
 
 
+def _steps_for_a_curve(config: ConfigDict) -> set[int]:
+    """Picks steps for further dev scores, in a run so short that it would have only one."""
+    train = config.train
+    is_chosen = origins(config)["train.eval_every"] == Origin.USER
+    if is_chosen or train.init_from or train.steps > train.eval_every:
+        return set()
+    return {quarters * train.steps // 4 for quarters in (1, 2, 3)}
+
+
 class Trainer:
     def __init__(self, run: Run) -> None:
         self._run, self._train = run, run.config.train
@@ -136,6 +148,11 @@ class Trainer:
             self.history.stale_evaluations = self.history.cooling_since = 0
         self.history.planned_steps = self._train.steps
         self._step, self._peak_rate = run.programs.train_step(run.config), self._train.learning_rate
+        self._has_saved_frozen = bool(self.history.frozen_checksum)
+        self._distillation, self._teachers_own = run.programs.distillation, Params()
+        if self._distillation:
+            weights, self._teachers_own = place_teacher(run, self._state, self.mesh)
+            self._step = dataclasses.replace(self._step, teacher=weights)
         self._dev = run.kind.examples(
             run.data.splits["dev"], run.config.data, self._train.dev_items
         )
@@ -164,7 +181,7 @@ class Trainer:
         log.info("Batches: %s.", self._batcher.describe(history.epoch))
         log.info("Training on %s. Each new shape is compiled first.", describe(self.mesh))
         batches = self._batches()
-        is_new = not workdir.steps()
+        is_new, steps_for_a_curve = not workdir.steps(), _steps_for_a_curve(self._run.config)
         if history.step:
             log.info("Resuming from step %d.", history.step)
         started = last_save = time.monotonic()
@@ -197,7 +214,8 @@ class Trainer:
                     ]
                 )
                 on_schedule = step % train.eval_every == 0
-                evaluates = on_schedule or out_of_time or step == last_step(train, history)
+                is_last = out_of_time or step == last_step(train, history)
+                evaluates = on_schedule or is_last or step in steps_for_a_curve
                 saves = step % train.checkpoint_every == 0 or overdue_at > saved_step or signal
                 if evaluates or saves or step % train.log_every == 0:
                     bar.status(status := self._log_training(metrics))
@@ -262,11 +280,13 @@ class Trainer:
         """Writes a row of training metrics, and returns a line that sums it up."""
         step, values = self.history.step, self._meter.read()
         self._require_finite(values["loss"] + values["gradient_norm"])
+        if self._distillation:  # "loss" always means the cross-entropy
+            values = {self._distillation.loss_name: values.pop("loss"), **values}
         left = (self._train.steps - step) / values["steps_per_second"]
         values["learning_rate"] = float(make_schedule(self._train, self._peak_rate)(step - 1))
         metrics.write("train", step, values | {"epoch": self.history.epoch + 1})
         speed = values["target_tokens_per_second"]
-        losses = ", ".join(f"{name} {x:.3f}" for name, x in values.items() if name.endswith("loss"))
+        losses = ", ".join(f"{name} {x:.3f}" for name, x in values.items() if _is_loss(name))
         return f"{losses}, {speed:,.0f} tokens/s, {duration(left)} left"
 
     def _evaluate_parent_and_step_0(self, metrics: MetricsLog) -> None:
@@ -288,7 +308,7 @@ class Trainer:
 
     def _describe(self, scores: dict[str, float]) -> str:
         metric = self._train.metric
-        losses = {name: x for name, x in scores.items() if name.endswith("loss") and name != metric}
+        losses = {name: x for name, x in scores.items() if _is_loss(name) and name != metric}
         shown = ", ".join(f"{name} {loss:.3f}" for name, loss in losses.items())
         return f"dev {shown}, {metric} {format_score(metric, scores[metric])}"
 
@@ -305,9 +325,16 @@ class Trainer:
             )
         if self._has_auxiliary_losses:
             scores |= auxiliary_losses(model, self._dev)
+        cost = cost_of(metric, scores[metric])
+        if distillation := self._distillation:
+            teacher = model.compiled.with_relative(distillation.teacher, fetch(self._teachers_own))
+            both = model.compiled.with_second(teacher)
+            requests = dev_requests(model.kind, self._dev)
+            cost = float(distillation.mean_losses(both, requests, model.kind).mean())
+            scores[distillation.loss_name] = cost
+            self._require_finite(cost)
         self._require_finite(scores["loss"])
         metrics.write("dev", history.step, scores)
-        cost = cost_of(metric, scores[metric])
         row = DevScore(step=history.step, cost=cost, perplexity=scores["perplexity"])
         history.evaluations.append(row if on_schedule else {**row, "extra": True})
         is_best = history.ranked_steps()[0] == history.step
@@ -328,7 +355,10 @@ class Trainer:
 
     def _save(self, metrics: MetricsLog) -> None:
         """All hosts bring their parts together, and wait until the first has written them."""
-        arrays = fetch({"params": self._state.params, "optimizer": self._state.optimizer})
+        params, frozen_names = self._state.params, self._run.programs.frozen
+        trained = {name: array for name, array in params.items() if name not in frozen_names}
+        arrays = fetch({"params": trained, "optimizer": self._state.optimizer})
+        frozen = {} if self._has_saved_frozen else fetch({x: params[x] for x in frozen_names})
         if self._state.carry:
             arrays["carry"] = fetch_carry(self._state.carry, self._run, self.mesh)
         for array in jax.tree.leaves(arrays):
@@ -337,10 +367,11 @@ class Trainer:
         def write() -> None:
             workdir, train = self._run.workdir, self._train
             metrics.upload()
-            checkpoints.save(workdir, self.history, arrays)
+            checkpoints.save(workdir, self.history, arrays, frozen)
             checkpoints.prune(workdir, self.history, train.keep, train.keep_best)
 
         hosts.on_first(write, slow=True)
+        self._has_saved_frozen = True
 
     def _require_finite(self, value: float | np.ndarray) -> None:
         if not np.isfinite(value).all():
@@ -349,6 +380,10 @@ class Trainer:
                 f"finite. Earlier checkpoints are intact. Start a run in another --workdir with a "
                 f"lower train.learning_rate; train.init_from can give it this one's best weights."
             )
+
+
+def _is_loss(name: str) -> bool:
+    return name.endswith("loss") or name in DISTILLATION_LOSSES
 
 
 def _numbers(evaluation: Evaluation) -> dict[str, float]:

@@ -1,4 +1,6 @@
-"""The output layer and cross-entropy in one, without ever holding a whole batch's logits."""
+"""The output layer and a loss in one, without ever holding a whole batch's logits."""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,14 @@ Bias = Float[Array, "vocab"]
 # The logits in a chunk: few enough for a CPU's cache, or enough to keep an accelerator busy.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**22, 2**28
 _FEWEST_TOKENS = 256  # each chunk reads all of W and adds to all of its gradient
+
+
+class _Outputs(NamedTuple):
+    """All that a model's logits W s + b are made of."""
+
+    states: States
+    table: Table
+    bias: Bias
 
 
 def summed_loss(
@@ -36,57 +46,83 @@ def summed_loss(
     vectors = (1 - smoothing) * table[tokens] + smoothing * table.mean(axis=0)
     biases = (1 - smoothing) * bias[tokens] + smoothing * bias.mean()
     wanted = jnp.sum(weights * ((states * vectors).sum(axis=1) + biases), where=weights != 0)
-    return _summed_logsumexp(states, table, bias, weights) - wanted, carry
+    return _summed_in_chunks(_Outputs(states, table, bias), weights, None) - wanted, carry
+
+
+def summed_divergence(
+    student: Seq2Seq,
+    teacher: Seq2Seq,
+    batch: Batch,
+    dropout_key: DropoutKey = None,
+    carry: Carry | None = None,
+) -> tuple[Float[Array, ""], Carry | None]:
+    """Sums KL(teacher || student) over weighted tokens. Also returns the student's carry."""
+
+    def outputs(model: Seq2Seq, states: Array) -> _Outputs:
+        return _Outputs(states.reshape(-1, states.shape[-1]), *model.output_layer())
+
+    of_teacher = jax.lax.stop_gradient(outputs(teacher, teacher.states(batch)[0]))
+    states, carry = student.states(batch, dropout_key, carry)
+    return _summed_in_chunks(outputs(student, states), jnp.ravel(batch.weights), of_teacher), carry
 
 
 @jax.custom_vjp
-def _summed_logsumexp(states: States, table: Table, bias: Bias, weights: Array) -> Array:
-    return _with_gradients(states, table, bias, weights)[0]
+def _summed_in_chunks(outputs: _Outputs, weights: Array, teacher: _Outputs | None) -> Array:
+    return _with_gradients(outputs, weights, teacher)[0]
 
 
 def _with_gradients(
-    states: States, table: Table, bias: Bias, weights: Array
-) -> tuple[Array, PyTree]:
+    outputs: _Outputs, weights: Array, teacher: _Outputs | None
+) -> tuple[Array, _Outputs]:
     """Sums logsumexp(z) chunk by chunk, and takes each chunk's gradients while z is at hand.
 
-    The gradient of logsumexp(z) by z is softmax(z).
+    The gradient of logsumexp(z) by z is softmax(z). With a teacher, whose distribution is p, the
+    sum is of KL = logsumexp(z) + p . (log p - z) instead, whose gradient is softmax(z) - p.
     """
+    states, table, bias = outputs
     count, features = states.shape
     most = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
     chunks = -(-count // max(most // len(table), _FEWEST_TOKENS))
-    padding = -count % chunks
     dtype = states.dtype
     rounded = table.astype(dtype)
     transposed = rounded.T
+    teacher_table = teacher and teacher.table.astype(dtype)
 
-    def add(sums: PyTree, chunk: tuple[Array, Array]) -> tuple[PyTree, Array]:
-        states, weights = chunk
+    def add(sums: PyTree, chunk: PyTree) -> tuple[PyTree, Array]:
+        states, weights, teacher_states = chunk
         # With the vocabulary as the first axis, no product needs the logits transposed.
         logits = product(rounded, states.T) + bias[:, None]
         highest = logits.max(axis=0)
         exps = jnp.exp(logits - highest)
         total = exps.sum(axis=0)
-        scale = weights / total  # exps x scale is the softmax; it is cheaper to scale the others
+        losses = highest + jnp.log(total)
+        if teacher and teacher_table is not None:
+            teacher_logits = product(teacher_table, teacher_states.T) + teacher.bias[:, None]
+            log_p = jax.nn.log_softmax(teacher_logits, axis=0)
+            losses += jnp.sum(jnp.exp(log_p) * (log_p - logits), axis=0)
+            exps -= jnp.exp(log_p) * total
+        scale = weights / total  # exps x scale is the gradient; it is cheaper to scale the others
         parts = (
-            jnp.sum(weights * (highest + jnp.log(total)), where=weights != 0),
+            jnp.sum(weights * losses, where=weights != 0),
             product(exps.astype(dtype), (states * scale[:, None]).astype(dtype)),
             exps @ scale,
         )
         d_states = product(transposed, exps.astype(dtype)) * scale
         return jax.tree.map(jnp.add, sums, parts), d_states.T
 
+    def split(rows: Array) -> Array:
+        padding = [(0, -count % chunks)] + [(0, 0)] * (rows.ndim - 1)
+        return jnp.pad(rows, padding).reshape(chunks, -1, *rows.shape[1:])
+
     zeros = jnp.zeros(()), jnp.zeros_like(table), jnp.zeros_like(bias)
-    steps = (
-        jnp.pad(states, [(0, padding), (0, 0)]).reshape(chunks, -1, features),
-        jnp.pad(weights, (0, padding)).reshape(chunks, -1),
-    )
+    steps = jax.tree.map(split, (states, weights, teacher and teacher.states))
     (value, d_table, d_bias), d_states = jax.lax.scan(add, zeros, steps)
     d_states = d_states.reshape(-1, features)[:count].astype(states.dtype)
-    return value, (d_states, d_table, d_bias)
+    return value, _Outputs(d_states, d_table, d_bias)
 
 
-def _scaled(gradients: PyTree, factor: Array) -> PyTree:
-    return *((factor * gradient).astype(gradient.dtype) for gradient in gradients), None
+def _scaled(gradients: _Outputs, factor: Array) -> PyTree:
+    return jax.tree.map(lambda x: (factor * x).astype(x.dtype), gradients), None, None
 
 
-_summed_logsumexp.defvjp(_with_gradients, _scaled)
+_summed_in_chunks.defvjp(_with_gradients, _scaled)

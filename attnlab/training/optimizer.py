@@ -1,7 +1,6 @@
 """Optimizers, gradient clipping and learning-rate schedules."""
 
-import fnmatch
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,6 @@ from jaxtyping import PyTree
 from ml_collections import ConfigDict
 
 from attnlab.attention.registry import Registry
-from attnlab.config.resolve import names_in
-from attnlab.errors import UserError
 from attnlab.models import build
 
 
@@ -109,45 +106,25 @@ def make_schedule(train: ConfigDict, peak: ArrayLike | None = None) -> optax.Sch
     return optax.join_schedules([lambda step: peak * (step + 1) / max(warmup, 1), decay], [warmup])
 
 
-def frozen_names(patterns: str, names: Collection[str]) -> set[str]:
-    """Lists the parameters that `train.freeze` names. Its patterns apply in order."""
-    frozen: set[str] = set()
-    for pattern in filter(None, names_in(patterns)):
-        if not (matches := set(fnmatch.filter(names, pattern.removeprefix("-")))):
-            examples = ", ".join(list(names)[:: -(-len(names) // 4)])
-            raise UserError(
-                f"train.freeze: no parameter's name matches {pattern!r}. They are like {examples}."
-            )
-        frozen = frozen - matches if pattern.startswith("-") else frozen | matches
-    if len(frozen) == len(names):
-        raise UserError("train.freeze leaves nothing to train. Add a pattern such as -*.sink.")
-    return frozen
-
-
 def make_optimizer(
     train: ConfigDict, construct: Callable[[], Optimizer], matrices: Mapping[str, bool]
 ) -> optax.GradientTransformation:
-    """Adds clipping and the schedule to an optimizer, and leaves frozen parameters out of it.
+    """Adds clipping and the schedule to an optimizer for the parameters that `matrices` names.
 
     The result's `update` takes the `peak` learning rate, so that one compiled step serves all
     rates.
     """
-    frozen = frozen_names(train.freeze, matrices)
-
-    def trained(tree: Mapping[str, PyTree]) -> dict[str, PyTree]:
-        return {name: leaf for name, leaf in tree.items() if name not in frozen}
 
     def with_peak(peak: ArrayLike | None) -> optax.GradientTransformation:
         clip = optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity()
-        return optax.chain(clip, construct()(make_schedule(train, peak), trained(matrices)))
+        return optax.chain(clip, construct()(make_schedule(train, peak), matrices))
 
     def update(
         gradients: PyTree, state: PyTree, params: PyTree, peak: ArrayLike | None = None
     ) -> PyTree:
-        updates, state = with_peak(peak).update(trained(gradients), state, trained(params))
-        return updates | {name: jnp.zeros_like(params[name]) for name in frozen}, state
+        return with_peak(peak).update(gradients, state, params)
 
     def init(params: PyTree) -> PyTree:
-        return with_peak(None).init(trained(params))
+        return with_peak(None).init({name: params[name] for name in matrices})
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from attnlab.attention import LinearAttention, Mixer
 from attnlab.config.layers import flatten, override
 from attnlab.inference.compiled import Compiled
 from attnlab.models.build import build_graph
@@ -17,12 +18,13 @@ from attnlab.runs.migrations import read_config
 from attnlab.runs.workdir import Workdir
 from attnlab.trained.model import TrainedModel
 from attnlab.training.configuring import parent_params
+from attnlab.training.distillation import ONLY_FOR_TRAINING, stored_graph
+from attnlab.training.quiet_start import quietened, unlike_the_parents
 from attnlab.training.setup import Run
 
 log = logging.getLogger(__name__)
 
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
-_ONLY_FOR_TRAINING = "dropout", "remat", "fused"  # the ends of keys that change no score
 _POSITION_TABLE = "positions.table.embedding"
 
 
@@ -31,14 +33,43 @@ def inherited_params(run: Run) -> Params:
 
     A parameter that the parent lacks is made from the parent's if it can be, and else is random.
     """
-    parent, shapes = parent_params(Workdir(run.config.train.init_from)), run.graph.shapes
+    parent, parents_mixers = _parent_for(run)
+    params = _fitted_params(run, parent)
+    return quietened(run.graph, params, unlike_the_parents(run.graph, parents_mixers, parent))
+
+
+def _parent_for(run: Run) -> tuple[Params, dict[str, Mixer]]:
+    """Loads the parent's weights, and its mixers by layer.
+
+    Where the student goes back to its teacher's mixer, the teacher stands in for the parent. So a
+    run can keep some of the mixers that its parent has fitted, and drop the others.
+    """
+    train, distillation = run.config.train, run.programs.distillation
+    graph = stored_graph(Workdir(train.init_from), run.config, run.data.vocabulary.sizes)
+    params, mixers = parent_params(Workdir(train.init_from)), dict(graph.mixers)
+    restored = set(run.graph.layers_with_other_mixers(graph))
+    if distillation and (
+        restored := restored - {*run.graph.layers_with_other_mixers(distillation.teacher)}
+    ):
+        dropped, teacher = graph.mixer_parameters(restored), parent_params(Workdir(train.teacher))
+        params = {name: array for name, array in params.items() if name not in dropped}
+        params |= {name: teacher[name] for name in run.graph.mixer_parameters(restored)}
+        mixers |= {layer: run.graph.mixers[layer] for layer in restored}
+        log.info(
+            "These layers have the teacher's mixers: %s.", name_patterns(f"{x}.*" for x in restored)
+        )
+    return params, mixers
+
+
+def _fitted_params(run: Run, parent: Params) -> Params:
+    shapes = run.graph.shapes
     params = {
         name: array
         for name, array in parent.items()
         if name in shapes and array.shape == shapes[name].shape
     }
     missing = {name: shape for name, shape in shapes.items() if name not in params}
-    projections, converted_names = swapped_projections(parent, missing)
+    projections, converted_names = swapped_projections(parent, missing, run.graph.mixers)
     if projections:
         log.info("Made from the parent's projections: %s.", name_patterns(projections))
         params |= jax.tree.map(jax.numpy.asarray, projections)
@@ -73,7 +104,9 @@ def _log_random_params(shapes: Shapes, parent: Params) -> None:
         )
 
 
-def swapped_projections(parent: Params, missing: Shapes) -> tuple[dict[str, np.ndarray], set[str]]:
+def swapped_projections(
+    parent: Params, missing: Shapes, mixers: Mapping[str, Mixer]
+) -> tuple[dict[str, np.ndarray], set[str]]:
     """Converts query, key and value projections between attention and a linear mixer.
 
     Attention has three kernels. A linear mixer holds the three side by side in `inputs.kernel`.
@@ -82,20 +115,27 @@ def swapped_projections(parent: Params, missing: Shapes) -> tuple[dict[str, np.n
     """
     converted: dict[str, np.ndarray] = {}
     sources: set[str] = set()
-    for mixer in {name.rsplit(".", 2)[0] for name in missing}:
+    for layer, module in mixers.items():
+        mixer = f"{layer}.self_attention"
         separate = [f"{mixer}.{part}.kernel" for part in ("query", "key", "value")]
-        joined, head_norm, taps = (f"{mixer}.{x}" for x in ("inputs.kernel", "norm.scale", "taps"))
+        joined, taps = f"{mixer}.inputs.kernel", f"{mixer}.taps"
         if f"{mixer}.output.kernel" in missing:  # the two mixers' values differ in size
             continue
-        if missing.keys() >= {joined, head_norm} and parent.keys() >= {*separate}:
+        if (
+            isinstance(module, LinearAttention)
+            and joined in missing
+            and parent.keys() >= {*separate}
+        ):
             query, key, value = (np.asarray(parent[name]) for name in separate)
-            kernel = _side_by_side(query, key, value, head_size=missing[head_norm].size)
+            kernel = _side_by_side(query, key, value, head_size=module.value_size)
             if kernel is not None and kernel.shape == missing[joined].shape:
                 converted[joined] = kernel
                 sources.update(separate)
                 if taps in missing:  # the convolution starts as the identity
                     converted[taps] = np.zeros(missing[taps].shape, np.float32)
                     converted[taps][-1] = 1
+                if (taps_bias := f"{taps}_bias") in missing:
+                    converted[taps_bias] = np.zeros(missing[taps_bias].shape, np.float32)
         elif joined in parent:
             kernels = np.array_split(np.asarray(parent[joined]), 3, axis=1)
             for name, kernel in zip(separate, kernels, strict=True):
@@ -138,5 +178,5 @@ def _model_settings(config: ConfigDict) -> dict[str, object]:
     return {
         key: value
         for key, value in flatten(config).items()
-        if key.startswith("model.") and not key.endswith(_ONLY_FOR_TRAINING)
+        if key.startswith("model.") and not key.endswith(ONLY_FOR_TRAINING)
     }

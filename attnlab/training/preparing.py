@@ -22,7 +22,7 @@ from attnlab.kinds import kind_of
 from attnlab.runs.migrations import read_stamp
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.storage import Json, local_copy, locate, remove_folder, staged
-from attnlab.training.configuring import parent_hashes
+from attnlab.training.configuring import parent_hashes, weights_hash
 from attnlab.training.description import RunDescription, require_resumable, short_hash
 from attnlab.training.sources import file_hash
 
@@ -113,6 +113,14 @@ def token_settings(config: ConfigDict) -> Json:
 
 
 def input_hashes(config: ConfigDict, resumes: bool = False) -> dict[str, str]:
+    """Hashes the files beside the corpora that a run reads."""
+    hashes = _vocabulary_hashes(config, resumes)
+    if config.train.teacher:
+        hashes["train.teacher"] = weights_hash(Workdir(config.train.teacher))
+    return hashes
+
+
+def _vocabulary_hashes(config: ConfigDict, resumes: bool) -> dict[str, str]:
     """Hashes the parent, or the tokenizers' files. A run that resumes does without missing ones."""
     if config.train.init_from:
         parent = Workdir(config.train.init_from)

@@ -8,12 +8,15 @@ import optax
 from ml_collections import ConfigDict
 
 from attnlab.config.settings import corpus_kind
+from attnlab.errors import UserError
 from attnlab.models.build import build_graph
+from attnlab.models.graph import frozen_names
 from attnlab.runs.config import parts_of
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.devices import make_mesh
 from attnlab.training.code_sample import CodeSample, sample_code
-from attnlab.training.optimizer import CHOICES, frozen_names, make_optimizer
+from attnlab.training.distillation import Distillation
+from attnlab.training.optimizer import CHOICES, make_optimizer
 from attnlab.training.step import TrainStep, make_train_step
 
 VocabularySizes = tuple[int | None, int]  # the source's is None if both sides share one
@@ -23,17 +26,38 @@ class Programs:
     """A config's model, optimizer and training step. Each is built when it is first needed."""
 
     def __init__(self, config: ConfigDict, vocabulary_sizes: VocabularySizes) -> None:
-        self._config = config
+        self._config, self._vocabulary_sizes = config, vocabulary_sizes
         self.graph = build_graph(config, *vocabulary_sizes)
         self.mesh = make_mesh(jax.devices())
         # The paths that attention took when the step was traced.
         self.attention_paths: set[str] = set()
 
     @functools.cached_property
+    def distillation(self) -> Distillation | None:
+        if not self._config.train.teacher:
+            return None
+        return Distillation.of(self._config, self.graph, self._vocabulary_sizes)
+
+    @functools.cached_property
+    def frozen(self) -> set[str]:
+        """The names of the parameters that the run does not train."""
+        names = self.graph.shapes.keys()
+        frozen = frozen_names(self._config.train.freeze, names)
+        if self.distillation and self.distillation.layers:
+            frozen |= names - self.graph.mixer_parameters(self.distillation.layers)
+            if frozen == names:
+                raise UserError(
+                    "train.distill=layers trains only the new mixers, and they have no parameter "
+                    "to train. Choose a mixer that has some, or unfreeze them in train.freeze."
+                )
+        return frozen
+
+    @functools.cached_property
     def optimizer(self) -> optax.GradientTransformation:
         config = self._config
         (construct,) = parts_of(config, CHOICES).constructors("train.optimizer", config)
-        return make_optimizer(config.train, construct, self.graph.matrices)
+        trained = {name: x for name, x in self.graph.matrices.items() if name not in self.frozen}
+        return make_optimizer(config.train, construct, trained)
 
     @functools.cached_property
     def code_sample(self) -> CodeSample:
@@ -57,7 +81,8 @@ class Programs:
             precision=train.precision,
             parallelism=train.parallelism,
             shard_state=train.shard_state,
-            frozen=frozen_names(train.freeze, self.graph.shapes),
+            frozen=self.frozen,
+            distillation=self.distillation,
         )
 
 

@@ -26,7 +26,6 @@ from attnlab.search.options import search_options
 from attnlab.trained.model import TrainedModel
 from attnlab.training.description import RunDescription, require_resumable
 from attnlab.training.loop import Trainer
-from attnlab.training.optimizer import frozen_names
 from attnlab.training.programs import SharedWork
 from attnlab.training.setup import Run, set_up
 from attnlab.training.sources import code_commit, source_hash
@@ -115,7 +114,7 @@ def _log_sizes(run: Run) -> None:
     for line in run.data.summary.lines():
         log.info("%s", line)
     count = run.graph.parameter_count
-    frozen = run.graph.count_parameters(frozen_names(run.config.train.freeze, run.graph.shapes))
+    frozen = run.graph.count_parameters(run.programs.frozen)
     if frozen or run.config.train.init_from:
         log.info("Parameters: %s, of which %s are trainable.", f"{count:,}", f"{count - frozen:,}")
     else:
@@ -149,6 +148,9 @@ def _train(
         "metric": run.config.train.metric,
         "best_step": best_step,
         "parameters": run.graph.parameter_count,
+        "trainable_parameters": run.graph.count_parameters(
+            run.graph.shapes.keys() - run.programs.frozen
+        ),
         "training_seconds": round(trainer.history.seconds, 1),
         "device_count": trainer.mesh.size,
         "devices": describe(trainer.mesh),

@@ -26,7 +26,8 @@ from attnlab.runtime import hosts
 from attnlab.runtime.devices import total_memory
 from attnlab.runtime.storage import locate
 from attnlab.training.configuring import configure, with_useful_metric
-from attnlab.training.optimizer import CHOICES, frozen_names
+from attnlab.training.distillation import require_teachers_vocabulary
+from attnlab.training.optimizer import CHOICES
 from attnlab.training.preparing import open_prepared, prepare_data
 from attnlab.training.programs import Programs, SharedWork
 
@@ -101,6 +102,8 @@ def _set_up(config: ConfigDict, workdir: Workdir, shared: SharedWork) -> Run:
     resumes = bool(workdir.steps())
     data = prepare_data(config, workdir, shared.prepared.get(str(config.data)))
     shared.prepared[str(config.data)] = workdir
+    if config.train.teacher:
+        require_teachers_vocabulary(config, data.vocabulary)
     if not resumes:
         config = _fitted_to_data(config, data, shared)
     if config.search.length_ratio is None and len(data.source):
@@ -152,8 +155,10 @@ def _fitted_to_data(config: ConfigDict, data: PreparedData, shared: SharedWork) 
 def _make_run(config: ConfigDict, workdir: Workdir, data: PreparedData, shared: SharedWork) -> Run:
     programs = shared.programs_for(config, data.vocabulary.sizes)
     _require_memory(programs.graph)
-    frozen_names(config.train.freeze, programs.graph.shapes)  # it refuses a pattern without a match
+    _ = programs.frozen  # this refuses a pattern without a match
     kind = kind_of(config)(config, data.vocabulary, [programs.graph])
+    if programs.distillation:
+        programs.distillation.require_positions(kind.positions_needed(data), kind.how_to_shorten)
     return Run(config, workdir, kind.within_reach(data), kind, programs)
 
 

@@ -10,9 +10,11 @@ from attnlab.batch import round_up
 from attnlab.models.graph import Params
 from attnlab.runs import checkpoints
 from attnlab.runs.checkpoints import History
+from attnlab.runs.workdir import Workdir
 from attnlab.runtime import hosts
 from attnlab.runtime.compiling import jit
 from attnlab.runtime.devices import BY_ROWS, fetch, join_rows, place, shardings
+from attnlab.training.configuring import parent_params
 from attnlab.training.parent import inherited_params
 from attnlab.training.setup import Run
 from attnlab.training.step import TrainState, state_mesh, state_shapes
@@ -55,6 +57,23 @@ def _first_params(run: Run) -> Params:
     if run.config.train.init_from:
         return inherited_params(run)
     return run.graph.initialise(run.config.seed)
+
+
+def place_teacher(run: Run, state: TrainState, mesh: Mesh) -> tuple[Params, Params]:
+    """Puts the teacher's weights on the devices. Returns all of them, and those of its own.
+
+    A weight that the student has too, frozen and equal, is the student's array and not a copy.
+    """
+    train = run.config.train
+    weights = hosts.together(lambda: parent_params(Workdir(train.teacher)))
+    shared = {
+        name: state.params[name]
+        for name in sorted(run.programs.frozen & weights.keys())
+        if np.array_equal(fetch(state.params[name]), weights[name])
+    }
+    own = {name: array for name, array in weights.items() if name not in shared}
+    own = place(own, state_mesh(mesh, train.parallelism), train.shard_state)
+    return shared | own, own
 
 
 def zero_carry(run: Run) -> list[np.ndarray] | None:

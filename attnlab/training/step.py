@@ -18,6 +18,7 @@ from attnlab.models.graph import GraphDefinition, Params
 from attnlab.models.seq2seq import Carry
 from attnlab.runtime.compiling import jit, with_memory_check
 from attnlab.runtime.devices import AXIS, BY_ROWS, WHOLE, join_rows, shardings, split_axis
+from attnlab.training.distillation import Distillation
 from attnlab.training.loss import summed_loss
 
 
@@ -28,8 +29,15 @@ class TrainState(NamedTuple):
     carry: Carry | None = None  # a recurrent language model's state, sharded like a batch's rows
 
 
+class _Constants(NamedTuple):
+    """The weights that a step only reads. It neither copies them nor takes their gradients."""
+
+    frozen: Params
+    teacher: Params
+
+
 class StepMetrics(NamedTuple):
-    loss: Float[Array, ""]  # the cross-entropy, summed over the tokens
+    loss: Float[Array, ""]  # the cross-entropy or the distillation loss, summed over the tokens
     terms: dict[str, Float[Array, ""]]  # the auxiliary losses by name, summed likewise
     weight: Float[Array, ""]  # the summed loss weights of the tokens
     tokens: Int[Array, ""]
@@ -43,13 +51,23 @@ class TrainStep:
     The seed and the peak learning rate are arguments of the program, so it serves any of them.
     """
 
-    program: Callable[[TrainState, Batch, PyTree], tuple[TrainState, StepMetrics]]
+    program: Callable[[TrainState, _Constants, Batch, PyTree], tuple[TrainState, StepMetrics]]
+    frozen: Collection[str] = ()
+    teacher: Params = dataclasses.field(default_factory=dict)  # placed as the state is
     seed: int = 0
     learning_rate: float | None = None  # None for an optimizer that has its own
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]:
         rate = {} if self.learning_rate is None else {"peak": np.float32(self.learning_rate)}
-        return self.program(state, batch, (np.uint32(self.seed), rate))
+        frozen = {name: state.params[name] for name in self.frozen}
+        trained = {name: x for name, x in state.params.items() if name not in frozen}
+        state, metrics = self.program(
+            state._replace(params=trained),
+            _Constants(frozen, self.teacher),
+            batch,
+            (np.uint32(self.seed), rate),
+        )
+        return state._replace(params=state.params | frozen), metrics
 
 
 def make_train_step(
@@ -64,37 +82,59 @@ def make_train_step(
     parallelism: str = "shard_map",
     shard_state: bool = False,
     frozen: Collection[str] = (),
+    distillation: Distillation | None = None,
 ) -> TrainStep:
     """Builds the step. Its state must be placed on `state_mesh(...)`.
 
     The rows of a batch must be a multiple of devices x microbatches.
     """
-    # The axis along which each parameter is spread over the devices, or None if each has it whole.
-    axes = {
-        name: split_axis(array.shape, mesh.size) if shard_state else None
-        for name, array in graph.shapes.items()
-    }
+    trained_shapes = {name: x for name, x in graph.shapes.items() if name not in frozen}
+    constant_shapes: PyTree = _Constants._make(
+        [
+            {name: graph.shapes[name] for name in frozen},
+            distillation.teacher.shapes if distillation else {},
+        ]
+    )
+
+    def axis_of(array: jax.ShapeDtypeStruct) -> int | None:
+        """The axis along which a weight is spread over the devices, or None if each has it all."""
+        return split_axis(array.shape, mesh.size) if shard_state else None
 
     @partial(jax.grad, has_aux=True)
     def differentiate(
-        params: Params, totals: PyTree, batch: Batch, carry: PyTree, key: Array
+        params: Params,
+        constants: _Constants,
+        totals: PyTree,
+        batch: Batch,
+        carry: PyTree,
+        key: Array,
     ) -> PyTree:
         weight, *tokens = (jnp.maximum(total, 1) for total in totals)
-        params = params | {name: jax.lax.stop_gradient(params[name]) for name in frozen}
-        model = graph.bind(params, dtype, packed=batch.source is not None)
-        loss, carry = summed_loss(model, batch, label_smoothing, key, carry)
+        packed = batch.source is not None
+        model = graph.bind(params | constants.frozen, dtype, packed=packed)
+        if distillation:
+            teacher = distillation.teacher.bind(constants.teacher, dtype, packed=packed)
+            losses, carry = distillation.summed_losses(model, teacher, batch, key, carry)
+            loss = losses.mean()
+        else:
+            loss, carry = summed_loss(model, batch, label_smoothing, key, carry)
         terms = {name: weight * term for name, term in model.pop_loss_terms(*tokens).items()}
         return sum(terms.values(), loss), ((loss, terms), carry)
 
     def accumulate(
-        params: Params, totals: PyTree, batch: Batch, carry: PyTree, key: Array
+        params: Params,
+        constants: _Constants,
+        totals: PyTree,
+        batch: Batch,
+        carry: PyTree,
+        key: Array,
     ) -> PyTree:
         """Accumulates gradients over microbatches, and returns what `differentiate` does."""
         if microbatches == 1:
-            return differentiate(params, totals, batch, carry, key)
+            return differentiate(params, constants, totals, batch, carry, key)
 
         def add(total: Params, part: PyTree) -> tuple[Params, PyTree]:
-            gradients, rest = differentiate(params, totals, *part)
+            gradients, rest = differentiate(params, constants, totals, *part)
             return optax.tree.add(total, gradients), rest
 
         parts = *_split_rows((batch, carry), microbatches), jax.random.split(key, microbatches)
@@ -102,7 +142,7 @@ def make_train_step(
         return gradients, (jax.tree.map(jnp.sum, losses), _merge_rows(carry))
 
     def sum_gradients(
-        params: Params, seed_and_step: PyTree, batch: Batch, carry: PyTree
+        params: Params, constants: _Constants, seed_and_step: PyTree, batch: Batch, carry: PyTree
     ) -> tuple[PyTree, ...]:
         """Returns the gradients and the metrics, summed over all devices, and the next carry."""
         seed, step = seed_and_step
@@ -110,10 +150,14 @@ def make_train_step(
         key = jax.random.fold_in(key, jax.lax.axis_index(AXIS))
         counts = [jnp.count_nonzero(side.segments) if side else 0 for side in batch[:2]]
         weight, _, tokens = totals = jax.lax.psum((batch.weights.sum(), *counts), AXIS)
-        whole = {name: _gather(part, axes[name]) for name, part in params.items()}
+        params, constants = jax.tree.map(
+            lambda part, whole: _gather(part, axis_of(whole)),
+            (params, constants),
+            (trained_shapes, constant_shapes),
+        )
         with jax.default_matmul_precision(precision):
-            gradients, (losses, carry) = accumulate(whole, totals, batch, carry, key)
-        gradients = {name: _sum(gradient, axes[name]) for name, gradient in gradients.items()}
+            gradients, (losses, carry) = accumulate(params, constants, totals, batch, carry, key)
+        gradients = {name: _sum(x, axis_of(trained_shapes[name])) for name, x in gradients.items()}
         return gradients, (*jax.lax.psum(losses, AXIS), weight, tokens), carry
 
     def update(
@@ -131,10 +175,17 @@ def make_train_step(
         return TrainState(state.step + 1, params, optimizer_state), metrics
 
     def take_step(
-        sum_gradients: Callable, update: Callable, state: TrainState, batch: Batch, scalars: PyTree
+        sum_gradients: Callable,
+        update: Callable,
+        state: TrainState,
+        constants: _Constants,
+        batch: Batch,
+        scalars: PyTree,
     ) -> tuple[TrainState, StepMetrics]:
         seed, rate = scalars
-        *sums, carry = sum_gradients(state.params, (seed, state.step), batch, state.carry)
+        *sums, carry = sum_gradients(
+            state.params, constants, (seed, state.step), batch, state.carry
+        )
         state, metrics = update(state._replace(carry=None), *sums, rate)
         return state._replace(carry=carry), metrics
 
@@ -143,29 +194,32 @@ def make_train_step(
         mapped = jax.pmap(
             partial(take_step, sum_gradients, update),
             AXIS,
-            in_axes=(state_axes, 0, None),
+            in_axes=(state_axes, None, 0, None),
             out_axes=(state_axes, None),
             devices=list(mesh.devices),
             donate_argnums=0,
         )
 
         def step_with_pmap(
-            state: TrainState, batch: Batch, scalars: PyTree
+            state: TrainState, constants: _Constants, batch: Batch, scalars: PyTree
         ) -> tuple[TrainState, StepMetrics]:
             batch, carry = _split_rows((batch, state.carry), mesh.local_mesh.size)
-            state, metrics = mapped(state._replace(carry=carry), batch, scalars)
+            state, metrics = mapped(state._replace(carry=carry), constants, batch, scalars)
             return state._replace(carry=_merge_rows(state.carry)), metrics
 
-        return TrainStep(step_with_pmap)
+        return TrainStep(step_with_pmap, frozen)
 
-    layout = shardings(state_shapes(graph.shapes, optimizer), mesh, shard_state)
-    specs = {name: sharding.spec for name, sharding in layout.params.items()}
+    layout = shardings(state_shapes(trained_shapes, optimizer), mesh, shard_state)
+    specs, constant_specs = jax.tree.map(
+        lambda sharding: sharding.spec,
+        (layout.params, shardings(constant_shapes, mesh, shard_state)),
+    )
     # With check_vma, JAX would sum the gradient of replicated parameters itself, and the psum
     # that pmap needs would then count it once per device.
     spread = jax.shard_map(
         sum_gradients,
         mesh=mesh,
-        in_specs=(specs, WHOLE, BY_ROWS, BY_ROWS),
+        in_specs=(specs, constant_specs, WHOLE, BY_ROWS, BY_ROWS),
         out_specs=(specs, WHOLE, BY_ROWS),
         check_vma=False,
     )
@@ -177,9 +231,13 @@ def make_train_step(
         with_memory_check(jit(spread)),
         jax.jit(update, donate_argnums=0, out_shardings=outputs),
     )
-    return TrainStep(
-        lambda state, batch, scalars: take_step(*programs, state, join_rows(batch, mesh), scalars)
-    )
+
+    def step_with_shard_map(
+        state: TrainState, constants: _Constants, batch: Batch, scalars: PyTree
+    ) -> tuple[TrainState, StepMetrics]:
+        return take_step(*programs, state, constants, join_rows(batch, mesh), scalars)
+
+    return TrainStep(step_with_shard_map, frozen)
 
 
 def state_shapes(params: PyTree, optimizer: optax.GradientTransformation) -> TrainState:

@@ -14,7 +14,9 @@ def cost_of(metric: str, score: float) -> float:
 
 
 def is_solved(train: ConfigDict, cost: float) -> bool:
-    return train.stop_at is not None and cost <= cost_of(train.metric, train.stop_at)
+    if train.stop_at is None or train.teacher:
+        return False
+    return cost <= cost_of(train.metric, train.stop_at)
 
 
 def stop_reason(train: ConfigDict, history: History) -> str | None:
