@@ -13,6 +13,7 @@ nav:
   - training.md
   - data.md
   - using.md
+  - converting.md
   - inside.md
   - studies.md
   - plugins.md

@@ -418,6 +418,42 @@ COMMANDS = {
         ],
         module="import_model",
     ),
+    "convert": Command(
+        "Gives a pretrained language model another mixer by distillation, and reports the loss.",
+        [
+            Flag(
+                "workdir",
+                "The parent: an imported or trained Transformer language model.",
+                if_missing="Name the parent's folder, as in --workdir=runs/smol.",
+            ),
+            Flag(
+                "mixer",
+                "The new mixer. Settings may follow, as in gated_delta:decay=channel.",
+                if_missing="Name a mixer, as in --mixer=gated_delta.",
+            ),
+            Flag("plugins", "Python files that register mixers, separated by commas.", list),
+            Flag(
+                "text",
+                "The documents to train on. Their end is held out for the report.",
+                if_missing="Name a text to train on, as in --text=book.txt.",
+            ),
+            Flag(
+                "output",
+                "The converted model's folder.",
+                if_missing="Name the new model's folder, as in --output=runs/converted.",
+            ),
+            Flag(
+                "layers",
+                "The layers to convert: the half that loses least, all, or numbers, as in 1,3,5.",
+                list,
+                "half",
+            ),
+            Flag("tokens", "The training tokens of both stages together.", int, 75_000, at_least=1),
+            _switch("json", "Print the results as one JSON object."),
+            _TRUST_CODE,
+        ],
+        "--config.KEY=VALUE changes a setting in both stages. `attnlab train --help` lists them.",
+    ),
     "export": Command(
         "Writes an imported or fine-tuned GPT-2, Llama or T5 as a folder that transformers loads.",
         [

@@ -1,0 +1,1 @@
+"""Converts a trained language model to another mixer, and measures what it has lost."""
