@@ -38,6 +38,8 @@ def _run(examples):
 def test_python_examples_run(page, tmp_path, monkeypatch, own_registries):
     monkeypatch.chdir(tmp_path)
     names = _run(_examples(page))
+    if "loss" in names:  # the manual's own training loop
+        assert names["loss"](names["params"]) < 0.9 * names["loss"](names["model"].params)
     if "get_config" in names:
         resolve(names["get_config"]())
     if "get_study" in names:

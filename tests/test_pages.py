@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -118,10 +119,13 @@ def test_the_report_stands_alone(show, tmp_path):
     expect(page.locator(".worst tr")).to_have_count(3)
     expect(page.locator("body")).to_contain_text(f"{results['perplexity']:.2f}")
     widths = page.locator("img").evaluate_all("images => images.map(image => image.naturalWidth)")
-    assert (
-        len(widths) == 4
-    )  # the curves, the score by length, and a map for each of the two dev pairs
+    assert len(widths) == 6  # three curves, the score by length, and a map for two dev pairs
     assert min(widths) > 100
+    expect(page.locator("body")).to_contain_text("includes dropout and label smoothing")
+    page.emulate_media(color_scheme="dark")
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert _is_dark(page)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
 def _language_model_page(weights, tokens):
@@ -163,17 +167,116 @@ def test_a_previous_token_head_points_at_the_previous_token(show):
         expect(page.locator(".key-axis")).to_contain_text("key")
 
 
-def test_the_menus_name_the_head_that_is_drawn_after_going_back(browser, tmp_path):
-    (tmp_path / "viewer.html").write_text(viewer_page(SENTENCES), encoding="utf-8")
-    (tmp_path / "other.html").write_text("another page")
+def _names_page():
+    """Every head rests on the start token. In 1.0 "to" also sees Mary, and in 0.1 John."""
+    weights = np.zeros((2, 2, 4, 4))
+    weights[..., 0] = 1
+    weights[1, 0, 3], weights[0, 1, 3] = [0.6, 0, 0.4, 0], [0.7, 0.2, 0.1, 0]
+    side = Side("John Mary to", ["John", "Mary", "to", "</s>"], [])
+    sentence = SentenceAttention(Side("", [], []), side, {"decoder": weights}, model_name=MARKUP)
+    return viewer_page([sentence])
+
+
+def _ranking(page):
+    return [" ".join(x.split()) for x in page.locator("#overview button").all_inner_texts()[:2]]
+
+
+def test_a_token_or_a_cell_ranks_the_heads(show):
+    page = show(_names_page())
+    expect(page.locator("h1")).to_have_text(f"Attention in {MARKUP}")
+    page.locator(".rows .token", has_text="to").click()
+    assert _ranking(page) == ["1.0: 0.40 Mary", "0.1: 0.20 John"]
+    page.locator(".columns .token", has_text="John").click()
+    assert _ranking(page)[0] == "0.1: 0.20"
+    page.locator(".rows .token", has_text="to").click()  # this leaves only the key
+    assert _ranking(page)[0] == "0.1: 0.20 to"
+    page.locator("#cells").click(position={"x": CELL * 2.5, "y": CELL * 3.5})
+    assert _ranking(page) == ["1.0: 0.40", "0.1: 0.10"]
+    page.locator("#overview button").first.click()
+    assert _hover(page, 3, 2) == 0.4
+
+
+def test_the_scale_can_leave_the_start_token_out(show):
+    def opacity():
+        return page.evaluate("cells.getContext('2d').getImageData(2, 3, 1, 1).data[3]") / 255
+
+    page = show(_names_page())
+    page.get_by_title("layer 1, head 0").click()
+    assert (page.inner_text("#most"), opacity()) == ("1", pytest.approx(0.4, abs=0.01))
+    page.check("#without-start")
+    assert (page.inner_text("#most"), opacity()) == ("0.4", 1)
+
+
+def test_the_keyboard_reads_weights_and_keeps_its_focus(show):
+    page = show(_names_page())
+    page.get_by_title("layer 1, head 0").press("Enter")
+    expect(page.get_by_title("layer 1, head 0")).to_be_focused()
+    for key in ["ArrowDown"] * 5 + ["ArrowRight"] * 2:
+        page.locator("#cells").press(key)
+    expect(page.locator("#readout")).to_have_text("to → Mary: 0.400")
+    page.keyboard.press("Enter")
+    assert _ranking(page) == ["1.0: 0.40", "0.1: 0.10"]
+    page.keyboard.press("ArrowLeft")
+    expect(page.locator("#readout")).to_have_text("to → John: 0.000")
+
+
+@pytest.mark.parametrize("view", ["map", "links"])
+def test_a_view_is_saved_as_a_labelled_svg(browser, tmp_path, view):
+    (path := tmp_path / "viewer.html").write_text(
+        _names_page().replace("John", "J\\u0001"), "utf-8"
+    )
     with browser.new_page() as page:
-        page.goto((tmp_path / "viewer.html").as_uri())
+        page.goto(f"{path.as_uri()}#layer=1&head=0&view={view}")
+        with page.expect_download() as saving:
+            page.click("#save")
+        svg = ElementTree.parse(saving.value.path())
+    texts = [text.text for text in svg.iterfind(".//{*}text")]
+    assert f"Attention in {MARKUP}: decoder, layer 1, head 0" in texts
+    assert texts.count("Mary") == 2
+    assert {"query: token that attends", "key: token attended to"} <= {*texts}
+    drawn = svg.find("{*}g").iterfind("*[@opacity]")
+    opacities = sorted(float(shape.get("opacity")) for shape in drawn)
+    assert opacities == pytest.approx([0.4, 0.6, 1, 1, 1], abs=1e-3)
+
+
+def test_the_address_holds_the_view(browser, tmp_path):
+    (path := tmp_path / "viewer.html").write_text(viewer_page(SENTENCES), encoding="utf-8")
+    (tmp_path / "other.html").write_text("another page")
+    chosen, before = (SENTENCES[1].select("cross", 2, head)[1, 2] for head in (1, None))
+    with browser.new_page() as page:
+        page.goto(
+            f"{path.as_uri()}#layer=99&query=-1&kind=nothing"
+        )  # what it cannot mean is dropped
         for menu, value in (("#sentence", "1"), ("#layer", "2"), ("#head", "1")):
             page.select_option(menu, value)
+        page.reload()
+        assert _hover(page, 1, 2) == pytest.approx(chosen, abs=6e-4)
         page.goto((tmp_path / "other.html").as_uri())
         page.go_back()
-        shown_weight = _hover(page, 1, 2)
-        sentence, layer, head = (page.input_value(f"#{x}") for x in ("sentence", "layer", "head"))
-    head = None if head == "mean" else int(head)
-    weights = SENTENCES[int(sentence)].select("cross", int(layer), head)
-    assert shown_weight == pytest.approx(weights[1, 2], abs=6e-4)
+        assert _hover(page, 1, 2) == pytest.approx(chosen, abs=6e-4)
+        page.go_back()
+        expect(page.locator("#head")).to_have_value("mean")
+        assert _hover(page, 1, 2) == pytest.approx(before, abs=6e-4)
+
+
+@pytest.mark.parametrize(("layers", "heads"), [(6, 12), (12, 12), (30, 9)])
+def test_the_map_and_all_heads_fit_on_a_laptop(show, layers, heads):
+    weights = np.random.default_rng(0).dirichlet(np.ones(24), (layers, heads, 24))
+    page = show(_language_model_page(weights, ["word"] * 24))
+    page.set_viewport_size({"width": 1366, "height": 768})
+    for whole in (page.locator("#cells"), page.locator("#overview button").last):
+        expect(whole).to_be_in_viewport(ratio=1)
+
+
+def _is_dark(page):
+    red = page.evaluate("getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]")
+    return int(red) < 64
+
+
+def test_the_viewer_follows_dark_mode_and_fits_a_phone(show):
+    page = show(viewer_page(SENTENCES[1:]))
+    assert not _is_dark(page)
+    page.emulate_media(color_scheme="dark")
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert _is_dark(page)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390

@@ -1,11 +1,10 @@
 """A run's report, as one page: scores, curves, attention maps, samples and the worst items."""
 
-import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from ml_collections import ConfigDict
 
 from attnlab.analysis.maps import attention_maps
 from attnlab.config.layers import flatten
@@ -19,10 +18,12 @@ from attnlab.evaluation.metrics import (
     shown_metrics,
 )
 from attnlab.inference.teacher_forcing import attention_kinds
+from attnlab.models.graph import frozen_names
 from attnlab.reports.curves import draw_bands, lengths_of, position_figure, score_by_length
 from attnlab.reports.figures import heat_map
+from attnlab.reports.learning import convergence, learning_curves
 from attnlab.reports.pages import data_uri, fill_page
-from attnlab.runs.metrics_log import MetricsRow, read_metrics
+from attnlab.runs.metrics_log import read_metrics
 from attnlab.runs.workdir import Workdir
 from attnlab.runtime.progress import duration
 from attnlab.runtime.storage import write_atomically
@@ -34,10 +35,6 @@ _WORST = 20
 _MAPS = 4
 _PROMPTS = 6
 _LONGEST_MAP = 600  # characters
-_STYLES: dict[str, dict] = {
-    "train": {"color": "#8aa9c9"},
-    "dev": {"color": "#c8501e", "marker": "o", "markersize": 4},
-}
 
 
 def write_report(
@@ -66,6 +63,8 @@ def write_report(
     drawn = [(x, y) for x, y in pairs if attends and x and len(x + y) < _LONGEST_MAP][:_MAPS]
     targets = [target for _, target in drawn] if model.kind.writes_outputs else None
     maps = attention_maps(model, [source for source, _ in drawn], targets, options)
+    rows = read_metrics(workdir)
+    curves = learning_curves(rows, metric, results["best_step"])
     page = fill_page(
         template,
         name=workdir.path.name,
@@ -81,7 +80,10 @@ def write_report(
         attends=attends,
         search=options.describe() if records[0]["log_prob"] is not None else "teacher forcing",
         time=duration(results["training_seconds"]),
-        curves=data_uri(learning_curves(read_metrics(workdir), metric, results["best_step"])),
+        trainable=_trainable_parameters(model, results),
+        verdict=convergence(rows, metric, results["best_step"], results["stopped_by"]),
+        only_in_training=_only_in_training(config),
+        curves={title: data_uri(figure) for title, figure in curves.items()},
         on_dev={
             name: format_score(metric, results[f"{name}_on_dev"])
             for name in ("parent", "best")
@@ -95,6 +97,22 @@ def write_report(
         maps=[(sentence, data_uri(heat_map(sentence, attention))) for sentence in maps],
     )
     write_atomically(workdir.report, page)
+
+
+def _trainable_parameters(model: TrainedModel, results: Scores) -> int:
+    """Reads the count from the results. Earlier releases stored only the patterns."""
+    names = model.graph.shapes.keys()
+    trained = names - frozen_names(model.config.train.freeze, names)
+    return results.get("trainable_parameters", model.graph.count_parameters(trained))
+
+
+def _only_in_training(config: ConfigDict) -> list[str]:
+    """Names what made this run's training loss higher than its dev loss."""
+    causes = {
+        "dropout": config.model.dropout or config.model.attention.dropout,
+        "label smoothing": config.train.label_smoothing and not config.train.teacher,
+    }
+    return [name for name, applies in causes.items() if applies]
 
 
 def _is_wrong(record: ItemRecord) -> bool:
@@ -137,32 +155,4 @@ def _by_length(evaluation: Evaluation, name: str, corpus: str) -> Figure:
     lengths, axis = lengths_of(evaluation.items, corpus)
     band = score_by_length(metric, lengths, [metric.counts(evaluation.items)])
     draw_bands(figure.subplots(), [band], axis, label_of(name))
-    return figure
-
-
-def learning_curves(rows: list[MetricsRow], metric: str, best_step: int) -> Figure:
-    titles = {"loss": "loss per token", metric: f"dev {label_of(metric)}"}
-    titles["learning_rate"] = "learning rate"
-    logged = {name for row in rows if row["split"] == "train" for name in row}
-    for name in sorted(name for name in logged if name.endswith("_loss")):
-        titles[name] = f"auxiliary loss: {name.removesuffix('_loss')}"
-    row_count = math.ceil(len(titles) / 3)
-    figure = Figure(figsize=(10.5, 3 * row_count), layout="constrained")
-    for number, (name, title) in enumerate(titles.items(), start=1):
-        axes = figure.add_subplot(row_count, 3, number)
-        for split, style in _STYLES.items():
-            points = [(r["step"], r[name]) for r in rows if r["split"] == split and name in r]
-            if points:
-                style = style | {"marker": "o"} if len(points) == 1 else style
-                axes.plot(*zip(*points, strict=True), label=split, **style)
-        for score in [r[name] for r in rows if r["split"] == "parent" and name in r][-1:]:
-            axes.axhline(score, color="#2e7d4f", linestyle="--", linewidth=1, label="parent on dev")
-        axes.axvline(best_step, color="0.6", linestyle=":", label="best checkpoint")
-        axes.set_title(title, fontsize=11, parse_math=False)
-        axes.set_xlabel("step")
-        axes.set_xlim(left=0)
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        axes.spines[["top", "right"]].set_visible(False)
-        if name == "loss":
-            axes.legend(edgecolor="none")
     return figure

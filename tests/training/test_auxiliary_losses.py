@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import attnlab
-from attnlab.reports.report import learning_curves
+from attnlab.reports.learning import learning_curves
 from attnlab.runs.metrics_log import read_metrics
 from attnlab.runs.workdir import Workdir
 from tests.support import tiny_flags, write_reversals
@@ -49,5 +49,12 @@ def test_an_auxiliary_loss_is_measured_on_dev(cli, tmp_path, own_registries, is_
     assert any(
         "dev loss" in line and "rent_loss 0.500" in line for line in outcome.err.splitlines()
     )
-    (plot,) = [x for x in learning_curves(rows, "perplexity", 2).axes if "rent" in x.get_title()]
-    assert {"train", "dev"} <= {line.get_label() for line in plot.lines}
+    curves = learning_curves(rows, "perplexity", 2)
+    for title, parts in (
+        ("auxiliary loss: rent", ["rent_loss"]),
+        ("loss per token, with auxiliary losses", ["loss", "rent_loss", "position_loss"]),
+    ):
+        lines = {line.get_label(): line.get_ydata() for line in curves[title].axes[0].lines}
+        for split in ("train", "dev"):
+            last = [row for row in rows if row["split"] == split][-1]
+            assert lines[split][-1] == pytest.approx(sum(last[name] for name in parts))
