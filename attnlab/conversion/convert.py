@@ -14,6 +14,7 @@ from attnlab.conversion.measures import (
     NEEDLES,
     Yardstick,
     first_examples,
+    held_out_tokens,
     whole_windows,
 )
 from attnlab.conversion.plan import Plan, layer_path
@@ -111,7 +112,9 @@ class Conversion:
     def _compare(self, layers: list[int], fits: list[LayerFit]) -> Results:
         log.info("Step 4 of 4: measuring the parent, the converted model and two controls.")
         plan, parent, converted = self._plan, self._load_parent(), self._load(self._output)
-        examples = first_examples(parent.kind, self._output.read_split("test"), plan.test_tokens)
+        examples = first_examples(
+            parent.kind, self._output.read_split("test"), held_out_tokens(plan.tokens)
+        )
         yardstick = Yardstick(parent, examples)
         of_parent, of_converted = yardstick.measure(parent), yardstick.measure(converted)
         del converted  # a model's weights take much memory
@@ -169,7 +172,9 @@ class Conversion:
         body = whole - graph.shapes["target_table"].size
         first_flops = 2 * body + 6 * mixers
         # Four models read the test text in overlapping windows, and three also beside the parent.
-        measured = 14 * plan.test_tokens + 4 * NEEDLES * sum(NEEDLE_SHARES) * plan.window
+        measured = (
+            14 * held_out_tokens(plan.tokens) + 4 * NEEDLES * sum(NEEDLE_SHARES) * plan.window
+        )
         flops = (
             (first.steps - last["step"]) * first.batch_tokens * first_flops
             + len(plan.candidates) * _CHOOSING_TOKENS * 2 * whole

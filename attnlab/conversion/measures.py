@@ -34,6 +34,11 @@ class Measures(TypedDict):
     kl_by_window: list[float]
 
 
+def held_out_tokens(training_tokens: int) -> int:
+    """Says how much of the test text a report reads. A longer conversion can afford more."""
+    return max(training_tokens // 12, 6000)
+
+
 def first_examples(kind: CorpusKind, rows: Sequence[Pair], tokens: int) -> list[Example]:
     """Takes about this many tokens from the start of a split, in one piece."""
     examples, count = [], 0

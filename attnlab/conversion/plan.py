@@ -25,7 +25,6 @@ from attnlab.training.sources import file_hash
 MIXERS_KEY = "model.decoder.mixers"
 _REPLACED = "attention", "window"  # the parent's mixers that a conversion replaces
 _LONGEST_WINDOW = 256
-_FEWEST_TEST_TOKENS = 6000
 _FIRST_STAGE_SHARE = 2 / 3  # of the training tokens
 _LEARNING_RATES = {"layers": 4e-3, "logits": 4e-4}
 _BOTH_STAGES = {
@@ -147,11 +146,6 @@ class Plan:
 
     def _setting(self, key: str, usual: int) -> int:
         return checked(key, self.settings.get(key, usual), SETTINGS[key])
-
-    @property
-    def test_tokens(self) -> int:
-        """How much held-out text the report reads. A longer conversion can afford more."""
-        return max(self.tokens // 12, _FEWEST_TEST_TOKENS)
 
     def first_stage(self) -> ConfigDict:
         """Fits the mixer to every layer, each on its teacher's input."""

@@ -290,6 +290,9 @@ class Trainer:
         return f"{losses}, {speed:,.0f} tokens/s, {duration(left)} left"
 
     def _evaluate_parent_and_step_0(self, metrics: MetricsLog) -> None:
+        if self._train.teacher not in ("", self._train.init_from):  # the parent is an earlier stage
+            self._evaluate(metrics, on_schedule=False)
+            return
         parent = hosts.together(lambda: parent_if_changed(self._run))
         if parent is None:
             log.info("Step 0 is the parent.")

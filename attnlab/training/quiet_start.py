@@ -27,12 +27,14 @@ def unlike_the_parents(
 ) -> list[str]:
     """Lists the layers whose mixers cannot go on where the parent's left off.
 
-    A mixer can if it is of the same family as the parent's, and takes all of its weights. A window
-    in the place of attention is such a mixer.
+    A mixer can if it has the class of the parent's, or if it is of the same family and takes all
+    of its weights. A window in the place of attention is such a mixer.
     """
 
     def goes_on(layer: str) -> bool:
         new, old = graph.mixers[layer], parents_mixers[layer]
+        if type(new) is type(old):
+            return True
         families = SelfAttention, LinearAttention, type(old)
         weights = (name for name in parent if name.startswith(f"{layer}.self_attention."))
         return any(isinstance(new, x) and isinstance(old, x) for x in families) and all(

@@ -268,3 +268,16 @@ def test_a_folder_that_holds_a_model_is_left_alone(cli, files, tmp_path):
     assert "already holds a model. Choose another --output" in cli(*_flags(files, output)).refusal
     assert_identical(attnlab.load(output).params, attnlab.load(LLAMA).params)
     assert not (output / "conversion").exists()
+
+
+def test_attention_with_other_settings_is_no_new_mixer(files, tmp_path):
+    settings = {"train.init_from": str(LLAMA), "data.train": str(files / "book.txt")}
+    config = attnlab.load_config(
+        "language_model", settings | {"model.attention.key_value_heads": 1}
+    )
+    name = "decoder.stack.layers.0.self_attention.output.kernel"
+    with set_up(config, Workdir(tmp_path)) as run:
+        params, first = inherited_params(run), run.graph.initialise(0)
+    np.testing.assert_array_equal(params[name], attnlab.load(LLAMA).params[name])
+    name = name.replace("output", "value")
+    np.testing.assert_array_equal(params[name], first[name])
