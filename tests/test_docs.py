@@ -72,6 +72,19 @@ def test_the_tutorial(cli, tmp_path, monkeypatch, own_registries):
 
 
 @pytest.mark.slow
+def test_the_readmes_mixer_is_sound_and_its_command_starts(
+    cli, tmp_path, monkeypatch, own_registries
+):
+    monkeypatch.chdir(tmp_path)
+    (mixer,) = _examples(readme := ROOT / "README.md")
+    (tmp_path / "fading.py").write_text(mixer)
+    (command,) = re.findall(r"^\$ attnlab (.*)", readme.read_text("utf-8"), re.MULTILINE)
+    assert len(cli(*command.split(), "--dry_run").runs) == 12
+    _run([mixer])
+    assert {case.run() for case in conformance.cases("fading", quick=True)} == {"passed"}
+
+
+@pytest.mark.slow
 @pytest.mark.hub
 def test_gpt2s_circuit_and_its_induction_heads(cli, tmp_path, monkeypatch):
     require_hub_model("openai-community/gpt2", "tokenizer.json")
