@@ -28,6 +28,8 @@ def run(values: flags.FlagValues, overrides: dict[str, str]) -> None:
     config = chosen.config(values, overrides)
     cluster.join(values)
     config = configure(config, needs_corpus=False)
+    if config.train.teacher:
+        raise UserError("check times a model without a teacher. Add --config.train.teacher=''.")
     warn_of_unused_gpu()
     print(f"JAX {jax.__version__}, {describe(make_mesh(jax.devices()))}", flush=True)
     if jax.default_backend() == "cpu":

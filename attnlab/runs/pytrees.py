@@ -4,14 +4,14 @@ This uses `Checkpointer`, not `orbax.checkpoint.v1`, whose save waits for every 
 `jax.process_index()` with the id given to the coordinator, and the two can differ on a TPU slice.
 """
 
+import asyncio
 import contextlib
 import errno
 import json
-import logging
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -54,20 +54,37 @@ def read_pytree(folder: Path, shapes: PyTree = None) -> PyTree:
     """Reads a pytree with the structure and dtypes of `shapes`, or else as dicts and lists."""
     like = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
     types = ocp.checkpoint_utils.construct_restore_args(like)
-    # Orbax reads the arrays side by side, and raises the first failure. asyncio logs the others
-    # whenever their tasks are collected, so after a failure the filter has to stay.
-    logging.getLogger("asyncio").addFilter(hide_failures := _UnretrievedFailures())
-    with _readable(folder) as plain, root_logger_kept(), _checkpointer() as checkpointer:
-        tree = checkpointer.restore(plain, ocp.args.PyTreeRestore(like, types))
-    logging.getLogger("asyncio").removeFilter(hide_failures)
-    return tree
+    scalars = _PatientScalars()
+    readers = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _PatientArrays()), (int, scalars), (float, scalars)
+    )
+    with _readable(folder) as plain, root_logger_kept(), _checkpointer(readers) as checkpointer:
+        return checkpointer.restore(plain, ocp.args.PyTreeRestore(like, types))
 
 
-class _UnretrievedFailures(logging.Filter):
-    """Drops asyncio's reports of failed tasks that nobody waited for."""
+class _PatientArrays(ocp.type_handlers.NumpyHandler):
+    """Waits for all reads before it raises the first failure.
 
-    def filter(self, record: logging.LogRecord) -> bool:
-        return "exception was never retrieved" not in record.getMessage()
+    Orbax raises at once. The reads that are still under way then print tracebacks when they end.
+    """
+
+    async def deserialize(
+        self,
+        infos: Sequence[ocp.type_handlers.ParamInfo],
+        args: Sequence[ocp.RestoreArgs] | None = None,
+    ) -> Sequence[np.ndarray]:
+        read = super().deserialize
+        reads = (read([info], args and [args[index]]) for index, info in enumerate(infos))
+        arrays: list[np.ndarray] = []
+        for result in await asyncio.gather(*reads, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+            arrays += result
+        return arrays
+
+
+class _PatientScalars(ocp.type_handlers.ScalarHandler, _PatientArrays):
+    """Reads numbers as `_PatientArrays` reads arrays."""
 
 
 @contextlib.contextmanager
@@ -109,7 +126,8 @@ def _links(targets: Mapping[str, Path]) -> Iterator[Path]:
         yield folder
 
 
-def _checkpointer() -> ocp.Checkpointer:
+def _checkpointer(readers: ocp.type_handlers.TypeHandlerRegistry | None = None) -> ocp.Checkpointer:
     alone = ocp.options.MultiprocessingOptions(hosts.index(), active_processes={hosts.index()})
-    handler = ocp.PyTreeCheckpointHandler(use_zarr3=True, multiprocessing_options=alone)
+    options = {"type_handler_registry": readers} if readers else {}
+    handler = ocp.PyTreeCheckpointHandler(use_zarr3=True, multiprocessing_options=alone, **options)
     return ocp.Checkpointer(handler, multiprocessing_options=alone)

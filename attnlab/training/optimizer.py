@@ -1,6 +1,6 @@
 """Optimizers, gradient clipping and learning-rate schedules."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -107,17 +107,23 @@ def make_schedule(train: ConfigDict, peak: ArrayLike | None = None) -> optax.Sch
 
 
 def make_optimizer(
-    train: ConfigDict, construct: Callable[[], Optimizer], matrices: Mapping[str, bool]
+    train: ConfigDict,
+    construct: Callable[[], Optimizer],
+    matrices: Mapping[str, bool],
+    frozen: Collection[str] = (),
 ) -> optax.GradientTransformation:
-    """Adds clipping and the schedule to an optimizer for the parameters that `matrices` names.
+    """Adds clipping and the schedule to an optimizer, which keeps no state for `frozen` parameters.
 
     The result's `update` takes the `peak` learning rate, so that one compiled step serves all
     rates.
     """
 
+    def trained(tree: Mapping[str, PyTree]) -> dict[str, PyTree]:
+        return {name: leaf for name, leaf in tree.items() if name not in frozen}
+
     def with_peak(peak: ArrayLike | None) -> optax.GradientTransformation:
         clip = optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity()
-        return optax.chain(clip, construct()(make_schedule(train, peak), matrices))
+        return optax.chain(clip, construct()(make_schedule(train, peak), trained(matrices)))
 
     def update(
         gradients: PyTree, state: PyTree, params: PyTree, peak: ArrayLike | None = None
@@ -125,6 +131,6 @@ def make_optimizer(
         return with_peak(peak).update(gradients, state, params)
 
     def init(params: PyTree) -> PyTree:
-        return with_peak(None).init({name: params[name] for name in matrices})
+        return with_peak(None).init(trained(params))
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -56,8 +56,7 @@ class Programs:
     def optimizer(self) -> optax.GradientTransformation:
         config = self._config
         (construct,) = parts_of(config, CHOICES).constructors("train.optimizer", config)
-        trained = {name: x for name, x in self.graph.matrices.items() if name not in self.frozen}
-        return make_optimizer(config.train, construct, trained)
+        return make_optimizer(config.train, construct, self.graph.matrices, self.frozen)
 
     @functools.cached_property
     def code_sample(self) -> CodeSample:

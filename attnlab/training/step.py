@@ -44,7 +44,7 @@ class StepMetrics(NamedTuple):
     gradient_norm: Float[Array, ""]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class TrainStep:
     """A compiled step. It consumes the state that it is given, and takes this host's rows.
 

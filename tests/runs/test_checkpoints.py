@@ -1,5 +1,6 @@
 """Which checkpoints are used, and what the user is told of it."""
 
+import asyncio
 import json
 import logging
 import shutil
@@ -12,7 +13,7 @@ import pytest
 
 import attnlab
 from attnlab.errors import UserError
-from attnlab.runs import checkpoints
+from attnlab.runs import checkpoints, pytrees
 from attnlab.runs.checkpoints import History
 from attnlab.runs.workdir import Workdir
 from tests.support import tiny_config, write_reversals
@@ -95,3 +96,19 @@ def test_a_checkpoint_that_cannot_be_read_back_never_counts(workdir, monkeypatch
     with pytest.raises(UserError, match=r"step 6 .* Read back .* checksums. .* step 5 is intact"):
         checkpoints.save(workdir, History(step=6), {"params": SHAPES})
     assert sorted(path.name for path in workdir.checkpoints.iterdir()) == ["2", "4", "5"]
+
+
+def test_a_failed_read_leaves_no_other_read_under_way(tmp_path, monkeypatch):
+    """One that outlasts Orbax's event loop would print a traceback."""
+    ended = []
+
+    async def read(self, infos, args=None):
+        await asyncio.sleep(0.05 * (infos[0].name != "a"))
+        ended.extend(info.name for info in infos)
+        raise ValueError("damaged")
+
+    pytrees.write_pytrees(tmp_path, {"params": dict.fromkeys("abc", np.ones(2))})
+    monkeypatch.setattr(pytrees.ocp.type_handlers.NumpyHandler, "deserialize", read)
+    with pytest.raises(ValueError, match="damaged"):
+        pytrees.read_pytree(tmp_path / "params")
+    assert ended == ["a", "b", "c"]

@@ -49,7 +49,7 @@ def test_a_limit_on_sources_keeps_the_shapes_of_the_batches():
 
 def test_small_gains_restore_patience_only_once_they_add_up():
     train = ConfigDict({"min_delta": 2.0, "patience": 3, "steps": 99, "metric": "accuracy"})
-    train.stop_at, history, progress = 97.0, History(), []
+    train.stop_at, train.teacher, history, progress = 97.0, "", History(), []
     for history.step, score in enumerate([50, 51, 51.5, 52, 53, 53.5, 53.9], start=1):
         assert stop_reason(train, history) is None
         history.evaluations.append({"step": history.step, "cost": -score, "perplexity": 1})
