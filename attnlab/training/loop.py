@@ -128,13 +128,13 @@ def batch_layout(config: ConfigDict, devices: int) -> BatchLayout:
     )
 
 
-def _steps_for_a_curve(config: ConfigDict) -> set[int]:
+def _steps_for_a_curve(config: ConfigDict) -> list[int]:
     """Picks steps for further dev scores, in a run so short that it would have only one."""
     train = config.train
     is_chosen = origins(config)["train.eval_every"] == Origin.USER
     if is_chosen or train.init_from or train.steps > train.eval_every:
-        return set()
-    return {quarters * train.steps // 4 for quarters in (1, 2, 3)}
+        return []
+    return [quarters * train.steps // 4 for quarters in (1, 2, 3)]
 
 
 class Trainer:
@@ -181,7 +181,9 @@ class Trainer:
         log.info("Batches: %s.", self._batcher.describe(history.epoch))
         log.info("Training on %s. Each new shape is compiled first.", describe(self.mesh))
         batches = self._batches()
-        is_new, steps_for_a_curve = not workdir.steps(), _steps_for_a_curve(self._run.config)
+        is_new = not workdir.steps()
+        # Only host 0 knows which settings the user gave, and all must evaluate at the same steps.
+        steps_for_a_curve = hosts.gather(_steps_for_a_curve(self._run.config))[0]
         if history.step:
             log.info("Resuming from step %d.", history.step)
         started = last_save = time.monotonic()
