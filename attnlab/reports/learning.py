@@ -9,7 +9,7 @@ from attnlab.evaluation.metrics import DISTILLATION_LOSSES, METRICS, label_of
 from attnlab.runs.metrics_log import MetricsRow
 
 _STYLES: dict[str, dict] = {
-    "train": {"color": "#8aa9c9"},
+    "train": {"color": "#5b8cc0"},
     "dev": {"color": "#c8501e", "marker": "o", "markersize": 4},
 }
 # A run has converged if the last fifth of its steps brought at most this share of its whole gain.

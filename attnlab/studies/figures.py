@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from attnlab.evaluation.metrics import label_of
 from attnlab.reports.curves import (
@@ -127,6 +127,11 @@ def by_compute(scaling: Scaling) -> Figure:
         axes.plot(flops, list(map(np.mean, scores)), markersize=4, **style_of(index))  # type: ignore[arg-type]
         axes.vlines(flops, list(map(min, scores)), list(map(max, scores)), color=f"C{index}")
     axes.set(xlabel="training FLOPs", ylabel=label_of(scaling.comparison.metric), xscale="log")
+    least, most = axes.get_xlim()
+    if most > 5 * least:  # else Matplotlib's own labels, at every multiple, are far enough apart
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if most < 1000 * least else (1,)))
+        axes.xaxis.set_major_formatter("{x:.0e}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
     axes.spines[["top", "right"]].set_visible(False)
     _add_legend(figure, scaling.comparison)
     return figure

@@ -164,10 +164,12 @@ def studies(text: str | None, large: bool, window: int | None = None) -> dict[st
     shared = Study(base="transformer_lm", match="parameters", tune={"train.learning_rate": _RATES})
 
     def task(corpus: str, large_corpus: str, test: str | None = None) -> Study:
-        corpora = {"data.train": corpus} | ({"data.test": test} if test else {})
+        # A rule that is nearly right on the training lengths drifts on longer lines. So a task
+        # that is tested on those is solved only when all of dev is right.
+        longer_test = {"data.test": test, "train.stop_at": 100.0} if test else {}
         return dataclasses.replace(
             shared,
-            settings=_TASK | corpora,
+            settings=_TASK | {"data.train": corpus} | longer_test,
             large=_LARGE_TASK | {"data.train": large_corpus, "train.eval_every": 250},
             margin=_SAME_ACCURACY,
             beyond_training=bool(test),
