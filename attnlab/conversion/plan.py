@@ -154,19 +154,19 @@ class Plan:
     def second_stage(self, fitted: Workdir, layers: Sequence[int]) -> ConfigDict:
         """Trains the mixers of these layers together, on the parent's logits."""
         trained = [f"-{layer_path(layer)}.self_attention.*" for layer in layers]
-        own = {"train.freeze": ",".join(["*", *trained])}
-        config = self._stage("logits", fitted, layers, 1 - _FIRST_STAGE_SHARE, own)
+        freezing = {"train.freeze": ",".join(["*", *trained])}
+        config = self._stage("logits", fitted, layers, 1 - _FIRST_STAGE_SHARE, freezing)
         return override(config, {"seed": config.seed ^ 1})  # another seed reads other text
 
     def _stage(
-        self, distill: str, start: Workdir, layers: Sequence[int], share: float, own: Json
+        self, distill: str, start: Workdir, layers: Sequence[int], share: float, of_stage: Json
     ) -> ConfigDict:
         batch_tokens = self._setting("train.batch_tokens", self.window)
         steps = math.ceil(share * self.tokens / max(batch_tokens, self.window))
         pattern = self.pattern(layers, self.mixer)
         recipe = {
             **_BOTH_STAGES,
-            **own,
+            **of_stage,
             MIXERS_KEY: pattern,
             "plugins": tuple(self.plugins),
             "data.train": self.text,

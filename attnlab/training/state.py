@@ -71,9 +71,9 @@ def place_teacher(run: Run, state: TrainState, mesh: Mesh) -> tuple[Params, Para
         for name in sorted(run.programs.frozen & weights.keys())
         if np.array_equal(fetch(state.params[name]), weights[name])
     }
-    own = {name: array for name, array in weights.items() if name not in shared}
-    own = place(own, state_mesh(mesh, train.parallelism), train.shard_state)
-    return shared | own, own
+    unshared = {name: array for name, array in weights.items() if name not in shared}
+    unshared = place(unshared, state_mesh(mesh, train.parallelism), train.shard_state)
+    return shared | unshared, unshared
 
 
 def zero_carry(run: Run) -> list[np.ndarray] | None:
