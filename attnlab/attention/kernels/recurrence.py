@@ -100,6 +100,13 @@ def span_length() -> int:
     return 128 if jax.default_backend() == "cpu" else 2048
 
 
+def _chunk_length(is_plain: bool, is_by_head: bool) -> int:
+    """The more a pair of tokens costs, the shorter the chunk that is fastest on a CPU."""
+    if is_plain:
+        return 64
+    return 32 if is_by_head or jax.default_backend() != "cpu" else 16
+
+
 def _read_span(state: State, tokens: PyTree) -> tuple[State, Heads]:
     queries, writes, is_real, restarts = tokens
     queries, writes = _prepared(queries, writes, is_real, restarts, state)
@@ -109,12 +116,11 @@ def _read_span(state: State, tokens: PyTree) -> tuple[State, Heads]:
     k, v, g, erase = (_interleaved(arrays, heads) for arrays in zip(*writes, strict=True))
     assert q is not None and k is not None and g is not None
 
-    # Without erasing and with one decay a head, a group of heads shares its products q . k, and
-    # longer chunks cost little.
+    # Without erasing and with one decay a head, a group of heads shares its products q . k.
     is_by_head = g.shape[-1] == 1
     is_plain = is_by_head and erase is None
     groups = k.shape[1] if is_plain and q.shape[1] == k.shape[1] else heads
-    chunk = min(64 if is_plain else 32, count * length)
+    chunk = min(_chunk_length(is_plain, is_by_head), count * length)
 
     def in_chunks(x: Heads, own_heads: int) -> Chunks:
         x = _split(_repeated(x, own_heads), chunk)
