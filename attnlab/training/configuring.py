@@ -143,11 +143,6 @@ def _fine_tuned(config: ConfigDict, workdir: Workdir) -> ConfigDict:
     config = resolve(inherit.fine_tuning(config, parent, all_settings()), CHOICES)
     config = _with_room_for_projections(config, parent)
     inherit.require_same_tokenizer(config, parent, parts_of(config, CHOICES).known())
-    changed = ", ".join(key for key in layer(config) if key.startswith("model."))
-    log.info(
-        "Fine-tuning %s%s, at a learning rate of %g.",
-        *(workdir, f" with your {changed}" if changed else "", config.train.learning_rate),
-    )
     return config
 
 

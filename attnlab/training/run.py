@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 from ml_collections import ConfigDict
 
+from attnlab.config.layers import layer
 from attnlab.evaluation.evaluate import evaluate, final_test_set
 from attnlab.evaluation.metrics import Scores
 from attnlab.inference.compiled import Compiled
@@ -105,9 +106,18 @@ def training(
         set_up(config, workdir, shared, is_checked=shared is not None) as run,
     ):
         warn_of_unused_gpu()
+        if run.config.train.init_from and not workdir.steps():
+            _log_parent(run.config)
         _log_sizes(run)
         _require_same_code(run)
         yield _train(run, profile, command or sys.argv, on_status)
+
+
+def _log_parent(config: ConfigDict) -> None:
+    parent, rate = config.train.init_from, config.train.learning_rate
+    changed = ", ".join(key for key in layer(config) if key.startswith("model."))
+    with_changes = f" with your {changed}" if changed else ""
+    log.info("Fine-tuning %s%s, at a learning rate of %g.", parent, with_changes, rate)
 
 
 def _log_sizes(run: Run) -> None:
