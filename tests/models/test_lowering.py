@@ -25,7 +25,7 @@ from attnlab.batch import fill_rows, text_batch
 from attnlab.inference import compiled
 from attnlab.models.build import build_graph
 from attnlab.models.interfaces import DECODERS, ENCODERS
-from attnlab.models.transformer import TransformerSettings
+from attnlab.models.transformer_settings import TransformerSettings
 from attnlab.runtime.devices import make_mesh
 from attnlab.search.loop import Requests
 from attnlab.search.options import search_options
