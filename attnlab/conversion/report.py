@@ -116,19 +116,23 @@ def _against_the_window(converted: list[float], window: list[float]) -> str:
 
 def layer_figure(results: Results) -> Figure:
     fits, figure = results["fits"], Figure(figsize=(10.5, 3.2), layout="constrained")
-    layers = [fit["layer"] for fit in fits]
+    layers, kls = [fit["layer"] for fit in fits], [fit["kl"] for fit in fits]
     colours = [_CONVERTED if layer in results["layers"] else _KEPT for layer in layers]
     panels = {
         "the new mixer's error": [fit["error"] for fit in fits],
-        "KL if only this layer is converted": [fit["kl"] for fit in fits],
+        "KL if only this layer is converted": kls,
         "the parent's best induction score": [fit["induction"] for fit in fits],
     }
-    for axes, (title, values) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+    all_axes = _, kl_axes, _ = figure.subplots(1, 3)
+    for axes, (title, values) in zip(all_axes, panels.items(), strict=True):
         axes.bar(layers, values, color=colours)
         axes.set_title(title, fontsize=11)
         axes.set_xlabel("layer")
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
         axes.spines[["top", "right"]].set_visible(False)
+    # One layer's KL can be a hundred times that of the layers between which the choice lies.
+    if max(kls) > 10 * np.median(kls) > 0:
+        kl_axes.set_yscale("log")
     legend = [Patch(color=_CONVERTED, label="converted"), Patch(color=_KEPT, label="kept")]
     figure.legend(handles=legend, loc="outside lower center", ncols=2, frameon=False)
     return figure

@@ -94,6 +94,8 @@ class Tuning:
         chosen = (f"{n}: {', '.join(labels(self.best(n)[0].point))}" for n in self.trials)
         (run, *_), *_ = self.tried.values()
         how = f"Tuned for each variant on dev ({label_of(self.metric)}), with the seed {run.seed}."
+        if any(self._has_solved(*self.best(name)) for name in self.trials):
+            how += " Of the trials that solved the task, the best is the one that solved it first."
         return f"{how} {'; '.join(chosen)}."
 
 
