@@ -116,7 +116,7 @@ def training(
 def _log_parent(config: ConfigDict) -> None:
     parent, rate = config.train.init_from, config.train.learning_rate
     changed = ", ".join(key for key in layer(config) if key.startswith("model."))
-    with_changes = f" with your {changed}" if changed else ""
+    with_changes = f" with changes to {changed}" if changed else ""
     log.info("Fine-tuning %s%s, at a learning rate of %g.", parent, with_changes, rate)
 
 
